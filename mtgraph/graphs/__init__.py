@@ -1,0 +1,1 @@
+"""Topologies, and the batcher that packs them."""

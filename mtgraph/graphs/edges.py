@@ -1,0 +1,97 @@
+"""Who attends to whom in a batch, as plain tensors. This is all that attention sees of a graph.
+
+A batch falls into blocks (sequences, or sentence pairs) with no edge between two of them.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Edges:
+    """A list of typed edges from keys to queries, sorted by query. Every query has one or more.
+
+    offsets: int32 [queries + 1]. Query q has the edges offsets[q] : offsets[q + 1].
+    sources: int32 [edges], the key that each edge comes from.
+    types: int32 [edges], or None where edges have no type.
+    query_bounds, key_bounds: int64 [runs, blocks + 1], on the host. Block b has the rows
+        bounds[r, b] : bounds[r, b + 1] of each run r: tokens come first, then spans. None
+        while decoding, where queries read scattered rows of a cache and need no gradient.
+    """
+
+    offsets: Tensor
+    sources: Tensor
+    types: Tensor | None = None
+    query_bounds: np.ndarray | None = None
+    key_bounds: np.ndarray | None = None
+
+    def to(self, device: torch.device) -> "Edges":
+        return replace(
+            self,
+            offsets=self.offsets.to(device, non_blocking=True),
+            sources=self.sources.to(device, non_blocking=True),
+            types=None if self.types is None else self.types.to(device, non_blocking=True),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Blocks:
+    """Complete blocks, whose quadratically many edges are listed only on demand.
+
+    query_bounds, key_bounds: int64 [blocks + 1], on the host. Block b joins the queries
+        query_bounds[b] : query_bounds[b + 1] to the keys key_bounds[b] : key_bounds[b + 1].
+    causal: the i-th query of a block reads only its keys 0 to i.
+    max_distance: edges have the type `distance_types` gives them, or none if this is None.
+    """
+
+    query_bounds: np.ndarray
+    key_bounds: np.ndarray
+    causal: bool = False
+    max_distance: int | None = None
+    device: torch.device = torch.device("cpu")  # noqa: RUF009 (a device is immutable)
+
+    def to(self, device: torch.device) -> "Blocks":
+        return replace(self, device=device)
+
+    @cached_property
+    def listed(self) -> Edges:
+        queries = np.diff(self.query_bounds)
+        position = ranges(np.zeros_like(queries), queries)
+        first_key = np.repeat(self.key_bounds[:-1], queries)
+        degrees = position + 1 if self.causal else np.repeat(np.diff(self.key_bounds), queries)
+        sources = ranges(first_key, degrees)
+        types = None
+        if self.max_distance is not None:
+            leftwards = np.repeat(first_key + position, degrees) - sources
+            types = int32(distance_types(leftwards, self.max_distance))
+        return Edges(
+            int32(bounds(degrees)),
+            int32(sources),
+            types,
+            self.query_bounds[None],
+            self.key_bounds[None],
+        ).to(self.device)
+
+
+def distance_types(leftwards: np.ndarray, max_distance: int) -> np.ndarray:
+    """Type 0 is self, 2d - 1 is d tokens to the left and 2d is d to the right, with d clipped."""
+    return 2 * np.minimum(np.abs(leftwards), max_distance) - (leftwards > 0)
+
+
+def bounds(sizes: np.ndarray | list[int]) -> np.ndarray:
+    """Where each of consecutive pieces starts, and where the last one ends."""
+    return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
+
+
+def ranges(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """The concatenation of range(start, start + size) for each start and size."""
+    ends = bounds(sizes)
+    return np.arange(ends[-1]) + np.repeat(starts - ends[:-1], sizes)
+
+
+def int32(array: np.ndarray) -> Tensor:
+    return torch.from_numpy(np.ascontiguousarray(array, dtype=np.int32))

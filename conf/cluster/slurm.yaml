@@ -1,0 +1,2 @@
+# Submit each job to SLURM.
+name: slurm

@@ -1,0 +1,2 @@
+# Adam with the schedule of Vaswani et al.
+name: noam

@@ -1,0 +1,2 @@
+# The defaults are in mtgraph/config/training.py. A dataset brings its own batch and limits.
+{}

@@ -1,0 +1,1 @@
+"""Search: the incremental decoder, beam search, sampling and the Translator."""

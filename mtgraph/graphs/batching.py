@@ -1,0 +1,73 @@
+"""Joins the graphs of many sequences into one, with no padding."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+import numpy as np
+import torch
+
+from mtgraph.graphs.dgl_import import dgl
+from mtgraph.graphs.edges import Blocks, Edges, bounds, int32, ranges
+from mtgraph.graphs.topology import Topology
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A batched graph whose rows are the tokens of all sequences, then all their spans.
+
+    token_edges: only the edges into tokens, which is all that the last layer needs.
+    """
+
+    tokens: int
+    nodes: int
+    edges: Edges | Blocks
+    token_edges: Edges | Blocks
+
+    def to(self, device: torch.device) -> "Packed":
+        edges = self.edges.to(device)
+        token_edges = edges if self.token_edges is self.edges else self.token_edges.to(device)
+        return replace(self, edges=edges, token_edges=token_edges)
+
+
+def pack(topology: Topology, sentence_lengths: Sequence[Sequence[int]], causal: bool) -> Packed:
+    """Batch one graph for each sequence, given as the lengths of its sentences."""
+    lengths = np.array([sum(sentences) for sentences in sentence_lengths])
+    token_bounds = bounds(lengths)
+    tokens = int(token_bounds[-1])
+    if topology.is_complete:
+        blocks = Blocks(token_bounds, token_bounds, causal, topology.settings["max_distance"])
+        return Packed(tokens, tokens, blocks, blocks)
+
+    batched = dgl.batch(
+        [
+            topology.graph(sum(sentences), causal, [0, *accumulate(sentences[:-1])]).dgl_graph
+            for sentences in sentence_lengths
+        ]
+    )
+    sizes = batched.batch_num_nodes().numpy()
+    nodes = batched.num_nodes()
+    runs = np.stack([token_bounds, tokens + bounds(sizes - lengths)])
+
+    # With all tokens first, cross-attention, the last layer and the loss take a plain slice.
+    row = ranges(runs[:, :-1].T.ravel(), np.diff(runs).T.ravel()).astype(np.int32)
+    sources, destinations = (row[ends.numpy()] for ends in batched.edges())
+    order = np.argsort(destinations >= tokens, kind="stable")
+    offsets = bounds(np.bincount(destinations, minlength=nodes))
+    types = batched.edata["type"].numpy()
+    edges = Edges(int32(offsets), int32(sources[order]), int32(types[order]), runs, runs)
+    return with_token_edges(edges, tokens, int(offsets[tokens]))
+
+
+def with_token_edges(edges: Edges, tokens: int, token_edge_count: int) -> Packed:
+    nodes = len(edges.offsets) - 1
+    if nodes == tokens:
+        return Packed(tokens, nodes, edges, edges)
+    token_edges = Edges(
+        edges.offsets[: tokens + 1],
+        edges.sources[:token_edge_count],
+        None if edges.types is None else edges.types[:token_edge_count],
+        None if edges.query_bounds is None else edges.query_bounds[:1],
+        edges.key_bounds,
+    )
+    return Packed(tokens, nodes, edges, token_edges)

@@ -1,0 +1,1 @@
+"""The encoder-decoder, its loss, and how it is stored."""

@@ -1,0 +1,124 @@
+"""The model folder: all that translation needs, in safetensors, JSON and sentencepiece files."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from mtgraph import __version__, storage
+from mtgraph.config.model import DecodingConfig, ModelConfig
+from mtgraph.data.subwords import Subwords
+from mtgraph.errors import UserError
+from mtgraph.graphs.topology import BUILT_IN, Topology
+from mtgraph.model.transformer import Transformer
+
+FORMAT_VERSION = 1
+WEIGHTS = "model.safetensors"
+CONFIG = "config.json"
+
+
+@dataclass
+class SavedModel:
+    network: Transformer
+    subwords: Subwords
+    source_lang: str
+    target_lang: str
+    context: int
+    decoding: DecodingConfig
+
+
+def save_model(
+    folder: Path, saved: SavedModel, weights: Mapping[str, Tensor] | None = None
+) -> None:
+    """Fill `folder`, with `weights` in place of the network's own if they are given."""
+    weights = saved.network.state_dict() if weights is None else weights
+    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in weights.items()}
+    # Not `save_file`, which hides a full disk in its own error and makes the file private.
+    (folder / WEIGHTS).write_bytes(safetensors.torch.save(tensors))
+    saved.subwords.save(folder)
+    description = {
+        "mtgraph": __version__,
+        "source_lang": saved.source_lang,
+        "target_lang": saved.target_lang,
+        "context": saved.context,
+        "model": asdict(saved.network.config),
+        "graph": saved.network.topology.config,
+        "decoding": asdict(saved.decoding),
+    }
+    storage.write_json(folder / CONFIG, description, FORMAT_VERSION)
+
+
+def load_model(path: Path | str, trust: Collection[str] = ()) -> SavedModel:
+    """Open a run folder, a checkpoint or a model folder, on the CPU and in eval mode.
+
+    A graph from outside mtgraph is imported only if `trust` names it.
+    """
+    folder = find_model(Path(path))
+    description = storage.read_json(folder / CONFIG, FORMAT_VERSION)
+    subwords = Subwords.load(folder)
+    try:
+        target = description["graph"]["_target_"]
+        if target not in BUILT_IN.values() and target not in trust:
+            raise UserError(
+                f"{folder} uses the graph {target}, and loading it would run that code. If you "
+                f"trust it, add --trust {target} (in Python, trust=[{target!r}])."
+            )
+        config, topology = ModelConfig(**description["model"]), Topology(description["graph"])
+        saved = SavedModel(
+            Transformer(config, topology, len(subwords.source), len(subwords.target)).eval(),
+            subwords,
+            description["source_lang"],
+            description["target_lang"],
+            description["context"],
+            DecodingConfig(**description["decoding"]),
+        )
+        saved.network.load_state_dict(read_weights(folder))
+    except (KeyError, TypeError, RuntimeError) as error:
+        raise storage.DamagedError(
+            f"{folder / CONFIG} does not describe the weights and subwords beside it. "
+            "Copy the whole folder again."
+        ) from error
+    return saved
+
+
+def find_model(path: Path) -> Path:
+    """The model folder that `path` is or holds: a run's model/, or else its latest checkpoint."""
+    if path.name == WEIGHTS:
+        path = path.parent
+    for folder in [path, path / "model", *reversed(list_checkpoints(path))]:
+        if (folder / WEIGHTS).is_file() or (folder / CONFIG).is_file():
+            return folder
+    problem = "holds no model" if path.exists() else "does not exist"
+    raise UserError(f"{path} {problem}. Name a run folder, a checkpoint or a model folder.")
+
+
+def list_checkpoints(run_dir: Path) -> list[Path]:
+    """Oldest first."""
+    folders = (run_dir / "checkpoints").glob("step-*")
+    found = [folder for folder in folders if re.fullmatch(r"step-\d+", folder.name)]
+    return sorted(found, key=lambda folder: int(folder.name.removeprefix("step-")))
+
+
+def read_weights(folder: Path) -> dict[str, Tensor]:
+    try:
+        return safetensors.torch.load_file(folder / WEIGHTS)
+    except (safetensors.SafetensorError, FileNotFoundError) as error:
+        raise storage.DamagedError(
+            f"{folder / WEIGHTS} is missing or cut short. Copy it again, or use another checkpoint."
+        ) from error
+
+
+def average_weights(folders: Sequence[Path]) -> dict[str, Tensor]:
+    sums = {name: tensor.double() for name, tensor in read_weights(folders[0]).items()}
+    shapes = {name: tensor.shape for name, tensor in sums.items()}
+    for folder in folders[1:]:
+        weights = read_weights(folder)
+        if {name: tensor.shape for name, tensor in weights.items()} != shapes:
+            raise UserError(f"{folder} and {folders[0]} hold different models. Remove one.")
+        for name, tensor in weights.items():
+            sums[name] += tensor
+    return {name: (total / len(folders)).to(torch.float32) for name, total in sums.items()}

@@ -20,6 +20,6 @@ def load(name: str) -> Callable[..., Tensor]:
 def choose(wish: str, queries: Tensor, edges: Edges | Blocks, typed: bool, dropout: bool) -> str:
     if wish not in BACKENDS:
         raise UserError(f"There is no attention back end {wish!r}. {suggest(wish, BACKENDS)}")
-    if wish in ("dgl", "torch"):
+    if wish in ("dgl", "torch", "numba"):
         return wish
-    return "sdpa" if isinstance(edges, Blocks) else "torch"
+    return "sdpa" if isinstance(edges, Blocks) else "numba" if queries.is_cpu else "torch"

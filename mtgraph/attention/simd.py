@@ -1,0 +1,145 @@
+"""A vector of float32 for Numba kernels, which LLVM keeps in the registers of any processor.
+
+Its length must be known when compiling, so it travels in the type of a `lanes(n)` argument.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_jitable, register_model
+
+Generated = tuple[Any, Callable[..., Any]]  # What an intrinsic gives: a signature, and its code.
+FLOAT, INT = ir.FloatType(), ir.IntType(32)
+
+
+def lanes(count: int) -> np.ndarray:
+    return np.empty(0, f"S{count}")
+
+
+class Vector(types.Type):
+    def __init__(self, count: int) -> None:
+        super().__init__(f"Vector{count}")
+        self.llvm = ir.VectorType(FLOAT, count)
+
+
+@register_model(Vector)
+class VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        super().__init__(manager, vector, vector.llvm)
+
+
+def row_address(context: Any, builder: Any, signature: Any, args: Any, pointee: Any) -> Any:
+    """The address of array[row], these being the first two arguments. Nothing is checked."""
+    array = context.make_array(signature.args[0])(context, builder, args[0])
+    row = context.cast(builder, args[1], signature.args[1], types.intp)
+    offset = builder.mul(row, builder.extract_value(array.strides, 0))
+    start = builder.bitcast(array.data, cgutils.voidptr_t)
+    return builder.bitcast(builder.gep(start, [offset]), pointee.as_pointer())
+
+
+@intrinsic
+def load(_: Any, array: Any, row: Any, size: Any) -> Generated:
+    """The vector that starts at array[row]."""
+    vector = Vector(size.dtype.count)
+
+    def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = row_address(context, builder, signature, args, vector.llvm)
+        return builder.load(address, align=4, typ=vector.llvm)
+
+    return vector(array, row, size), code
+
+
+@intrinsic
+def store(_: Any, array: Any, row: Any, vector: Any) -> Generated:
+    def code(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store(args[2], row_address(context, builder, signature, args, vector.llvm), align=4)
+
+    return types.void(array, row, vector), code
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, row: Any, size: Any) -> Generated:
+    """Start to bring the vector at array[row] into the cache. The row need not exist."""
+
+    def code(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        start = row_address(context, builder, signature, args, ir.IntType(8))
+        kind = ir.FunctionType(ir.VoidType(), [start.type, INT, INT, INT])
+        fetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        for line in range(0, 4 * size.dtype.count, 64):
+            builder.call(fetch, [builder.gep(start, [INT(line)]), INT(0), INT(3), INT(1)])
+
+    return types.void(array, row, size), code
+
+
+@intrinsic
+def zeros(_: Any, size: Any) -> Generated:
+    vector = Vector(size.dtype.count)
+    return vector(size), lambda *_: vector.llvm(None)
+
+
+@intrinsic
+def total(_: Any, vector: Any) -> Generated:
+    def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = ir.FunctionType(FLOAT, [FLOAT, vector.llvm])
+        name = f"llvm.vector.reduce.fadd.v{vector.llvm.count}f32"
+        reduce = cgutils.get_or_insert_function(builder.module, kind, name)
+        return builder.call(reduce, [FLOAT(-0.0), args[0]], fastmath=("reassoc", "contract"))
+
+    return types.float32(vector), code
+
+
+def define(operators: list[Callable[..., Any]], instruction: str) -> None:
+    """Let these operators take two vectors, or a vector and then a number."""
+
+    @intrinsic
+    def apply(_: Any, left: Any, right: Any) -> Generated:
+        def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            a, b = args
+            if right != left:
+                first = builder.insert_element(left.llvm(None), b, INT(0))
+                b = builder.shuffle_vector(first, first, ir.VectorType(INT, left.llvm.count)(None))
+            return getattr(builder, instruction)(a, b, flags=("contract",))
+
+        return left(left, left if right == left else types.float32), code
+
+    for function in operators:
+        overload(function)(
+            lambda a, b: (lambda a, b: apply(a, b)) if isinstance(a, Vector) else None
+        )
+
+
+define([operator.add, operator.iadd], "fadd")
+define([operator.mul], "fmul")
+
+
+@intrinsic
+def power_of_two(_: Any, exponent: Any) -> Generated:
+    """2 to the integer that the lowest bits of a float hold."""
+
+    def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        biased = builder.add(builder.bitcast(args[0], INT), INT(127))
+        return builder.bitcast(builder.shl(biased, INT(23)), FLOAT)
+
+    return types.float32(types.float32), code
+
+
+LOG2_E, LN2_HIGH, LN2_LOW = np.float32([1.442695041, 0.693359375, -2.12194440e-4])
+ROUNDER = np.float32(1.5 * 2**23)  # Adding it leaves the nearest integer in the lowest bits.
+C1, C2, C3, C4, C5, C6 = np.float32(1 / np.cumprod(np.arange(1, 7)))
+ZERO, NEGLIGIBLE = np.float32([0, -50])
+
+
+@register_jitable(fastmath={"contract"}, forceinline=True)
+def exp(x: np.float32) -> np.float32:
+    """e^x for x <= 0, within 3e-7 of its value. Unlike libm's, a loop over it is vectorised."""
+    shifted = x * LOG2_E + ROUNDER
+    n = shifted - ROUNDER
+    r = x - n * LN2_HIGH - n * LN2_LOW
+    series = C1 + r * (C1 + r * (C2 + r * (C3 + r * (C4 + r * (C5 + r * C6)))))
+    # Zero for the tiniest, whose products would be denormal numbers, which are slow.
+    return ZERO if x < NEGLIGIBLE else series * power_of_two(shifted)

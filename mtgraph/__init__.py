@@ -1,3 +1,29 @@
 """Machine translation with graph Transformers."""
 
+from collections.abc import Collection
+from os import PathLike
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from mtgraph.decoding.translator import Translator
+
 __version__ = "0.1.0"
+__all__ = ["load"]
+
+
+def load(
+    run: str | PathLike[str],
+    *more_runs: str | PathLike[str],
+    device: str | None = None,
+    int8: bool = False,
+    trust: Collection[str] = (),
+) -> "Translator":
+    """Open a run folder, a checkpoint or a model folder. Several make an ensemble.
+
+    device: by default a GPU if there is one.
+    int8: multiply in 8 bits, on the CPU.
+    trust: the `_target_` of each graph from outside mtgraph that may be imported.
+    """
+    from mtgraph.decoding.loading import load_translator  # Here, as torch is slow to import.
+
+    return load_translator([run, *more_runs], device, int8, trust)

@@ -37,13 +37,17 @@ class ModelConfig:
 @dataclass
 class DecodingConfig:
     beam: int = 5
+    # A hypothesis's log-probability is divided by ((offset + length) / (offset + 1)) ^ penalty.
     length_penalty: float = 1.0
     length_offset: float = 5.0
+    # A translation has at most ratio * source tokens + extra tokens.
     max_length_ratio: float = 2.0
     max_length_extra: int = 10
-    batch_tokens: int = 4096
+    # A longer line is translated in pieces.
+    max_source_tokens: int = 256
+    batch_tokens: int = 2048
 
     def __post_init__(self) -> None:
         check = Checks("decoding", self)
-        check.at_least(1, "beam", "batch_tokens", "max_length_extra")
+        check.at_least(1, "beam", "batch_tokens", "max_length_extra", "max_source_tokens")
         check.at_least(0, "length_penalty", "length_offset", "max_length_ratio")

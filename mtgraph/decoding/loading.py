@@ -1,0 +1,34 @@
+"""From stored models to a Translator on a device."""
+
+from collections.abc import Collection, Sequence
+from os import PathLike
+from pathlib import Path
+
+import torch
+
+from mtgraph.decoding.int8 import quantize
+from mtgraph.decoding.translator import Translator
+from mtgraph.errors import UserError
+from mtgraph.model.saved import load_model
+
+
+def load_translator(
+    runs: Sequence[str | PathLike[str]], device: str | None, int8: bool, trust: Collection[str]
+) -> Translator:
+    place = _device(device or ("cuda" if torch.cuda.is_available() and not int8 else "cpu"))
+    if int8 and place.type != "cpu":
+        raise UserError(f"int8 runs on the CPU only, not on {place}. Leave out one of the two.")
+    trusted = [trust] if isinstance(trust, str) else trust
+    models = [load_model(Path(run).expanduser(), trusted) for run in runs]
+    for model in models:
+        model.network.to(place)
+        if int8:
+            quantize(model.network)
+    return Translator(*models)
+
+
+def _device(name: str) -> torch.device:
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError):
+        raise UserError(f"There is no device {name} here. Use cpu, or cuda with a GPU.") from None

@@ -1,0 +1,48 @@
+"""How to search: a model's own decoding settings, and what one call adds to them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mtgraph.config.checks import Checks
+from mtgraph.config.model import DecodingConfig
+
+
+@dataclass
+class Options(DecodingConfig):
+    n_best: int = 1
+    # Draw the n_best candidates at random, instead of searching for them.
+    sample: bool = False
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float | None = None
+    seed: int = 1
+    # Put first the candidate that agrees most with the others, by chrF.
+    mbr: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check = Checks("", self)
+        check.at_least(1, "n_best", "top_k")
+        check.at_least(0, "seed")
+        check.positive("temperature", "top_p")
+        check.that("top_p", (self.top_p or 1) <= 1, "Use 1 or less.")
+        check.that("n_best", self.n_best > 1 or not self.mbr, "MBR needs 2 or more candidates.")
+        for key, is_set in [
+            ("temperature", self.temperature != 1),
+            ("top_k", self.top_k is not None),
+            ("top_p", self.top_p is not None),
+        ]:
+            check.that(key, self.sample or not is_set, "It shapes sampling: ask for `sample` too.")
+
+    @property
+    def width(self) -> int:
+        """Hypotheses alive at once for each sentence."""
+        return self.n_best if self.sample else max(self.beam, self.n_best)
+
+    def step_limit(self, source_tokens: int) -> int:
+        """The most steps that a translation may take, its EOS included."""
+        return int(self.max_length_ratio * source_tokens) + self.max_length_extra + 1
+
+    def penalty(self, length: np.ndarray | int) -> np.ndarray | float:
+        return ((self.length_offset + length) / (self.length_offset + 1)) ** self.length_penalty

@@ -1,0 +1,237 @@
+"""Text in, text out: one translation for every line, whatever the line."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from itertools import count, islice
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+
+from mtgraph.data.windows import Window, window_spans
+from mtgraph.decoding import pieces
+from mtgraph.decoding.incremental import Ensemble, IncrementalDecoder
+from mtgraph.decoding.mbr import rank_by_agreement
+from mtgraph.decoding.options import Options
+from mtgraph.decoding.scoring import sentence_log_probs
+from mtgraph.decoding.search import Hypothesis, beam_search, sample
+from mtgraph.errors import UserError
+from mtgraph.model.saved import SavedModel
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+SourceWindow = list[list[int]]
+UNSPACED_LANGUAGES = ("zh", "ja", "th")
+
+
+class Candidate(NamedTuple):
+    """score: the log-probability over the length penalty."""
+
+    text: str
+    score: float
+
+
+class Translator:
+    """Translates with one model, or with an ensemble of models that share their subwords.
+
+    The keyword options are the fields of `Options`. Left out or None, they are the model's own.
+    """
+
+    def __init__(self, model: SavedModel, *others: SavedModel) -> None:
+        for other in others:
+            if _task(other) != _task(model):
+                raise UserError(
+                    "The models of an ensemble need the same languages, subwords and "
+                    "dataset.context. Train them on the same dataset settings."
+                )
+        self.model = model
+        self.networks = [member.network for member in (model, *others)]
+
+    def translate(self, lines: Sequence[str], **options: Any) -> list[str]:
+        """Translate each line on its own."""
+        documents = [[line] for line in _as_lines(lines)]
+        return [document[0] for document in self.translate_documents(documents, **options)]
+
+    def translate_documents(
+        self, documents: Sequence[Sequence[str]], **options: Any
+    ) -> list[list[str]]:
+        """Translate each line given its source window and the earlier translations in it."""
+        found = self.candidates(documents, **options)
+        return [[candidates[0].text for candidates in document] for document in found]
+
+    def candidates(
+        self,
+        documents: Sequence[Sequence[str]],
+        line_numbers: Sequence[int] | None = None,
+        **options: Any,
+    ) -> list[list[list[Candidate]]]:
+        """For each line of each document, up to `n_best` translations, the chosen one first.
+
+        `line_numbers` are what warnings call the lines, by default 1, 2, 3 and on.
+        """
+        given = {key: value for key, value in options.items() if value is not None}
+        settings = Options(**asdict(self.model.decoding) | given)
+        lines = [line for document in documents for line in _as_lines(document)]
+        line_pieces = self._encode(lines, line_numbers or range(1, len(lines) + 1), settings)
+        sizes = [len(document) for document in documents]
+        windows = self._windows(
+            [[ids for line in document for ids in line] for document in _split(line_pieces, sizes)]
+        )
+
+        found: dict[int, list[list[Hypothesis]]] = {}
+        costs = [_search_cost(window, settings.width) for window in windows]
+        with self._inference():
+            for batch in _batches(costs, settings.batch_tokens):
+                results = self._search([windows[index] for index in batch], settings)
+                found.update(zip(batch, results, strict=True))
+        in_order = [sentence for index in range(len(windows)) for sentence in found[index]]
+        by_line = _split(in_order, [len(line) for line in line_pieces])
+        return _split([self._join(line) for line in by_line], sizes)
+
+    def score(self, sources: Sequence[str], targets: Sequence[str]) -> list[float]:
+        """The log-probability of each target line given its source line."""
+        documents = [[[line] for line in _as_lines(side)] for side in (sources, targets)]
+        return [document[0] for document in self.score_documents(*documents)]
+
+    def score_documents(
+        self, sources: Sequence[Sequence[str]], targets: Sequence[Sequence[str]]
+    ) -> list[list[float]]:
+        """The log-probability of each target line, in the window it has in training."""
+        sizes = [len(_as_lines(document)) for document in sources]
+        if sizes != [len(_as_lines(document)) for document in targets]:
+            raise UserError("Sources and targets differ in their number of lines. Align them.")
+        subwords = self.model.subwords
+        source_windows = self._windows([subwords.source.encode(list(doc)) for doc in sources])
+        target_ids = subwords.target.encode([line for document in targets for line in document])
+        target_windows = _split(target_ids, [len(window) for window in source_windows])
+        windows = [
+            Window(*([np.array(ids, dtype=np.int64) for ids in side] for side in sides))
+            for sides in zip(source_windows, target_windows, strict=True)
+        ]
+
+        scores: dict[int, list[float]] = {}
+        costs = [sum(map(len, window.source + window.target)) + 2 for window in windows]
+        with self._inference():
+            for batch in _batches(costs, 2 * self.model.decoding.batch_tokens):
+                flat = sentence_log_probs(self.networks, [windows[index] for index in batch])
+                counts = [len(windows[index].source) for index in batch]
+                scores.update(zip(batch, _split(flat.tolist(), counts), strict=True))
+        return _split([score for index in range(len(windows)) for score in scores[index]], sizes)
+
+    def _encode(
+        self, lines: list[str], line_numbers: Sequence[int], options: Options
+    ) -> list[list[list[int]]]:
+        """Each line's pieces: none for a blank line, several for an over-long one."""
+        vocabulary, limit = self.model.subwords.source, options.max_source_tokens
+        encoded = []
+        for number, line, ids in zip(line_numbers, lines, vocabulary.encode(lines), strict=True):
+            encoded.append(pieces.cut(ids, limit, vocabulary) if line.strip() else [])
+            if len(encoded[-1]) > 1:
+                log.warning(
+                    f"Line {number} has {len(ids)} tokens, more than {limit}, and is translated "
+                    f"in {len(encoded[-1])} pieces. One sentence a line translates better."
+                )
+        return encoded
+
+    def _windows(self, documents: list[list[list[int]]]) -> list[SourceWindow]:
+        sentences = [ids for document in documents for ids in document]
+        if not sentences:
+            return []
+        starts = np.cumsum([0, *(len(document) for document in documents if document)])[:-1]
+        lengths = np.array([len(ids) for ids in sentences])
+        spans = window_spans(lengths, starts, self.model.context)
+        return [sentences[first:stop] for first, stop in spans]
+
+    def _search(
+        self, windows: list[SourceWindow], options: Options
+    ) -> list[list[list[Hypothesis]]]:
+        """The first sentences of all windows together, then the second ones, and so on."""
+        decoder = Ensemble([IncrementalDecoder(n, windows, options.width) for n in self.networks])
+        vocabulary = self.model.subwords.target
+        forbidden = torch.zeros(len(vocabulary), dtype=torch.bool, device=self.networks[0].device)
+        forbidden[vocabulary.forbidden] = True
+        results: list[list[list[Hypothesis]]] = [[] for _ in windows]
+        active = list(range(len(windows)))
+        for turn in count():
+            sources = [windows[window][turn] for window in active]
+            limits = [options.step_limit(len(source)) for source in sources]
+            decoder.begin(active, limits)
+            if options.sample:
+                found = sample(decoder, np.array(limits), forbidden, options, sources)
+            else:
+                found = beam_search(decoder, np.array(limits), forbidden, options)
+            for window, hypotheses in zip(active, found, strict=True):
+                results[window].append(self._ranked(hypotheses, options))
+            active = [window for window in active if len(windows[window]) > turn + 1]
+            if not active:
+                break
+            decoder.commit(active, [results[window][turn][0].ids for window in active])
+        return results
+
+    def _ranked(self, hypotheses: list[Hypothesis], options: Options) -> list[Hypothesis]:
+        if not hypotheses:
+            raise UserError("The model's scores are not numbers. Use an earlier checkpoint.")
+        if not options.mbr:
+            return hypotheses
+        texts = self.model.subwords.target.decode([hypothesis.ids for hypothesis in hypotheses])
+        return [hypotheses[index] for index in rank_by_agreement(texts)]
+
+    def _join(self, line: list[list[Hypothesis]]) -> list[Candidate]:
+        """A line's n-th candidate is made of the n-th hypothesis of each of its pieces."""
+        if not line:
+            return [Candidate("", 0.0)]
+        space = "" if self.model.target_lang[:2] in UNSPACED_LANGUAGES else " "
+        decode = self.model.subwords.target.decode
+        return [
+            Candidate(space.join(decode([p.ids for p in parts])), sum(p.score for p in parts))
+            for parts in zip(*line, strict=False)
+        ]
+
+    @contextmanager
+    def _inference(self) -> Iterator[None]:
+        in_training = [network for network in self.networks if network.training]
+        for network in in_training:
+            network.eval()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            for network in in_training:
+                network.train()
+
+
+def _task(model: SavedModel) -> tuple:
+    return model.source_lang, model.target_lang, model.context, model.subwords.fingerprint
+
+
+def _as_lines(lines: Sequence[str]) -> Sequence[str]:
+    if isinstance(lines, str):
+        raise TypeError(f"Expected a list of lines, but got the string {lines[:40]!r}.")
+    return lines
+
+
+def _search_cost(window: SourceWindow, width: int) -> int:
+    """One sentence of a window has a beam at a time, while the rest is stored only once."""
+    return max(max(map(len, window)), sum(map(len, window)) // width) + 1
+
+
+def _batches(costs: Sequence[int], budget: int) -> Iterator[list[int]]:
+    """Indices grouped by similar cost, so that a batch's sentences finish together."""
+    batch: list[int] = []
+    total = 0
+    for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
+        if batch and total + costs[index] > budget:
+            yield batch
+            batch, total = [], 0
+        batch.append(index)
+        total += costs[index]
+    if batch:
+        yield batch
+
+
+def _split(items: Sequence[T], sizes: Sequence[int]) -> list[list[T]]:
+    remaining = iter(items)
+    return [list(islice(remaining, size)) for size in sizes]

@@ -1,0 +1,1 @@
+"""Scores: sacreBLEU, contrastive tests, and comparisons of runs."""

@@ -1,0 +1,65 @@
+"""What keeps the cache right: checksums of content, and locks between jobs."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import filelock
+
+from mtgraph import storage
+
+FORMAT_VERSION = 1
+REMEMBER_ABOVE = 2**23  # smaller files are hashed each time, which takes milliseconds
+
+log = logging.getLogger(__name__)
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def hash_file(path: Path, algorithm: str = "sha256") -> str:
+    state = hashlib.new(algorithm, usedforsecurity=False)
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            state.update(block)
+    return state.hexdigest()
+
+
+def checksum(path: Path, cache_dir: Path, algorithm: str = "sha256") -> str:
+    """The hash of a file, remembered for a large one until anything writes to it."""
+    status = path.stat()
+    if status.st_size <= REMEMBER_ABOVE:
+        return hash_file(path, algorithm)
+    # Tools restore the modification time, but cannot restore the change time.
+    stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
+    note = cache_dir / "checksums" / f"{digest([str(path.resolve()), algorithm])[:32]}.json"
+    with suppress(storage.DamagedError):
+        known = storage.read_json(note, FORMAT_VERSION)
+        if known.get("stamp") == stamp:
+            return known["checksum"]
+    value = hash_file(path, algorithm)
+    with suppress(OSError):  # a cache that a colleague filled may be read-only
+        note.parent.mkdir(parents=True, exist_ok=True)
+        storage.write_json(note, {"stamp": stamp, "checksum": value}, FORMAT_VERSION)
+    return value
+
+
+@contextmanager
+def sole_writer(folder: Path) -> Iterator[None]:
+    """Hold `folder` against other jobs, and clear what a killed one left in it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(folder / ".lock")
+    try:
+        lock.acquire(timeout=1)
+    except filelock.Timeout:
+        log.info("Waiting for another job that is writing %s", folder)
+        lock.acquire()
+    try:
+        storage.remove_partials(folder)
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,56 @@
+"""Statistics of prepared data, and the table that shows them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from mtgraph.data.store import Split
+
+_BLOCK = 100  # pairs judged together by `find_shift`
+
+
+def describe(split: Split, dropped: Mapping[str, int]) -> dict[str, Any]:
+    counts: dict[str, Any] = {
+        "pairs read": len(split) + sum(dropped.values()),
+        **{f"dropped: {reason}": count for reason, count in dropped.items()},
+        "pairs": len(split),
+        "documents": len(split.document_starts) if split.has_documents else None,
+    }
+    for side, lengths in (("source", split.source.lengths), ("target", split.target.lengths)):
+        counts[f"{side} tokens"] = int(lengths.sum())
+        counts[f"{side} length, mean"] = round(float(lengths.mean()), 1)
+        counts[f"{side} length, max"] = int(lengths.max())
+    return counts
+
+
+def format_table(splits: dict[str, dict[str, Any]]) -> str:
+    lines = [" " * 22 + "".join(f"{name:>13}" for name in splits)]
+    for key in splits["train"]:
+        values = [counts.get(key) for counts in splits.values()]
+        cells = ["-" if value is None else f"{value:,}" for value in values]
+        lines.append(f"{key:<22}" + "".join(f"{cell:>13}" for cell in cells))
+    return "\n".join(lines)
+
+
+def find_shift(source_lengths: np.ndarray, target_lengths: np.ndarray) -> int | None:
+    """The first pair of a stretch where one side seems to be a few lines ahead of the other.
+
+    Equal line counts do not prove alignment: a line lost here and one split there cancel out.
+    """
+    reach = 3
+    blocks = (len(source_lengths) - 2 * reach) // _BLOCK
+    if blocks < 1:
+        return None
+
+    def standardised(lengths: np.ndarray, shift: int) -> np.ndarray:
+        values = np.log1p(lengths[reach + shift :][: blocks * _BLOCK], dtype=np.float32)
+        values = values.reshape(blocks, _BLOCK)
+        return (values - values.mean(1, keepdims=True)) / (values.std(1, keepdims=True) + 1e-3)
+
+    source = standardised(source_lengths, 0)
+    shifts = range(-reach, reach + 1)
+    correlations = np.stack([(source * standardised(target_lengths, s)).mean(1) for s in shifts])
+    best = correlations.max(axis=0)
+    suspects = np.flatnonzero((best > 0.7) & (best > correlations[reach] + 0.4))
+    return reach + int(suspects[0]) * _BLOCK if len(suspects) else None

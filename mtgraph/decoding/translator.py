@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
-from itertools import count, islice
+from itertools import chain, count, islice
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -12,10 +12,11 @@ import torch
 
 from mtgraph.data.windows import Window, window_spans
 from mtgraph.decoding import pieces
+from mtgraph.decoding.batches import in_batches
 from mtgraph.decoding.incremental import Ensemble, IncrementalDecoder
 from mtgraph.decoding.mbr import rank_by_agreement
 from mtgraph.decoding.options import Options
-from mtgraph.decoding.scoring import sentence_log_probs
+from mtgraph.decoding.scoring import log_probs
 from mtgraph.decoding.search import Hypothesis, beam_search, sample
 from mtgraph.errors import UserError
 from mtgraph.model.saved import SavedModel
@@ -81,45 +82,40 @@ class Translator:
             [[ids for line in document for ids in line] for document in _split(line_pieces, sizes)]
         )
 
-        found: dict[int, list[list[Hypothesis]]] = {}
         costs = [_search_cost(window, settings.width) for window in windows]
         with self._inference():
-            for batch in _batches(costs, settings.batch_tokens):
-                results = self._search([windows[index] for index in batch], settings)
-                found.update(zip(batch, results, strict=True))
-        in_order = [sentence for index in range(len(windows)) for sentence in found[index]]
+            found = in_batches(
+                lambda w: self._search(w, settings), windows, costs, settings.batch_tokens
+            )
+        in_order = [sentence for window in found for sentence in window]
         by_line = _split(in_order, [len(line) for line in line_pieces])
         return _split([self._join(line) for line in by_line], sizes)
 
-    def score(self, sources: Sequence[str], targets: Sequence[str]) -> list[float]:
+    def score(self, sources: Sequence[str], targets: Sequence[str]) -> list[float | None]:
         """The log-probability of each target line given its source line."""
         documents = [[[line] for line in _as_lines(side)] for side in (sources, targets)]
         return [document[0] for document in self.score_documents(*documents)]
 
     def score_documents(
         self, sources: Sequence[Sequence[str]], targets: Sequence[Sequence[str]]
-    ) -> list[list[float]]:
-        """The log-probability of each target line, in the window it has in training."""
-        sizes = [len(_as_lines(document)) for document in sources]
-        if sizes != [len(_as_lines(document)) for document in targets]:
+    ) -> list[list[float | None]]:
+        """The log-probability of each target line in its window. None where the source is blank."""
+        if [len(_as_lines(d)) for d in sources] != [len(_as_lines(d)) for d in targets]:
             raise UserError("Sources and targets differ in their number of lines. Align them.")
         subwords = self.model.subwords
-        source_windows = self._windows([subwords.source.encode(list(doc)) for doc in sources])
-        target_ids = subwords.target.encode([line for document in targets for line in document])
+        source_windows = self._windows(
+            [subwords.source.encode([line for line in d if line.strip()]) for d in sources]
+        )
+        pairs = zip(chain(*sources), chain(*targets), strict=True)
+        target_ids = subwords.target.encode([target for source, target in pairs if source.strip()])
         target_windows = _split(target_ids, [len(window) for window in source_windows])
         windows = [
             Window(*([np.array(ids, dtype=np.int64) for ids in side] for side in sides))
             for sides in zip(source_windows, target_windows, strict=True)
         ]
-
-        scores: dict[int, list[float]] = {}
-        costs = [sum(map(len, window.source + window.target)) + 2 for window in windows]
         with self._inference():
-            for batch in _batches(costs, 2 * self.model.decoding.batch_tokens):
-                flat = sentence_log_probs(self.networks, [windows[index] for index in batch])
-                counts = [len(windows[index].source) for index in batch]
-                scores.update(zip(batch, _split(flat.tolist(), counts), strict=True))
-        return _split([score for index in range(len(windows)) for score in scores[index]], sizes)
+            scores = iter(log_probs(self.networks, windows, self.model.decoding.batch_tokens))
+        return [[next(scores) if line.strip() else None for line in d] for d in sources]
 
     def _encode(
         self, lines: list[str], line_numbers: Sequence[int], options: Options
@@ -216,20 +212,6 @@ def _as_lines(lines: Sequence[str]) -> Sequence[str]:
 def _search_cost(window: SourceWindow, width: int) -> int:
     """One sentence of a window has a beam at a time, while the rest is stored only once."""
     return max(max(map(len, window)), sum(map(len, window)) // width) + 1
-
-
-def _batches(costs: Sequence[int], budget: int) -> Iterator[list[int]]:
-    """Indices grouped by similar cost, so that a batch's sentences finish together."""
-    batch: list[int] = []
-    total = 0
-    for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
-        if batch and total + costs[index] > budget:
-            yield batch
-            batch, total = [], 0
-        batch.append(index)
-        total += costs[index]
-    if batch:
-        yield batch
 
 
 def _split(items: Sequence[T], sizes: Sequence[int]) -> list[list[T]]:

@@ -1,0 +1,3 @@
+# So that one sweep can hold several densities beside graphs that have no k.
+defaults: [bpt, _self_]
+k: 2

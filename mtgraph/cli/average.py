@@ -1,0 +1,30 @@
+"""Write a model folder whose weights are the mean of a run's last checkpoints."""
+
+import argparse
+from pathlib import Path
+
+from mtgraph import storage
+from mtgraph.cli.model_flags import positive
+from mtgraph.errors import UserError
+
+
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser("mtgraph average", description=__doc__)
+    add = parser.add_argument
+    add("run", type=Path, metavar="RUN", help="a run folder")
+    add("--last", type=positive, default=5, metavar="N", help="checkpoints to average (default: 5)")
+    add("-o", "--output", type=Path, required=True, metavar="DIR", help="a new or empty folder")
+    add("--trust", action="append", default=[], metavar="TARGET", help="import this custom graph")
+    flags = parser.parse_args(arguments)
+    if flags.output.exists() and (flags.output.is_file() or any(flags.output.iterdir())):
+        raise UserError(f"{flags.output} exists already. Name a new or empty folder.")
+
+    from mtgraph.model.saved import average_weights, list_checkpoints, load_model, save_model
+
+    chosen = list_checkpoints(flags.run)[-flags.last :]
+    if len(chosen) < flags.last:
+        remedy = f"Use --last {len(chosen)}." if chosen else "Name a run folder."
+        raise UserError(f"{flags.run} has {len(chosen)} checkpoints, not {flags.last}. {remedy}")
+    with storage.atomic_folder(flags.output.resolve()) as folder:
+        save_model(folder, load_model(chosen[-1], flags.trust), average_weights(chosen))
+    print(f"{flags.output} holds the mean of {', '.join(folder.name for folder in chosen)}.")

@@ -1,0 +1,118 @@
+"""Turns what users type into Hydra's override grammar, and refuses keys that do not exist."""
+
+import re
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+from typing import Any, get_args
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+
+from mtgraph.config.run import RunConfig
+from mtgraph.errors import UserError, suggest
+
+GROUPS = ("dataset", "model", "graph", "optimizer", "trainer", "cluster", "experiment")
+FLAGS_WITH_VALUE = (
+    *("--cfg", "-c", "--package", "-p", "--info", "-i"),
+    *("--config-path", "-cp", "--config-name", "-cn", "--config-dir", "-cd"),
+)
+# Text that Hydra's grammar reads as it stands.
+PLAIN_TEXT = re.compile(r"[A-Za-z_/.][\w./-]*", re.ASCII)
+
+
+def schema_keys(section: Any = RunConfig, prefix: str = "") -> dict[str, Any]:
+    """Every dotted key, with its type."""
+    keys = {}
+    for field in fields(section):
+        if is_dataclass(field.type):
+            keys |= schema_keys(field.type, f"{prefix}{field.name}.")
+        else:
+            keys[prefix + field.name] = field.type
+    return keys
+
+
+def split_arguments(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """Hydra's flags, which may stand anywhere, and the overrides, ready for its parser."""
+    flags: list[str] = []
+    overrides = []
+    for previous, argument in zip(["", *arguments], arguments, strict=False):
+        is_value = previous in FLAGS_WITH_VALUE and "=" not in argument
+        (flags if argument.startswith("-") or is_value else overrides).append(argument)
+    keys = [key_of(override) for override in overrides]
+    if "graph._target_" in keys and "graph" not in keys:
+        overrides.append("graph=custom")
+    return flags, [_rewrite(override, is_sweep(flags)) for override in overrides]
+
+
+def is_sweep(flags: list[str]) -> bool:
+    return "-m" in flags or "--multirun" in flags
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def quote(text: str) -> str:
+    return text if PLAIN_TEXT.fullmatch(text) else QuotedString(text, Quote.single).with_quotes()
+
+
+def _rewrite(override: str, sweep: bool) -> str:
+    written, equals, value = override.partition("=")
+    key, known = key_of(override), schema_keys()
+    if override.startswith("~"):
+        return override
+    if not equals:
+        raise UserError(f"{override} has no value. Write KEY=VALUE, with no space around the =.")
+    if key.startswith("hydra"):
+        is_folder = key in ("hydra.run.dir", "hydra.sweep.dir")
+        return f"{written}={_as_text(value, False)}" if is_folder else override
+
+    if key in GROUPS:
+        written = key
+    elif key.startswith("graph.") or any(key.startswith(f"{name}.") for name in _open_keys(known)):
+        written = f"++{key}"  # The schema does not list these. What reads them checks them.
+    elif key in known:
+        written = key
+    else:
+        raise UserError(f"{key} is not a config key. {_nearest_key(key, [*known, *GROUPS])}")
+
+    types = get_args(known.get(key)) or (known.get(key),)
+    if key in known and set(types) <= {str, type(None)}:
+        value = _as_text(value, sweep)
+    elif int in types:
+        value = ",".join(map(_as_whole_number, value.split(",")))
+    try:
+        is_several = OverridesParser.create().parse_override(f"x={value}").is_sweep_override()
+    except HydraException:
+        return f"{written}={quote(value)}"
+    if is_several and not sweep:
+        raise UserError(f"{override} has several values. Add -m to sweep over them.")
+    return f"{written}={value}"
+
+
+def _open_keys(known: dict[str, Any]) -> list[str]:
+    return [key for key, kind in known.items() if kind is Any or "dict" in str(kind)]
+
+
+def _nearest_key(key: str, known: list[str]) -> str:
+    known = [*known, "graph.k"]
+    name = key.rpartition(".")[2]
+    if elsewhere := [other for other in known if other.rpartition(".")[2] == name]:
+        return f"Did you mean {' or '.join(elsewhere)}?"
+    hint = suggest(key, known)
+    return hint if hint.endswith("?") else "`mtgraph --cfg job` lists the keys."
+
+
+def _as_text(value: str, sweep: bool) -> str:
+    if value.startswith(("'", '"')) or (sweep and value.startswith("choice(")):
+        return value
+    if sweep and not Path(value).expanduser().exists():
+        return ",".join(map(quote, value.split(",")))
+    return quote(value)
+
+
+def _as_whole_number(value: str) -> str:
+    """Hydra refuses 1e5 for a whole number."""
+    is_scientific = re.fullmatch(r"\d+(\.\d*)?[eE]\+?\d{1,2}", value)
+    return str(int(float(value))) if is_scientific and float(value).is_integer() else value

@@ -1,0 +1,102 @@
+"""Input in groups that are ready to translate, and output that is whole or absent."""
+
+import queue
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from itertools import islice, pairwise
+from pathlib import Path
+
+from mtgraph import storage
+from mtgraph.data.lines import stream_lines
+from mtgraph.data.readers import Text
+from mtgraph.errors import UserError
+
+Document = list[str]
+# The first answer comes quickly. Later groups are larger, and so sort into better batches.
+FIRST_GROUP, LARGEST_GROUP = 8, 4096
+
+
+def as_documents(text: Text, use_context: bool) -> Iterator[Document]:
+    if use_context and text.document_starts is not None:
+        spans = pairwise([*text.document_starts, len(text.lines)])
+        return (text.lines[start:stop] for start, stop in spans)
+    return split_documents(text.lines, use_context)
+
+
+def split_documents(lines: Iterable[str], use_context: bool) -> Iterator[Document]:
+    """Each line alone, or else the lines up to and including each blank one."""
+    document: Document = []
+    for line in lines:
+        document.append(line)
+        if not use_context or not line.strip():
+            yield document
+            document = []
+    if document:
+        yield document
+
+
+def standard_input() -> Iterator[str]:
+    # Unbuffered, since Python cannot exit while a thread waits on a buffered stream.
+    with open(sys.stdin.fileno(), "rb", buffering=0, closefd=False) as stream:
+        yield from stream_lines(stream, "standard input")
+
+
+def file_groups(documents: Iterator[Document]) -> Iterator[list[Document]]:
+    size = FIRST_GROUP
+    while group := list(islice(documents, size)):
+        yield group
+        size = LARGEST_GROUP
+
+
+def arriving_groups(documents: Iterator[Document]) -> Iterator[list[Document]]:
+    """Whatever has arrived so far, without waiting for more."""
+    arrived: queue.Queue[Document | Exception | None] = queue.Queue(LARGEST_GROUP)
+
+    def read() -> None:
+        try:
+            for document in documents:
+                arrived.put(document)
+            arrived.put(None)
+        except Exception as error:
+            arrived.put(error)
+
+    threading.Thread(target=read, daemon=True).start()
+    group: list[Document] = []
+    size = FIRST_GROUP
+    while isinstance(item := arrived.get(), list):
+        group.append(item)
+        if arrived.empty() or len(group) == size:
+            yield group
+            group, size = [], LARGEST_GROUP
+    if group:
+        yield group
+    if item is not None:
+        raise item
+
+
+@contextmanager
+def output_lines(path: Path | None) -> Iterator[Callable[[Iterable[str]], None]]:
+    """Yield a function that writes lines as UTF-8. A file appears only once it is complete."""
+    with _destination(path) as place, open(place, "wb", closefd=path is not None) as stream:
+
+        def write(lines: Iterable[str]) -> None:
+            stream.write("".join(f"{line}\n" for line in lines).encode())
+            stream.flush()
+
+        yield write
+
+
+@contextmanager
+def _destination(path: Path | None) -> Iterator[Path | int]:
+    if path is None:
+        yield sys.stdout.fileno()
+    elif path.is_dir():
+        raise UserError(f"{path} is a folder. Name a file to write.")
+    elif path.is_relative_to("/dev") or (path.exists() and not path.is_file()):
+        yield path  # A device or a pipe cannot be replaced.
+    else:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with storage.atomic_file(path.resolve()) as partial:
+            yield partial

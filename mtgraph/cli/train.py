@@ -1,0 +1,68 @@
+"""Training and sweeps: checks every job's config, then lets Hydra launch them."""
+
+import os
+import shlex
+import sys
+from functools import partial
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig
+
+from mtgraph.cli import show_messages
+from mtgraph.cli.compose import CONF, absolute, compose, expand, short_errors, validate
+from mtgraph.cli.folders import default_folder
+from mtgraph.cli.overrides import is_sweep, key_of, quote, split_arguments
+from mtgraph.config.run import RunConfig
+
+ONLY_PRINTING = ("--help", "-h", "--hydra-help", "--cfg", "-c", "--info", "-i", "-sc")
+
+
+def main(arguments: list[str]) -> None:
+    flags, overrides = split_arguments(arguments)
+    if not any(flag.partition("=")[0] in ONLY_PRINTING for flag in flags):
+        configs = [compose(job, flags) for job in expand(overrides)]
+        _check_graphs(configs)
+        overrides = _with_folder(overrides, configs, is_sweep(flags))
+    elif "--cfg" in flags or "-c" in flags:
+        compose(overrides, flags)
+
+    command = shlex.join(["python", "-m", "mtgraph", *arguments])
+    sys.argv = [sys.argv[0], *flags, *overrides]
+    # Hydra then raises errors instead of printing them, and we choose which need a traceback.
+    os.environ["HYDRA_FULL_ERROR"] = "1"
+    with short_errors():
+        hydra.main(str(CONF), "config", version_base="1.3")(partial(run_job, command=command))()
+
+
+def run_job(composed: DictConfig, command: str) -> float | None:
+    """One job, here or in a process that SLURM started. A search maximises what it returns."""
+    from mtgraph.graphs.topology import Topology
+    from mtgraph.training.job import Job
+    from mtgraph.training.launch import run
+
+    show_messages()
+    config, state = validate(composed), HydraConfig.get()
+    config.graph = Topology(config.graph).config
+    config.run_dir = absolute(config.run_dir or state.runtime.output_dir)
+    sweep_dir = absolute(state.sweep.dir) if state.mode == RunMode.MULTIRUN else None
+    return run(config, Job(list(state.overrides.task), command, sweep_dir))
+
+
+def _check_graphs(configs: list[RunConfig]) -> None:
+    from mtgraph.graphs.topology import Topology
+
+    for graph in {str(config.graph): config.graph for config in configs}.values():
+        Topology(graph).check()
+
+
+def _with_folder(overrides: list[str], configs: list[RunConfig], sweep: bool) -> list[str]:
+    """Point Hydra at the output folder. A run_dir that a sweep's jobs share is the sweep's."""
+    key = "hydra.sweep.dir" if sweep else "hydra.run.dir"
+    folder = default_folder(overrides, sweep)
+    if configs[0].run_dir and len({config.run_dir for config in configs}) == 1:
+        folder = absolute(configs[0].run_dir)
+        if len(configs) > 1 or "hydra/sweeper" in map(key_of, overrides):
+            overrides = [*(o for o in overrides if key_of(o) != "run_dir"), "run_dir=''"]
+    return overrides if key in map(key_of, overrides) else [*overrides, f"{key}={quote(folder)}"]

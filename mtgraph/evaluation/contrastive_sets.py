@@ -1,0 +1,103 @@
+"""Readers of the public contrastive test sets, each known by the shape of its JSON."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from mtgraph.data.lines import read_chunks, read_lines
+from mtgraph.errors import UserError
+
+VOITA_SEPARATOR = " _eos "
+
+
+@dataclass(frozen=True)
+class Item:
+    """A source sentence after its context, and translations of both. The first is the right one."""
+
+    source: list[str]
+    candidates: list[list[str]]
+    phenomenon: str
+    distance: int | None
+
+
+def read_items(path: Path, context_files: Sequence[Path] | None = None) -> list[Item]:
+    try:
+        content = json.loads("".join(read_chunks(path)))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON ({error}). Fetch it again.") from None
+    if not content or not isinstance(content, dict | list):
+        raise UserError(f"{path} holds no contrastive items. See docs/documents.md.")
+
+    items = []
+    entries = content.items() if isinstance(content, dict) else enumerate(content, 1)
+    for name, entry in entries:
+        try:
+            items += [_checked(item) for item in _parse(entry, path.stem)]
+        except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
+            problem = f"it has no {error}" if isinstance(error, KeyError) else error
+            raise UserError(
+                f"{path}, item {name}: {problem}. Use the format of DiscEvalMT, of Voita et al. "
+                "or of ContraPro."
+            ) from None
+    return _with_context(items, path, context_files) if context_files else items
+
+
+def _parse(entry: dict[str, Any], default_phenomenon: str) -> Iterator[Item]:
+    if "dst" in entry:
+        candidates = [text.split(VOITA_SEPARATOR) for text in entry["dst"]]
+        if entry["true_ind"] not in range(len(candidates)):
+            raise ValueError("true_ind is not the number of a candidate, counting from 0")
+        candidates.insert(0, candidates.pop(entry["true_ind"]))
+        phenomenon = entry.get("phenomenon", default_phenomenon)
+        source = entry["src"].split(VOITA_SEPARATOR)
+        yield Item(source, candidates, phenomenon, entry.get("ctx_dist"))
+    elif "errors" in entry:
+        texts = [entry["ref segment"], *(error["contrastive"] for error in entry["errors"])]
+        pronouns = f"{entry['src pronoun']}:{entry['ref pronoun']}".lower()
+        yield Item([entry["src segment"]], [[t] for t in texts], pronouns, entry["ante distance"])
+    elif "examples" in entry:
+        for example in entry["examples"]:
+            pair = [example["trg"]["correct"], example["trg"]["incorrect"]]
+            yield Item(example["src"], pair, entry.get("type", default_phenomenon), 1)
+    else:
+        for pair in entry["trg"]:
+            right = pair["correct"] if "correct" in pair else pair["semi-correct"]
+            phenomenon = pair.get("type", default_phenomenon)
+            yield Item(entry["src"], [right, pair["incorrect"]], phenomenon, 1)
+
+
+def _checked(item: Item) -> Item:
+    for text in [item.source, *item.candidates]:
+        if not isinstance(text, list) or not all(isinstance(line, str) for line in text):
+            raise ValueError("a sentence is not text")
+        if len(text) != len(item.source):
+            raise ValueError("the source and a candidate differ in their number of sentences")
+    if len(item.candidates) < 2 or not item.source[-1].strip():
+        raise ValueError("it needs a source sentence and two or more candidates")
+    distance = None if item.distance is None else int(item.distance)
+    return replace(item, phenomenon=str(item.phenomenon), distance=distance)
+
+
+def _with_context(items: list[Item], path: Path, files: Sequence[Path]) -> list[Item]:
+    """ContraPro's script writes the same number of context lines for each candidate, in order."""
+    sources, targets = (list(read_lines(file)) for file in files)
+    candidates = sum(len(item.candidates) for item in items)
+    size, rest = divmod(len(sources), candidates)
+    if rest or not size or len(sources) != len(targets):
+        raise UserError(
+            f"{files[0]} and {files[1]} have {len(sources)} and {len(targets)} lines. Both need "
+            f"the same multiple of the {candidates} candidates in {path}."
+        )
+    joined, start = [], 0
+    for item in items:
+        # Blank lines stand where a document has no earlier sentence.
+        lines = [line for line in range(start, start + size) if sources[line].strip()]
+        source = [*(sources[line] for line in lines), *item.source]
+        before = [targets[line] for line in lines]
+        joined.append(
+            replace(item, source=source, candidates=[before + c for c in item.candidates])
+        )
+        start += size * len(item.candidates)
+    return joined

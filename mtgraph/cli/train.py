@@ -39,8 +39,7 @@ def main(arguments: list[str]) -> None:
 def run_job(composed: DictConfig, command: str) -> float | None:
     """One job, here or in a process that SLURM started. A search maximises what it returns."""
     from mtgraph.graphs.topology import Topology
-    from mtgraph.training.job import Job
-    from mtgraph.training.launch import run
+    from mtgraph.training.launch import Job, run
 
     show_messages()
     config, state = validate(composed), HydraConfig.get()

@@ -13,7 +13,7 @@ def in_batches(
     costs: Sequence[int],
     budget: int,
 ) -> list[Result]:
-    """Each item's result, in the items' order. The costliest go first, and run out of memory first."""
+    """Each item's result, in the items' order. The costliest go first, to fail early."""
     batches: list[list[int]] = []
     room = -1
     for index in sorted(range(len(items)), key=lambda index: -costs[index]):

@@ -56,8 +56,9 @@ class TrainerConfig:
     eval_every: int = 1000
     save_every: int = 1000
     save_minutes: float | None = 15.0
-    keep_last: int = 2
     average_last: int = 5
+    # None keeps as many as average_last needs, and at least two.
+    keep_last: int | None = None
 
     # Processes on each node. None is one for each visible GPU, or one without any.
     nproc: int | None = None

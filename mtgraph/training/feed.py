@@ -1,0 +1,66 @@
+"""This rank's micro-batches, step after step, built ahead of their use."""
+
+import itertools
+from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from mtgraph.data.plan import BatchPlan
+from mtgraph.data.store import Split
+from mtgraph.graphs.topology import Topology
+from mtgraph.model.batch import Batch, make_batch
+from mtgraph.training.world import World
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """`place` is its index in the global batch, then which half it is of each split."""
+
+    place: tuple[int, ...]
+    spans: np.ndarray
+    batch: Batch
+
+
+@dataclass(frozen=True)
+class Shard:
+    micro_batches: list[MicroBatch]
+    global_tokens: int
+    ends_epoch: bool
+
+
+@dataclass
+class Feed:
+    split: Split
+    plan: BatchPlan
+    topology: Topology
+    world: World
+
+    def shards(self, epoch: int, start: int) -> Generator[Shard, None, None]:
+        """Endless, from step `start` of `epoch`. A thread builds each while the last is in use."""
+        shards = self._build(epoch, start)
+        with ThreadPoolExecutor(1) as builder:
+            coming = builder.submit(next, shards)
+            while True:
+                shard = coming.result()
+                coming = builder.submit(next, shards)
+                yield shard
+
+    def halves(self, whole: MicroBatch) -> list[MicroBatch]:
+        if len(whole.spans) == 1:
+            return [whole]
+        halves = enumerate(np.array_split(whole.spans, 2))
+        return [self._micro_batch((*whole.place, half), spans) for half, spans in halves]
+
+    def _build(self, first_epoch: int, start: int) -> Iterator[Shard]:
+        for epoch in itertools.count(first_epoch):
+            steps = self.plan.epoch(epoch)
+            for position in range(start if epoch == first_epoch else 0, len(steps)):
+                step = steps[position]
+                mine = self.world.shard(list(enumerate(step.micro_batches)))
+                micro_batches = [self._micro_batch((index,), spans) for index, spans in mine]
+                yield Shard(micro_batches, int(step.target_tokens), position == len(steps) - 1)
+
+    def _micro_batch(self, place: tuple[int, ...], spans: np.ndarray) -> MicroBatch:
+        return MicroBatch(place, spans, make_batch(self.split.windows(spans), self.topology))

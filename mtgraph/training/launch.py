@@ -1,0 +1,50 @@
+"""The entry point: run in this process, as one of a launcher's ranks, or in several new ones."""
+
+from dataclasses import dataclass, field
+from functools import partial
+
+from mtgraph.config.run import RunConfig
+from mtgraph.errors import UserError
+from mtgraph.training.ranks import Rank, given_rank
+from mtgraph.training.signals import Signals, handled_by
+from mtgraph.training.supervisor import supervise
+
+
+@dataclass
+class Job:
+    """How a run was asked for."""
+
+    overrides: list[str] = field(default_factory=list)
+    command: str = ""
+    sweep_dir: str | None = None
+
+
+def run(config: RunConfig, job: Job) -> float | None:
+    """Train or go on training, then score the test set. Returns the model's dev BLEU."""
+    me = given_rank()
+    if me is None and (count := _process_count(config.trainer.nproc)) > 1:
+        return supervise(partial(_run_rank, config, job), count)
+    return _run_rank(config, job, me or Rank())
+
+
+def _run_rank(config: RunConfig, job: Job, me: Rank) -> float:
+    signals = Signals(is_first=me.number == 0)
+    with handled_by(signals.receive):
+        # Loading torch takes seconds, in which SLURM's warning must not be fatal.
+        from mtgraph.training.worker import work
+
+        return work(config, job, me, signals)
+
+
+def _process_count(asked: int | None) -> int:
+    if asked == 1:
+        return 1
+    import torch
+
+    gpus = torch.cuda.device_count()
+    if asked and 0 < gpus < asked:
+        raise UserError(
+            f"trainer.nproc={asked} is more than the {gpus} visible GPUs. Lower it, or hide them "
+            "with CUDA_VISIBLE_DEVICES= to train on the CPU."
+        )
+    return asked or gpus or 1

@@ -1,0 +1,44 @@
+"""Which process of a run this is, as told by whatever started it."""
+
+import os
+import re
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+# Below the ports that Linux hands out to outgoing connections.
+PORTS = range(20_000, 32_000)
+
+
+@dataclass(frozen=True)
+class Rank:
+    number: int = 0
+    size: int = 1
+    local: int = 0
+    host: str = "localhost"
+    port: int = 0
+    # Ranks that we start ourselves meet in a file, and need no free port.
+    meeting_file: str | None = None
+
+    @property
+    def meeting_url(self) -> str:
+        if self.meeting_file:
+            return f"file://{self.meeting_file}"
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"tcp://{host}:{self.port}"
+
+
+def given_rank(env: Mapping[str, str] = os.environ) -> Rank | None:
+    """The rank that torchrun or srun gave this process, if either did."""
+    if all(name in env for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")):
+        number, size, local = env["RANK"], env["WORLD_SIZE"], env.get("LOCAL_RANK", "0")
+        return Rank(int(number), int(size), int(local), env["MASTER_ADDR"], int(env["MASTER_PORT"]))
+    # A batch script has SLURM_PROCID and SLURM_NTASKS too, but only srun's tasks have a step.
+    size = env.get("SLURM_STEP_NUM_TASKS", "1")
+    if int(size) == 1:
+        return None
+    first_node = re.sub(r"\[(\d+)[^\]]*\]", r"\1", env["SLURM_STEP_NODELIST"]).split(",")[0]
+    step = f"{env['SLURM_JOB_ID']}.{env['SLURM_STEP_ID']}.{env.get('SLURM_RESTART_COUNT', 0)}"
+    port = int(env.get("MASTER_PORT", PORTS[zlib.crc32(step.encode()) % len(PORTS)]))
+    host = env.get("MASTER_ADDR", first_node)
+    return Rank(int(env["SLURM_PROCID"]), int(size), int(env["SLURM_LOCALID"]), host, port)

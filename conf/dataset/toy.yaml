@@ -7,7 +7,7 @@ defaults:
 dataset:
   name: toy
   languages: [en, de]
-  vocab_size: 640
+  vocab_size: 600
 
 trainer:
   batch_tokens: 512

@@ -1,11 +1,15 @@
 """Where a corpus comes from, and how it becomes token ids."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from mtgraph.config.checks import Checks
+from mtgraph.errors import UserError, suggest
 
+SPLITS = ("train", "dev", "test")
 DOCUMENT_MODES = ("auto", "blank", "none")
+_ENTRY_OPTIONS = ("ids", "starts", "columns", "documents", "document_marker")
 
 
 @dataclass
@@ -64,6 +68,59 @@ class DatasetConfig:
         check.at_least(2, "dev_every")
         check.at_least(1, "dev_size", "vocab_sample", "max_length", "max_ratio")
         check.at_least(0, "context")
+        check.that(
+            "checksums",
+            all(
+                re.fullmatch("(?i)([0-9a-f]{32}){1,2}", v) for v in (self.checksums or {}).values()
+            ),
+            "Give each file's SHA-256 or MD5 in hexadecimal, or null to check nothing.",
+        )
+        check.that(
+            "mirror",
+            self.mirror is None or self.mirror.startswith(("http://", "https://")),
+            "Give an http or https address. For a folder, use dataset.path.",
+        )
+        for split in SPLITS:
+            split_entries(self, split)
+
+
+def split_entries(config: DatasetConfig, split: str) -> list[dict[str, Any]]:
+    """The corpora of `dataset.train`, `.dev` or `.test`, each as a checked mapping."""
+    value = getattr(config, split)
+    given = [] if value is None else value if isinstance(value, list) else [value]
+    entries = [
+        {language_code(key): name for key, name in entry.items()}
+        if isinstance(entry, dict)
+        else {"file": str(entry) if isinstance(entry, int) else entry}
+        for entry in given
+    ]
+    for entry in entries:
+        if problem := _entry_problem(entry, config):
+            raise UserError(f"dataset.{split}={value} is not possible. {problem}")
+    return entries
+
+
+def _entry_problem(entry: dict[str, Any], config: DatasetConfig) -> str | None:
+    langs = (config.source_lang, config.target_lang)
+    names = {"file", "source", "target", *langs, *map(language_code, config.languages or ())}
+    for key, value in entry.items():
+        if key not in (*names, *_ENTRY_OPTIONS):
+            return f"It has no key {key}. {suggest(key, (*names, *_ENTRY_OPTIONS))}"
+        if key == "columns":
+            is_valid = isinstance(value, list) and len(value) in (2, 3)
+        elif key == "starts" and isinstance(value, dict):
+            is_valid = all(str(k).isdecimal() and isinstance(v, str) for k, v in value.items())
+        else:
+            is_valid = value in DOCUMENT_MODES if key == "documents" else isinstance(value, str)
+        if not is_valid or not value:
+            return f"See docs/data.md for what {key} takes."
+    sides = [
+        role in entry or lang in entry
+        for role, lang in zip(("source", "target"), langs, strict=True)
+    ]
+    if sides != ["file" not in entry] * 2:
+        return "Give either one file, or a source and a target."
+    return None
 
 
 def language_code(value: object) -> str:

@@ -1,30 +1,141 @@
 """One parallel corpus: its files, and the aligned pairs in them."""
 
+import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import zip_longest
+from dataclasses import astuple, dataclass, field, replace
+from itertools import chain, pairwise, zip_longest
 from pathlib import Path
 
 from mtgraph.data.lines import read_lines
+from mtgraph.data.readers import file_format, read_rows, with_documents
+from mtgraph.data.rows import Layout, Row
 from mtgraph.errors import UserError
 
 Pair = tuple[str, str, bool]  # source, target, and whether it opens a document
 
+log = logging.getLogger(__name__)
+
 
 @dataclass
 class Corpus:
+    """`files` is one file with both sides, or the source's and the target's.
+
+    `ids` gives each line's document. `starts` are files of the lines at which documents start,
+    keyed by the line that each file counts from.
+    """
+
     files: list[Path]
+    layout: Layout
+    ids: Path | None = None
+    starts: dict[int, Path] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return " and ".join(map(str, self.files))
 
     @property
     def paths(self) -> list[Path]:
-        return self.files
+        return [*self.files, *filter(None, [self.ids]), *self.starts.values()]
 
     def identity(self, checksums: dict[Path, str]) -> object:
-        return [checksums[path] for path in self.paths]
+        """All that decides what is read. Of a file's name, only what it says of the content."""
+        sides = 3 - len(self.files)
+        return [
+            [checksums[path] for path in self.paths],
+            [file_format(path, sides) for path in self.files],
+            sides == 2 and self.layout.is_backwards(self.files[0]),
+            astuple(self.layout),
+            list(self.starts),
+        ]
 
 
 def read_pairs(corpus: Corpus) -> Iterator[Pair]:
-    for line, (source, target) in enumerate(zip_longest(*map(read_lines, corpus.files)), 1):
-        if source is None or target is None:
-            raise UserError(f"{corpus.files[target is None]} has no line {line}.")
-        yield source, target, True
+    files, layout = corpus.files, corpus.layout
+    if len(files) == 1 and file_format(files[0], 2) not in ("segments", "tags"):
+        rows = read_rows(files[0], layout)
+    else:
+        rows = _side_by_side(files[0], files[-1], layout)
+    if corpus.ids:
+        rows = _with_ids(rows, corpus.ids, corpus)
+    if corpus.starts:
+        rows = _with_starts(rows, corpus.starts, corpus)
+    for (source, target), opens in with_documents(rows, layout, corpus):
+        yield source, target, opens
+
+
+def _side_by_side(source: Path, target: Path, layout: Layout) -> Iterator[Row]:
+    sides = [read_rows(path, _one_side(layout, side)) for side, path in enumerate((source, target))]
+    differs = source != target
+    for count, (left, right) in enumerate(zip_longest(*sides)):
+        if left is None or right is None:
+            rest = chain([left or right], sides[left is None])
+            shorter, longer = (source, target) if left is None else (target, source)
+            _check_rest_is_blank(rest, count, shorter, longer)
+            break
+        if left[2] != right[2] and None not in (left[2], right[2]) and layout.documents != "none":
+            raise UserError(
+                f"{source}, line {left[0]} is in document {left[2]}, but its partner, {target}, "
+                f"line {right[0]}, is in document {right[2]}. Mend the files; or, if the "
+                "sentences do match, set dataset.documents=none."
+            )
+        differs = differs or left[1] != right[1]
+        yield left[0], left[1] + right[1], right[2] if left[2] is None else left[2]
+    if not differs:
+        raise UserError(f"{source} holds one side only. Give a file for each language.")
+
+
+def _one_side(layout: Layout, side: int) -> Layout:
+    columns = layout.columns[side : side + 1] + layout.columns[2:]
+    return replace(
+        layout, langs=(layout.langs[side],), roles=(layout.roles[side],), columns=columns
+    )
+
+
+def _check_rest_is_blank(rest: Iterator[Row], count: int, shorter: object, longer: Path) -> None:
+    extra, first_text = 0, None
+    for line, texts, _ in rest:
+        extra += 1
+        first_text = first_text or (line if texts[0].strip() else None)
+    if first_text:
+        raise UserError(
+            f"{longer} has {count + extra:,} lines of text and {shorter} has {count:,}: line "
+            f"{first_text} has no partner. Mend the files so that they match line for line."
+        )
+    log.info("%s: ignoring %d blank line(s) at its end.", longer, extra)
+
+
+def _with_ids(rows: Iterator[Row], path: Path, corpus: Corpus) -> Iterator[Row]:
+    # WMT's files give a domain and an id, OPUS's two ids and then sentence numbers.
+    ids = ((n, tuple(text.split("\t")[:2]), None) for n, text in enumerate(read_lines(path), 1))
+    count = 0
+    for line, texts, _ in rows:
+        entry = next(ids, None)
+        if entry is None and any(map(str.strip, texts)):
+            raise UserError(
+                f"{path} ends after line {count}, before {corpus}. Give an id for each line."
+            )
+        count += 1
+        yield line, texts, tuple(map(str.strip, entry[1])) if entry else ()
+    if entry := next(ids, None):
+        _check_rest_is_blank(chain([entry], ids), count, corpus, path)
+
+
+def _with_starts(rows: Iterator[Row], files: dict[int, Path], corpus: Corpus) -> Iterator[Row]:
+    starts = {offset + start: path for offset, path in files.items() for start in _starts(path)}
+    document = 0
+    for index, (line, texts, _) in enumerate(rows):
+        document += starts.pop(index, None) is not None
+        yield line, texts, document
+    if starts:
+        raise UserError(f"{starts[max(starts)]} starts a document after the end of {corpus}.")
+
+
+def _starts(path: Path) -> list[int]:
+    """Start lines counted from 0. The first, 0 or 1, shows how the file counts."""
+    starts = []
+    for line, text in enumerate(map(str.strip, read_lines(path)), 1):
+        if text and not (text.isdecimal() and len(text) < 20):
+            raise UserError(f"{path}, line {line}: expected the number of a document's first line.")
+        starts += [int(text)] if text else []
+    if starts[:1] not in ([0], [1]) or any(a >= b for a, b in pairwise(starts)):
+        raise UserError(f"{path}: start lines must begin with 0 or 1, and rise.")
+    return [start - starts[0] for start in starts]

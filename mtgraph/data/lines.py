@@ -16,7 +16,6 @@ from mtgraph.errors import UserError
 MAX_LINE = 2**20
 MAX_EXPANSION = 500  # text compresses about 3 to 10 times
 FREE_EXPANSION = 2**26  # bytes that may be unpacked at any ratio
-COMPRESSION_SUFFIXES = (".gz", ".bz2", ".xz")
 READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
 
 _BLOCK = 2**18
@@ -49,6 +48,10 @@ def stream_lines(stream: IO[bytes], name: str) -> Iterator[str]:
 def read_chunks(path: Path) -> Iterator[str]:
     """The text of a plain or compressed file in pieces, for formats that have no lines."""
     return _decode(_file_blocks(path), str(path))
+
+
+def without_compression(name: str) -> str:
+    return re.sub(r"\.(gz|bz2|xz)$", "", name, flags=re.IGNORECASE)
 
 
 def check_expansion(name: object, unpacked: int, packed: int) -> None:

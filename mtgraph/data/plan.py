@@ -110,13 +110,20 @@ def _even_parts(sizes: np.ndarray, rest: np.ndarray, count: int) -> list[np.ndar
         share = -(-loads[-1] // count)
         taken = max(1, int(loads.searchsorted(share, side="right")))
         part, rest = rest[:taken].copy(), rest[taken:].copy()
-        # Trading one window for a longer one closes the gap, or a full step would need a stub.
-        longer = sizes[rest].searchsorted(sizes[part] + share - loads[taken - 1], side="right") - 1
-        gains = np.where(longer >= 0, sizes[rest[longer]] - sizes[part], 0)
-        best = taken - 1 - int(gains[::-1].argmax())
-        if gains[best] > 0:
-            part[best], rest[longer[best]] = rest[longer[best]], part[best]
-            rest = rest[np.argsort(sizes[rest], kind="stable")]
+        _trade(sizes, part, rest, gap=share - loads[taken - 1])
         parts.append(part)
         count -= 1
     return [*parts, rest]
+
+
+def _trade(sizes: np.ndarray, part: np.ndarray, rest: np.ndarray, gap: int) -> None:
+    """Swap windows of `part` for longer ones, in place. With a gap, a full step needs a stub."""
+    while gap > 0:
+        longer = sizes[rest].searchsorted(sizes[part] + gap, side="right") - 1
+        gains = np.where(longer >= 0, sizes[rest[longer]] - sizes[part], 0)
+        best = len(part) - 1 - int(gains[::-1].argmax())
+        if gains[best] <= 0:
+            return
+        part[best], rest[longer[best]] = rest[longer[best]], part[best]
+        rest[:] = rest[np.argsort(sizes[rest], kind="stable")]
+        gap -= gains[best]

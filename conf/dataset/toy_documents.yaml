@@ -1,0 +1,22 @@
+# @package _global_
+# Generated documents in which pronouns, register and word choice depend on earlier sentences.
+defaults:
+  - override /model: micro
+  - _self_
+
+dataset:
+  name: toy_documents
+  languages: [en, de]
+  vocab_size: 620
+  context: 128 # every document fits one window
+
+trainer:
+  batch_tokens: 1024
+  micro_batch_tokens: 1024
+  max_steps: 1500
+  eval_every: 500
+  save_every: 500
+
+optimizer:
+  warmup_steps: 100
+  factor: 0.5

@@ -15,6 +15,7 @@ from mtgraph.cli.compose import CONF, absolute, compose, expand, short_errors, v
 from mtgraph.cli.folders import default_folder
 from mtgraph.cli.overrides import is_sweep, key_of, quote, split_arguments
 from mtgraph.config.run import RunConfig
+from mtgraph.errors import UserError
 
 ONLY_PRINTING = ("--help", "-h", "--hydra-help", "--cfg", "-c", "--info", "-i", "-sc")
 
@@ -24,7 +25,10 @@ def main(arguments: list[str]) -> None:
     if not any(flag.partition("=")[0] in ONLY_PRINTING for flag in flags):
         configs = [compose(job, flags) for job in expand(overrides)]
         _check_graphs(configs)
-        overrides = _with_folder(overrides, configs, is_sweep(flags))
+        submits = any(config.cluster.name == "slurm" for config in configs)
+        overrides = _with_folder(overrides, configs, is_sweep(flags), submits)
+        if submits:
+            flags, overrides = _for_slurm(flags, overrides, configs)
     elif "--cfg" in flags or "-c" in flags:
         compose(overrides, flags)
 
@@ -56,9 +60,25 @@ def _check_graphs(configs: list[RunConfig]) -> None:
         Topology(graph).check()
 
 
-def _with_folder(overrides: list[str], configs: list[RunConfig], sweep: bool) -> list[str]:
+def _for_slurm(
+    flags: list[str], overrides: list[str], configs: list[RunConfig]
+) -> tuple[list[str], list[str]]:
+    """Hydra launches only sweeps, so a single job goes as a sweep of one, in the same folder."""
+    from mtgraph.cli import slurm
+
+    if any(config.cluster.name != "slurm" for config in configs):
+        raise UserError("The jobs of a sweep must share their cluster. Start one sweep for each.")
+    slurm.register()
+    if is_sweep(flags):
+        return flags, overrides
+    return [*flags, "--multirun"], [*overrides, "hydra.sweep.subdir=."]
+
+
+def _with_folder(
+    overrides: list[str], configs: list[RunConfig], sweep: bool, submits: bool
+) -> list[str]:
     """Point Hydra at the output folder. A run_dir that a sweep's jobs share is the sweep's."""
-    key = "hydra.sweep.dir" if sweep else "hydra.run.dir"
+    key = "hydra.sweep.dir" if sweep or submits else "hydra.run.dir"
     folder = default_folder(overrides, sweep)
     if configs[0].run_dir and len({config.run_dir for config in configs}) == 1:
         folder = absolute(configs[0].run_dir)

@@ -72,7 +72,7 @@ def announce(results: dict[str, Any], run_dir: Path) -> None:
     if test := results["test"]:
         log.info("Test BLEU %.2f  chrF %.2f  %s", test["bleu"], test["chrf"], test["signature"])
     if contrastive := results.get("contrastive"):
-        log.info("Contrastive accuracy %.4g", contrastive["accuracy"])
+        log.info("Contrastive accuracy %.1f%%", contrastive["accuracy"])
     log.info("Translate with: python -m mtgraph translate %s", shlex.quote(str(run_dir)))
 
 

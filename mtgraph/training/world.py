@@ -1,6 +1,9 @@
 """The processes of one run, and the few ways in which they talk."""
 
+import functools
+import itertools
 import json
+import os
 import socket
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -21,6 +24,7 @@ MEETING_TIMEOUT = timedelta(minutes=10)
 STEP_TIMEOUT = timedelta(minutes=30)
 # The others wait while rank 0 downloads and encodes a corpus. Deaths are noticed elsewhere.
 WAITING_TIMEOUT = timedelta(days=1)
+_meetings = itertools.count()
 
 
 @dataclass
@@ -86,7 +90,10 @@ def join(me: Rank) -> Iterator[World]:
         yield World(device=device)
         return
     try:
-        dist.init_process_group("gloo", me.meeting_url, MEETING_TIMEOUT, me.size, me.number)
+        # The store outlives the jobs of a sweep and torchrun's restarts, so each has its own keys.
+        attempt = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_meetings)}"
+        store = dist.PrefixStore(attempt, _store(me))
+        dist.init_process_group("gloo", None, MEETING_TIMEOUT, me.size, me.number, store)
     except dist.DistError as error:
         raise UserError(
             f"Rank {me.number} could not meet the others at {me.host}:{me.port}: {error}. Check "
@@ -99,6 +106,11 @@ def join(me: Rank) -> Iterator[World]:
     yield world
     # Not after an error: it would wait for transfers that the other ranks never finish.
     dist.destroy_process_group()
+
+
+@functools.cache
+def _store(me: Rank) -> dist.Store:
+    return next(dist.rendezvous(me.meeting_url, me.number, me.size, timeout=MEETING_TIMEOUT))[0]
 
 
 def _take_cores(world: World) -> None:

@@ -59,6 +59,17 @@ class Graph:
     def nodes(self) -> int:
         return len(self.first_reader)
 
+    def extents(self) -> tuple[np.ndarray, np.ndarray]:
+        """The first and the last token that each node stands for."""
+        nodes = np.arange(self.nodes)
+        first, last = np.minimum(nodes, self.tokens - 1), np.where(nodes < self.tokens, nodes, 0)
+        into_span = self.destinations >= self.tokens
+        sources, spans = self.sources[into_span], self.destinations[into_span]
+        while (first[sources] < first[spans]).any() or (last[sources] > last[spans]).any():
+            np.minimum.at(first, spans, first[sources])
+            np.maximum.at(last, spans, last[sources])
+        return np.minimum(first, last), last
+
     @cached_property
     def dgl_graph(self) -> dgl.DGLGraph:
         type_count = int(self.types.max()) + 1

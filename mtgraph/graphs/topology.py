@@ -2,6 +2,7 @@
 
 import inspect
 import threading
+import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -60,7 +61,15 @@ class Topology:
     def build(self, length: int, causal: bool, starts: Sequence[int] = (0,)) -> dgl.DGLGraph:
         """The function's own result, dead spans included."""
         sentences = {"sentence_starts": list(starts)} if self.reads_sentences else {}
-        return self.function(length=length, causal=causal, **sentences, **self.settings)
+        try:
+            return self.function(length=length, causal=causal, **sentences, **self.settings)
+        except UserError:
+            raise
+        except Exception as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            own = frames[min(1, len(frames) - 1)]
+            problem = f"{own.filename}, line {own.lineno} raised {error!r}."
+            raise self._error(length, causal, problem) from error
 
     def graph(self, length: int, causal: bool, starts: Sequence[int] = (0,)) -> Graph:
         """The graph of `length` tokens whose sentences begin at `starts`."""
@@ -76,7 +85,7 @@ class Topology:
         if self.is_complete:
             return _complete_arrivals(starts[-1], stop, self.settings["max_distance"])
         # A decoder graph is a prefix of every longer one, so a few lengths serve for all.
-        length = stop if self.reads_sentences else 1 << (stop - 1).bit_length()
+        length = stop if self.reads_sentences else 1 << int(stop - 1).bit_length()
         return self.graph(length, True, starts).arrivals.between(starts[-1], stop)
 
     def check(self) -> None:

@@ -1,6 +1,5 @@
 """The model folder: all that translation needs, in safetensors, JSON and sentencepiece files."""
 
-import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -14,11 +13,9 @@ from mtgraph.config.model import DecodingConfig, ModelConfig
 from mtgraph.data.subwords import Subwords
 from mtgraph.errors import UserError
 from mtgraph.graphs.topology import BUILT_IN, Topology
+from mtgraph.model.folder import CONFIG, FORMAT_VERSION, WEIGHTS, damaged_weights, find_model
+from mtgraph.model.folder import list_checkpoints as list_checkpoints
 from mtgraph.model.transformer import Transformer
-
-FORMAT_VERSION = 1
-WEIGHTS = "model.safetensors"
-CONFIG = "config.json"
 
 
 @dataclass
@@ -85,31 +82,11 @@ def load_model(path: Path | str, trust: Collection[str] = ()) -> SavedModel:
     return saved
 
 
-def find_model(path: Path) -> Path:
-    """The model folder that `path` is or holds: a run's model/, or else its latest checkpoint."""
-    if path.name == WEIGHTS:
-        path = path.parent
-    for folder in [path, path / "model", *reversed(list_checkpoints(path))]:
-        if (folder / WEIGHTS).is_file() or (folder / CONFIG).is_file():
-            return folder
-    problem = "holds no model" if path.exists() else "does not exist"
-    raise UserError(f"{path} {problem}. Name a run folder, a checkpoint or a model folder.")
-
-
-def list_checkpoints(run_dir: Path) -> list[Path]:
-    """Oldest first."""
-    folders = (run_dir / "checkpoints").glob("step-*")
-    found = [folder for folder in folders if re.fullmatch(r"step-\d+", folder.name)]
-    return sorted(found, key=lambda folder: int(folder.name.removeprefix("step-")))
-
-
 def read_weights(folder: Path) -> dict[str, Tensor]:
     try:
         return safetensors.torch.load_file(folder / WEIGHTS)
     except (safetensors.SafetensorError, FileNotFoundError) as error:
-        raise storage.DamagedError(
-            f"{folder / WEIGHTS} is missing or cut short. Copy it again, or use another checkpoint."
-        ) from error
+        raise damaged_weights(folder) from error
 
 
 def average_weights(folders: Sequence[Path]) -> dict[str, Tensor]:

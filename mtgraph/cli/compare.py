@@ -1,0 +1,27 @@
+"""Make a table of runs and sweeps: what differs, the scores, and whether a gain is significant."""
+
+import argparse
+from pathlib import Path
+
+
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser("mtgraph compare", description=__doc__)
+    add = parser.add_argument
+    add("folders", type=Path, nargs="+", metavar="RUN_OR_SWEEP")
+    add("--baseline", metavar="RUN|KEY=VALUE", help="what to test against (default: the first run)")
+    add("--format", choices=["text", "markdown", "csv", "latex"], default="text")
+    add("--html", type=Path, metavar="FILE", help="also write a page with curves and sentences")
+    flags = parser.parse_intermixed_args(arguments)
+
+    from mtgraph.cli.streams import output_lines
+    from mtgraph.evaluation.comparison import compare
+    from mtgraph.evaluation.runs import find_runs
+    from mtgraph.evaluation.tables import FORMATS
+
+    tables = compare(find_runs(flags.folders), flags.baseline)
+    print(FORMATS[flags.format](tables))
+    if flags.html:
+        from mtgraph.evaluation.page import as_html
+
+        with output_lines(flags.html) as write:
+            write([as_html(tables)])

@@ -1,0 +1,109 @@
+"""Check this installation, and name the remedy for whatever is wrong."""
+
+import argparse
+import platform
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+
+from mtgraph import __version__
+from mtgraph.errors import UserError
+
+PACKAGES = ("torch", "dgl", "numba", "hydra-core", "sacrebleu", "sentencepiece", "wandb")
+REINSTALL = "Install mtgraph again in a fresh virtual environment."
+
+
+def main(arguments: list[str]) -> None:
+    argparse.ArgumentParser("mtgraph doctor", description=__doc__).parse_args(arguments)
+    checks: list[tuple[str, Callable[[], str], str]] = [
+        ("versions", _versions, REINSTALL),
+        ("devices", _devices, "Install a CUDA build of torch that suits the driver."),
+        ("back ends", _back_ends, f"Train with trainer.attention=torch. {REINSTALL}"),
+        ("cache", _cache, "Set MTGRAPH_CACHE to a folder that you can write to."),
+        ("SLURM", _slurm, "Ask the cluster's admins, or train without cluster=slurm."),
+        ("wandb", _wandb, "Train with wandb.mode=disabled."),
+    ]
+    failed = []
+    for name, check, remedy in checks:
+        try:
+            print(f"ok    {name:<10} {check()}", flush=True)
+        except Exception as error:
+            print(f"FAIL  {name:<10} {error}\n{'':<17}{remedy}", flush=True)
+            failed.append(name)
+    if failed:
+        raise UserError(f"These checks failed: {', '.join(failed)}. Their remedies are above.")
+
+
+def _versions() -> str:
+    own = f"mtgraph {__version__}, Python {platform.python_version()} on {platform.machine()}"
+    return ", ".join([own, *(f"{name} {version(name)}" for name in PACKAGES)])
+
+
+def _devices() -> str:
+    import torch
+
+    gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    if not gpus and Path("/dev/nvidia0").exists() and torch.version.cuda is None:
+        raise RuntimeError("This machine has an NVIDIA GPU, but this torch is built without CUDA.")
+    return f"{torch.get_num_threads()} CPU threads, {', '.join(gpus) or 'no GPU'}"
+
+
+def _back_ends() -> str:
+    """A small model's loss and gradients on each back end, against DGL's."""
+    import numpy as np
+    import torch
+
+    from mtgraph.config.model import ModelConfig
+    from mtgraph.data.windows import Window
+    from mtgraph.graphs.topology import BUILT_IN, Topology
+    from mtgraph.model.batch import make_batch
+    from mtgraph.model.transformer import Transformer
+
+    topology = Topology({"_target_": BUILT_IN["bpt"]})
+    batch = make_batch([Window([np.arange(4, n)], [np.arange(6, n)]) for n in (9, 30)], topology)
+
+    def gradients(backend: str, device: torch.device) -> torch.Tensor:
+        torch.manual_seed(0)
+        network = Transformer(ModelConfig(2, 2, 64, 64, 4), topology, 30, 30, backend)
+        network.to(device).eval()(batch.to(device)).total.backward()
+        return torch.cat(
+            [w.grad.cpu().flatten() for w in network.parameters() if w.grad is not None]
+        )
+
+    cases = [("numba", "cpu"), ("torch", "cpu"), ("sdpa", "cpu")]
+    cases += [("auto", "cuda"), ("torch", "cuda")] if torch.cuda.is_available() else []
+    expected = gradients("dgl", torch.device("cpu"))
+    for backend, device in cases:
+        error = (gradients(backend, torch.device(device)) - expected).norm() / expected.norm()
+        if not error < 1e-3:
+            raise RuntimeError(f"{backend} on {device} differs from DGL by {error:.2g}.")
+    return ", ".join(f"{backend} on {device}" for backend, device in cases) + " match DGL"
+
+
+def _cache() -> str:
+    from mtgraph.cli.compose import compose
+
+    folder = Path(compose([]).cache_dir)
+    folder.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=folder).close()
+    return f"{folder}, {shutil.disk_usage(folder).free / 2**30:.0f} GiB free"
+
+
+def _slurm() -> str:
+    if not (shutil.which("sbatch") and shutil.which("sinfo")):
+        return "not installed, and needed only for cluster=slurm"
+    answer = subprocess.run(["sinfo", "-h", "-o", "%P"], capture_output=True, text=True, timeout=20)
+    if answer.returncode:
+        reason = answer.stderr.strip().rpartition("\n")[2]
+        return f"installed, but cluster=slurm will not work until `sinfo` does ({reason})"
+    return f"partitions {', '.join(answer.stdout.split())}"
+
+
+def _wandb() -> str:
+    from mtgraph.training.tracking import choose_mode
+
+    mode = choose_mode("auto")
+    return f"runs are {mode}" + ("; `wandb login` puts them online" if mode == "offline" else "")

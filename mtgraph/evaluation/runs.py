@@ -1,0 +1,112 @@
+"""Reads run folders, finished or not."""
+
+import fcntl
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from mtgraph import storage
+from mtgraph.errors import UserError
+from mtgraph.model import folder as stored
+
+
+@dataclass(frozen=True)
+class Run:
+    """settings: by dotted key. status: finished, running, failed or stopped."""
+
+    folder: Path
+    settings: dict[str, Any]
+    status: str
+    results: dict[str, Any]
+
+    @cached_property
+    def test_set(self) -> tuple[tuple[str, ...], tuple[str, ...], str] | None:
+        """Sources, references and the BLEU signature: runs compare only if all three agree."""
+        if not self.results.get("test"):
+            return None
+        sources, references = map(self._test_lines, (stored.TEST_SOURCES, stored.TEST_REFERENCES))
+        return sources, references, self.results["test"]["signature"]
+
+    @cached_property
+    def hypotheses(self) -> tuple[str, ...]:
+        return self._test_lines(stored.TEST_HYPOTHESES)
+
+    def curve(self, split: str, key: str) -> list[tuple[int, float]]:
+        path = self.folder / stored.METRICS
+        points = []
+        for line in path.read_bytes().splitlines() if path.is_file() else []:
+            with suppress(ValueError):  # A live or killed run may have half a line.
+                row = json.loads(line)
+                if row["split"] == split and row.get(key) is not None:
+                    points.append((row["step"], row[key]))
+        return points
+
+    def _test_lines(self, name: str) -> tuple[str, ...]:
+        path = self.folder / name
+        lines = path.read_bytes().decode(errors="replace").split("\n") if path.is_file() else []
+        if len(lines) - 1 != self.results["test"]["sentences"]:
+            raise UserError(
+                f"{path} is missing or was changed. Delete {stored.RESULTS} beside it, and repeat "
+                "the run's command to write both again."
+            )
+        return tuple(lines[:-1])
+
+
+def find_runs(paths: list[Path]) -> list[Run]:
+    """The runs that these folders are or hold, each once."""
+    folders: dict[Path, Path] = {}
+    for path in paths:
+        found = _run_folders(path) if path.is_dir() else []
+        if not found:
+            raise UserError(f"{path} holds no run. Name a run folder or a sweep's folder.")
+        for folder in found:
+            folders.setdefault(folder.resolve(), folder)
+    return [read_run(folder) for folder in folders.values()]
+
+
+def read_run(folder: Path) -> Run:
+    path, results = folder / stored.RUN_CONFIG, {}
+    try:
+        settings = _flatten(yaml.safe_load(path.read_bytes())) if path.is_file() else {}
+    except (yaml.YAMLError, AttributeError):
+        raise UserError(f"{path} is damaged. Restore it, or leave this run out.") from None
+    if (folder / stored.RESULTS).is_file():
+        status = "finished"
+        results = storage.read_json(folder / stored.RESULTS, stored.FORMAT_VERSION)
+    elif _is_locked(folder / stored.LOCK):
+        status = "running"
+    else:
+        status = "failed" if (folder / stored.ERROR).is_file() else "stopped"
+    return Run(folder, settings, status, results)
+
+
+def _run_folders(path: Path, depth: int = 3) -> list[Path]:
+    if (path / "checkpoints").is_dir() or any(
+        (path / name).is_file() for name in (stored.RESULTS, stored.METRICS, stored.ERROR)
+    ):
+        return [path]
+    children = [c for c in path.iterdir() if depth and c.is_dir() and not c.name.startswith(".")]
+    children.sort(key=lambda child: child.name.zfill(8))
+    return [folder for child in children for folder in _run_folders(child, depth - 1)]
+
+
+def _flatten(config: dict[str, Any]) -> dict[str, Any]:
+    flat = {}
+    for name, value in config.items():
+        is_section = isinstance(value, dict)
+        flat |= {f"{name}.{key}": v for key, v in value.items()} if is_section else {name: value}
+    return flat
+
+
+def _is_locked(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False

@@ -1,0 +1,97 @@
+from collections import Counter
+from itertools import product
+
+import numpy as np
+import pytest
+import torch
+from small_models import network
+
+from mtgraph.data.subwords import EOS
+from mtgraph.data.windows import Window
+from mtgraph.decoding.incremental import Ensemble, IncrementalDecoder
+from mtgraph.decoding.options import Options
+from mtgraph.decoding.scoring import log_probs
+from mtgraph.decoding.search import beam_search, sample
+
+SOURCES = [[4, 5, 6, 4], [6], [5, 5]]
+FORBIDDEN = torch.arange(7) < EOS
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+def begun(models, limits):
+    decoder = Ensemble([IncrementalDecoder(model, [[s] for s in SOURCES]) for model in models])
+    decoder.begin(range(len(SOURCES)), limits)
+    return decoder
+
+
+class Scripted:
+    """A decoder whose probabilities of the ids 3 (EOS) to 6 depend on the prefix alone."""
+
+    def __init__(self, probabilities):
+        self.probabilities, self.prefixes, self.rows_computed = probabilities, [()], 0
+
+    def step(self, tokens):
+        self.prefixes = [(*p, t) for p, t in zip(self.prefixes, tokens, strict=True)]
+        self.rows_computed += len(tokens)
+        return torch.tensor([[0, 0, 0, *self.probabilities(p[1:])] for p in self.prefixes]).log()
+
+    def select(self, rows):
+        self.prefixes = [self.prefixes[row] for row in rows]
+
+
+@pytest.mark.parametrize("alpha", [0.0, 1.0, 3.0])
+@pytest.mark.parametrize("graphs", [["bpt"], ["dense"], ["bpt", "window"]])
+@pytest.mark.parametrize("n_best", [1, 4])
+def test_a_wide_beam_equals_exhaustive_search(alpha, graphs, n_best):
+    models = [network(graph, 7, seed=seed, tie="none") for seed, graph in enumerate(graphs)]
+    limits, options = np.array([5, 3, 4]), Options(beam=400, length_penalty=alpha, n_best=n_best)
+    found = beam_search(begun(models, limits), limits, FORBIDDEN, options)
+    for source, limit, hypotheses in zip(SOURCES, limits, found, strict=True):
+        every = [list(ids) for n in range(1, limit) for ids in product([4, 5, 6], repeat=n)]
+        totals = log_probs(models, [Window([source], [ids]) for ids in every], 1000)
+        scores = [
+            t / ((5 + len(ids) + 1) / 6) ** alpha for t, ids in zip(totals, every, strict=True)
+        ]
+        best = sorted(zip(scores, every, strict=True), reverse=True)[:n_best]
+        assert [h.ids for h in hypotheses] == [ids for _, ids in best]
+        assert [h.score for h in hypotheses] == pytest.approx([s for s, _ in best], abs=1e-4)
+
+
+def test_poor_short_hypotheses_do_not_end_the_search_and_the_best_one_does():
+    decoder = Scripted(lambda p: [0.02, 0.97, 0.005, 0.005] if len(p) < 9 else [0.97, *[0.01] * 3])
+    ((best,),) = beam_search(decoder, np.array([30]), FORBIDDEN, Options(beam=3))
+    assert best.ids == [4] * 9
+    assert decoder.rows_computed < 20
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, [0.2, 0.5, 0.3]),
+        ({"temperature": 0.5}, [4 / 38, 25 / 38, 9 / 38]),
+        ({"top_k": 2}, [0, 0.625, 0.375]),
+        ({"top_p": 0.7}, [0, 0.625, 0.375]),
+        ({"top_p": 0.4}, [0, 1, 0]),
+    ],
+)
+def test_samples_follow_the_distribution(settings, expected):
+    decoder = Scripted(lambda prefix: [0.5, 0.1, 0.25, 0.15])
+    options = Options(sample=True, n_best=3000, **settings)
+    (drawn,) = sample(decoder, np.array([2]), FORBIDDEN, options, [[4]])
+    counts = Counter(tuple(hypothesis.ids) for hypothesis in drawn)
+    assert set(counts) == {(4 + n,) for n, share in enumerate(expected) if share}
+    assert [counts[(token,)] / 3000 for token in (4, 5, 6)] == pytest.approx(expected, abs=0.03)
+
+
+def test_a_samples_score_is_the_models_own():
+    models, limits = [network("bpt", 7, tie="none")], np.array([9, 3, 6])
+    options = Options(sample=True, n_best=5, temperature=2, length_penalty=0)
+    found = sample(begun(models, limits), limits, FORBIDDEN, options, SOURCES)
+    for source, drawn in zip(SOURCES, found, strict=True):
+        expected = log_probs(models, [Window([source], [h.ids]) for h in drawn], 1000)
+        assert [h.score for h in drawn] == pytest.approx(expected, abs=1e-4)

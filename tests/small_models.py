@@ -1,0 +1,68 @@
+"""Small random models, and graphs from outside the package."""
+
+import re
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from mtgraph.config.model import DecodingConfig, ModelConfig
+from mtgraph.data.subwords import train_subwords
+from mtgraph.data.windows import Window
+from mtgraph.graphs.topology import BUILT_IN, Topology
+from mtgraph.model.saved import SavedModel
+from mtgraph.model.transformer import Transformer
+
+_TUTORIAL = (Path(__file__).parents[1] / "docs" / "graphs.md").read_text("utf-8")
+SENTENCE_GRAPH_CODE = re.search(r"```python\n(.*?)```", _TUTORIAL, re.DOTALL)[1]
+exec(SENTENCE_GRAPH_CODE)  # Defines `sentence_nodes`.
+
+GRAPHS = {
+    "bpt": {"_target_": BUILT_IN["bpt"], "k": 1},
+    "bpt4": {"_target_": BUILT_IN["bpt"], "k": 4},
+    "dense": {"_target_": BUILT_IN["dense"], "max_distance": 5},
+    "window": {"_target_": BUILT_IN["window"], "size": 2},
+    "strided": {"_target_": BUILT_IN["strided"], "size": 1, "stride": 3},
+    "sentences": {"_target_": "small_models.sentence_nodes"},
+}
+VOCABULARY = 20
+LINES = [
+    "A dog runs.",
+    "The small child sees a very old house near the river, and goes in.",
+    "No.",
+    "Two cats sleep on the warm stone wall.",
+    "It rains today.",
+]
+
+
+def network(graph="bpt", vocabulary=VOCABULARY, backend="auto", seed=0, **settings):
+    torch.manual_seed(seed)
+    shape = {"encoder_layers": 3, "decoder_layers": 3, "dim": 32, "ff_dim": 48, "heads": 2}
+    config = ModelConfig(**shape | settings)
+    return Transformer(config, Topology(GRAPHS[graph]), vocabulary, vocabulary, backend).eval()
+
+
+def windows(*shapes, seed=0, vocabulary=VOCABULARY):
+    """Each shape lists a window's sentences as (source length, target length)."""
+    random = np.random.default_rng(seed)
+    return [
+        Window(
+            *(
+                [random.integers(4, vocabulary, n) for n in side]
+                for side in zip(*shape, strict=True)
+            )
+        )
+        for shape in shapes
+    ]
+
+
+@cache
+def subwords():
+    return train_subwords(LINES * 3, LINES * 3, 330, joint=True)
+
+
+def saved_model(graph="bpt", context=0, seed=0, **decoding):
+    random_network = network(graph, len(subwords().target), seed=seed, tie="none")
+    settings = DecodingConfig(**{"max_length_ratio": 0.5, "max_length_extra": 3} | decoding)
+    return SavedModel(random_network, subwords(), "en", "de", context, settings)

@@ -20,6 +20,9 @@ dataset:
   instructions: >-
     It has no direct address: fetch the 2015-01 release from https://wit3.fbk.eu (its inner
     archive zh-en.tgz is enough), or use dataset=iwslt17, which downloads.
+  checksums: # none is published
+    2015-01.tgz: null
+    zh-en.tgz: null
   vocab_size: 16000
   joint_vocab: false
   context: 64

@@ -19,7 +19,9 @@ dataset:
     - IWSLT14.TED.tst2011.de-en.{lang}.xml
     - IWSLT14.TED.tst2012.de-en.{lang}.xml
   urls:
-    - https://dl.fbaipublicfiles.com/fairseq/data/iwslt14/de-en.tgz # no checksum is published
+    - https://dl.fbaipublicfiles.com/fairseq/data/iwslt14/de-en.tgz
+  checksums:
+    de-en.tgz: null # none is published
   vocab_size: 10000
 
 trainer:

@@ -34,7 +34,7 @@ class DatasetConfig:
     dev_every: int | None = None
 
     urls: list[str] = field(default_factory=list)
-    checksums: dict[str, str] | None = None
+    checksums: dict[str, str | None] | None = field(default_factory=dict)
     mirror: str | None = None
     instructions: str | None = None
 
@@ -68,11 +68,10 @@ class DatasetConfig:
         check.at_least(2, "dev_every")
         check.at_least(1, "dev_size", "vocab_sample", "max_length", "max_ratio")
         check.at_least(0, "context")
+        known = filter(None, (self.checksums or {}).values())
         check.that(
             "checksums",
-            all(
-                re.fullmatch("(?i)([0-9a-f]{32}){1,2}", v) for v in (self.checksums or {}).values()
-            ),
+            all(re.fullmatch("(?i)([0-9a-f]{32}){1,2}", checksum) for checksum in known),
             "Give each file's SHA-256 or MD5 in hexadecimal, or null to check nothing.",
         )
         check.that(

@@ -1,8 +1,7 @@
 """One parallel corpus: its files, and the aligned pairs in them."""
 
-import logging
 from collections.abc import Iterator
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain, pairwise, zip_longest
 from pathlib import Path
 
@@ -12,8 +11,6 @@ from mtgraph.data.rows import Layout, Row
 from mtgraph.errors import UserError
 
 Pair = tuple[str, str, bool]  # source, target, and whether it opens a document
-
-log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -38,12 +35,12 @@ class Corpus:
 
     def identity(self, checksums: dict[Path, str]) -> object:
         """All that decides what is read. Of a file's name, only what it says of the content."""
-        sides = 3 - len(self.files)
+        sides, layout = 3 - len(self.files), self.layout
         return [
             [checksums[path] for path in self.paths],
             [file_format(path, sides) for path in self.files],
-            sides == 2 and self.layout.is_backwards(self.files[0]),
-            astuple(self.layout),
+            sides == 2 and layout.is_backwards(self.files[0]),
+            [layout.langs, layout.columns, layout.documents, layout.marker],
             list(self.starts),
         ]
 
@@ -69,7 +66,7 @@ def _side_by_side(source: Path, target: Path, layout: Layout) -> Iterator[Row]:
         if left is None or right is None:
             rest = chain([left or right], sides[left is None])
             shorter, longer = (source, target) if left is None else (target, source)
-            _check_rest_is_blank(rest, count, shorter, longer)
+            _check_rest_is_blank(rest, count, shorter, longer, layout)
             break
         if left[2] != right[2] and None not in (left[2], right[2]) and layout.documents != "none":
             raise UserError(
@@ -90,7 +87,9 @@ def _one_side(layout: Layout, side: int) -> Layout:
     )
 
 
-def _check_rest_is_blank(rest: Iterator[Row], count: int, shorter: object, longer: Path) -> None:
+def _check_rest_is_blank(
+    rest: Iterator[Row], count: int, shorter: object, longer: Path, layout: Layout
+) -> None:
     extra, first_text = 0, None
     for line, texts, _ in rest:
         extra += 1
@@ -100,7 +99,7 @@ def _check_rest_is_blank(rest: Iterator[Row], count: int, shorter: object, longe
             f"{longer} has {count + extra:,} lines of text and {shorter} has {count:,}: line "
             f"{first_text} has no partner. Mend the files so that they match line for line."
         )
-    log.info("%s: ignoring %d blank line(s) at its end.", longer, extra)
+    layout.notice(f"{longer}: ignoring {extra} blank line(s) at its end.")
 
 
 def _with_ids(rows: Iterator[Row], path: Path, corpus: Corpus) -> Iterator[Row]:
@@ -116,7 +115,7 @@ def _with_ids(rows: Iterator[Row], path: Path, corpus: Corpus) -> Iterator[Row]:
         count += 1
         yield line, texts, tuple(map(str.strip, entry[1])) if entry else ()
     if entry := next(ids, None):
-        _check_rest_is_blank(chain([entry], ids), count, corpus, path)
+        _check_rest_is_blank(chain([entry], ids), count, corpus, path, corpus.layout)
 
 
 def _with_starts(rows: Iterator[Row], files: dict[int, Path], corpus: Corpus) -> Iterator[Row]:

@@ -138,15 +138,14 @@ def _training_chunks(
 ) -> Iterator[_Chunk]:
     """The training pairs in chunks. Those that are held out go to `dev` on the way."""
     pairs = iter(_progress(pairs, "Encoding", len(documents)))
-    last_dev_document = -1
     for start in range(0, len(documents), _CHUNK):
         numbers, is_held = documents[start : start + _CHUNK], is_dev[start : start + _CHUNK]
         chunk = list(islice(pairs, _CHUNK))
         if len(chunk) != len(numbers):
             raise UserError("The training files changed while they were read. Run again.")
         for index in np.flatnonzero(is_held):
-            dev.append((*chunk[index][:2], numbers[index] != last_dev_document))
-            last_dev_document = numbers[index]
+            source, target, opens = chunk[index]
+            dev.append((source, target, opens or not is_dev[start + index - 1]))
         kept = list(compress(chunk, (~is_held).tolist()))
         yield _Chunk([pair[0] for pair in kept], [pair[1] for pair in kept], numbers[~is_held])
 
@@ -201,7 +200,8 @@ def _faults(
     return {
         "empty": np.array([not (s.strip() and t.strip()) for s, t in pairs], bool),
         "too long": lengths.max(axis=0) > config.max_length,
-        "length ratio": lengths.max(axis=0) > config.max_ratio * lengths.min(axis=0),
+        # Counting the EOS spares a short sentence that became a single piece.
+        "length ratio": lengths.max(axis=0) + 1 > config.max_ratio * (lengths.min(axis=0) + 1),
     }
 
 

@@ -2,7 +2,6 @@
 
 import logging
 import os
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 
@@ -32,9 +31,12 @@ class Locator:
         archive, member = archives.split_name(name)
         if archive is None:
             return self._download(name)
-        if archives.is_archive(member) and not self._on_disk(archive):
-            with suppress(UserError):  # a mirror may serve the inner archive by itself
-                return self._download(name)
+        is_mirrored = self.may_download and self.config.mirror
+        if is_mirrored and archives.is_archive(member) and not self._on_disk(archive):
+            try:
+                return self._download(name)  # a mirror may serve the inner archive by itself
+            except UserError as error:
+                log.info("%s Trying %s instead.", error, PurePosixPath(archive).name)
         return archives.extract(self.locate(archive), member, self.cache_dir)
 
     def names_in(self, folder: str, depth: int) -> list[str]:

@@ -32,7 +32,7 @@ def tags_rows(path: Path, layout: Layout) -> Iterator[Row]:
     for line, text in enumerate(read_lines(path), 1):
         if _TALK_METADATA.match(text):
             is_between = True
-        elif text.strip() or not is_between:
+        else:
             talk, is_between = talk + is_between, False
             yield line, (_unescape(text.strip(_PADDING)),), str(talk)
 

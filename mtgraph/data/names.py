@@ -67,7 +67,9 @@ def find_document(names: Sequence[str]) -> int | None:
 def language_pair(file_name: str, langs: Sequence[str] = ()) -> re.Match[str] | None:
     """The `en-de` or `en2de` in a file name. `langs` are codes that count as languages too."""
     known = "|".join(map(re.escape, [*(lang.lower() for lang in langs), *_CODES]))
-    return re.search(rf"(?<![a-z])({known})[-_2]({known})(?![a-z])", file_name.lower())
+    pairs = re.finditer(rf"(?<![a-z])({known})[-_2]({known})(?![a-z])", file_name, re.IGNORECASE)
+    # de-DE and es-AR are one language each.
+    return next((p for p in pairs if not (p[1].islower() and p[2].isupper())), None)
 
 
 def _language_words(name: str) -> list[str]:

@@ -137,7 +137,8 @@ def _report(data: PreparedData, config: DatasetConfig, is_trained: bool) -> None
             counts["pairs"],
             counts["pairs read"],
         )
-    for warning in data.summary["warnings"]:
+    # toy_documents repeats its few sentences by design: it is the documents that are unseen.
+    for warning in data.summary["warnings"] if config.name != "toy_documents" else ():
         log.warning("%s", warning)
     if config.context and not data.train.has_documents:
         log.warning(

@@ -88,7 +88,7 @@ def read_rows(path: Path, layout: Layout) -> Iterator[Row]:
     kind = file_format(path, len(layout.langs))
     if kind == "text":
         return zip(count(1), zip(read_lines(path)), repeat(None))
-    return on_one_line(_READERS[kind](path, layout), path)
+    return on_one_line(_READERS[kind](path, layout), path, layout)
 
 
 def with_documents(

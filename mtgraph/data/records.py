@@ -56,9 +56,11 @@ def _values(path: Path) -> Iterator[tuple[int, Any]]:
             if at == len(text) and not in_array:
                 return
             line += text.count("\n", at, getattr(error, "pos", at))
+            reason = getattr(error, "msg", error) if at < len(text) else "the array is not closed"
+            limit = f", or a record of over {MAX_RECORD:,} characters"
             raise UserError(
-                f"{path}, line {line}: not valid JSON ({getattr(error, 'msg', error)}), cut short, "
-                f"or a record of over {MAX_RECORD:,} characters. Mend the file."
+                f"{path}, line {line}: not valid JSON ({reason})"
+                f"{limit if len(text) - at >= MAX_RECORD else ''}. Mend the file."
             ) from None
         yield line, value
         line, at = line + text.count("\n", at, end), end

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from mtgraph.data.names import best_matches, language_match, language_pair
@@ -24,6 +24,13 @@ class Layout:
     columns: tuple[str, ...] = ()
     documents: str = "auto"
     marker: str | None = None
+    _noticed: set[str] = field(default_factory=set, compare=False)
+
+    def notice(self, message: str, level: int = logging.INFO) -> None:
+        """Log once, though the files are read several times."""
+        if message not in self._noticed:
+            self._noticed.add(message)
+            log.log(level, "%s", message)
 
     def find_sides(self, names: Sequence[str], where: str) -> list[int]:
         """For each side, which of a header's or a record's `names` holds it."""
@@ -45,7 +52,7 @@ class Layout:
         return bool(pair and language_match(pair[1 if role == "target" else 2], lang))
 
 
-def on_one_line(rows: Iterable[Row], path: Path) -> Iterator[Row]:
+def on_one_line(rows: Iterable[Row], path: Path, layout: Layout) -> Iterator[Row]:
     """Turn line breaks inside a field into spaces, since a translation is one line."""
     changed = []
     for line, texts, document in rows:
@@ -54,7 +61,8 @@ def on_one_line(rows: Iterable[Row], path: Path) -> Iterator[Row]:
             changed.append(line)
         yield line, texts, document
     if changed:
-        log.warning(
-            "%s: line breaks inside %d sentence(s) became spaces, first at line %d.",
-            *(path, len(changed), changed[0]),
+        layout.notice(
+            f"{path}: line breaks inside {len(changed)} sentence(s) became spaces, first at line "
+            f"{changed[0]}.",
+            logging.WARNING,
         )

@@ -13,6 +13,7 @@ from mtgraph.config.dataset import SPLITS, DatasetConfig, split_entries
 from mtgraph.data import archives, cache, toy, toy_documents
 from mtgraph.data.corpus import Corpus
 from mtgraph.data.discover import Group, choose, group_files
+from mtgraph.data.lines import without_compression
 from mtgraph.data.locate import Locator, is_published
 from mtgraph.data.rows import Layout
 from mtgraph.errors import UserError
@@ -131,7 +132,8 @@ def _expand(entry: dict[str, Any], locator: Locator) -> list[dict[str, Any]]:
 
 def _matching(names: list[str], pattern: str, langs: tuple[str, str]) -> list[str]:
     def like(ending: str) -> list[str]:
-        return [n for n in names if fnmatchcase(n, escape(pattern).replace("[*]", "*") + ending)]
+        wildcard = escape(without_compression(pattern)).replace("[*]", "*") + ending
+        return [name for name in names if fnmatchcase(without_compression(name), wildcard)]
 
     if "*" in pattern:
         return like("*")
@@ -145,7 +147,8 @@ def _corpus(entry: dict[str, Any], locator: Locator) -> Corpus:
 
     def locate(name: str) -> Path:
         foreign = langs[langs[0] == "en"]
-        return locator.locate((config.prefix + name).replace("{xx}", foreign))
+        prefix = "" if name.startswith(("/", "~")) else config.prefix
+        return locator.locate((prefix + name).replace("{xx}", foreign))
 
     if "file" in entry:
         names = [entry["file"]]

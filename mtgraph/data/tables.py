@@ -19,8 +19,6 @@ Record = tuple[int, list[str]]  # the line it starts on, and its cells
 _SAMPLE = 50  # rows that decide the delimiter and the columns
 _HIDDEN_CR = "\ud800"  # csv ends a row at a lone CR; no decoded text holds a surrogate
 
-log = logging.getLogger(__name__)
-
 
 def csv_rows(path: Path, layout: Layout) -> Iterator[Row]:
     sample = list(islice(read_lines(path), _SAMPLE))
@@ -64,8 +62,10 @@ def _is_quoted_tsv(path: Path) -> bool:
         if not well_formed.fullmatch(row):
             return False
         inner = [text[1:-1] for text in re.findall(r'"(?:[^"]|"")*"', row)]
-        has_escapes |= any('"' in text or "\t" in text for text in inner)
-        has_escapes |= any("\n" in text for text in inner)
+        tabs = sum(text.count("\t") for text in inner)
+        if tabs and ("\n" in row or tabs == row.count("\t")):
+            return False  # a quotation that opens in one sentence and closes in another
+        has_escapes |= any(re.search(r'["\t\n]', text) for text in inner)
         all_quoted &= len(inner) > 1
     return has_escapes or all_quoted
 
@@ -89,11 +89,13 @@ def _quoted_records(
 
 def _rows(records: Iterator[Record], path: Path, layout: Layout) -> Iterator[Row]:
     sample = list(islice(records, _SAMPLE))
+    if sample and sample[0][1][:1] == ["sep="]:  # Excel's note of the delimiter
+        del sample[0]
     sample += islice(((n, cells) for n, cells in records if _filled(cells)), 1)
     if not any(_filled(cells) for _, cells in sample):
         return
     header, body = _split_header(sample, path, layout)
-    first = header or next(record for record in body if _filled(record[1]))
+    first = header or next(record for record in body if _filled(record[1]) > 1)
     sides, document = _columns(header, body, f"{path}, line {first[0]}", path, layout)
     width = len(first[1])
     needed = 1 + max(*sides, document or 0, *(i for i, cell in enumerate(first[1]) if cell))
@@ -103,7 +105,7 @@ def _rows(records: Iterator[Record], path: Path, layout: Layout) -> Iterator[Row
             if layout.documents == "blank":
                 yield line, ("",) * len(sides), label
         elif header and cells == header[1]:
-            log.info("%s, line %d: skipping a repeated header.", path, line)
+            layout.notice(f"{path}: skipping repeats of the header.")
         elif len(cells) < needed or any(cells[width:]):
             raise UserError(
                 f"{path}, line {line}: {len(cells)} column(s), where line {first[0]} has {width}. "
@@ -124,6 +126,17 @@ def _looks_like_header(cells: list[str]) -> bool:
     return sum(map(names_a_side, titles)) > 1
 
 
+def _is_header(cells: list[str], layout: Layout) -> bool:
+    titles = [cell if not re.search(r"[.!?]", cell) else "" for cell in cells]
+    sides = zip(layout.langs, layout.roles, strict=True)
+    named = sum(bool(best_matches(titles, lang, role)) for lang, role in sides)
+    if layout.columns:
+        return named > 1 or not all(column.isdecimal() for column in layout.columns)
+    # One title that we know, among single words, is a header that lacks the other side.
+    is_terse = all(len(cell.split()) < 2 for cell in cells)
+    return named > 1 or (named == 1 and is_terse) or _looks_like_header(cells)
+
+
 def _split_header(
     sample: list[Record], path: Path, layout: Layout
 ) -> tuple[Record | None, list[Record]]:
@@ -132,22 +145,18 @@ def _split_header(
     if start is None:
         raise UserError(
             f"{path}, line {sample[0][0]}: one column only. Separate source and target by a tab "
-            "(or a comma, in a .csv file), or give a file for each language."
+            "(or a comma, in a .csv file), or give a plain text file for each language."
         )
-    cells = sample[start][1]
-    titles = [cell if not re.search(r"[.!?]", cell) else "" for cell in cells]
-    sides = zip(layout.langs, layout.roles, strict=True)
-    names_ours = len(layout.langs) > 1 and all(best_matches(titles, *side) for side in sides)
-    if layout.columns:
-        is_header = names_ours or not all(column.isdecimal() for column in layout.columns)
-    else:
-        codes = [cell.strip() for cell in cells if re.fullmatch(r" *[a-z]{2} *", cell)]
-        has_codes = len(codes) > 1 and any(lang in codes for lang in layout.langs)
-        is_header = names_ours or has_codes or _looks_like_header(cells)
-    if not is_header:
+    if not _is_header(sample[start][1], layout):
+        if any(_filled(cells) for _, cells in sample[:start]):
+            layout.notice(
+                f"{path}: text above line {sample[start][0]} has one column, and is read as "
+                "sentences. If it is a title, remove it.",
+                logging.WARNING,
+            )
         return None, sample
     if any(_filled(cells) for _, cells in sample[:start]):
-        log.info("%s: skipping the title above the header in line %d.", path, sample[start][0])
+        layout.notice(f"{path}: skipping the title above the header in line {sample[start][0]}.")
     return sample[start], sample[start + 1 :]
 
 
@@ -163,7 +172,8 @@ def _columns(
         return layout.find_sides(names, where), find_document(names)
     rows = [cells for _, cells in body if _filled(cells) > 1]
     used = sorted({i for cells in rows for i, cell in enumerate(cells) if cell.strip()})
-    has_ids = len(used) > 2 and any(_holds_labels(rows, column) for column in used[:2])
+    used = [column for column in used if column < len(rows[0])]
+    has_ids = any(_holds_labels(rows, column, len(used) > 2) for column in used[:2])
     if has_ids or None in layout.roles:
         raise UserError(
             f"{where}: cannot tell which columns hold the text. Add a header that names the "
@@ -172,16 +182,16 @@ def _columns(
     roles = ["target", "source"] if layout.is_backwards(path) else ["source", "target"]
     sides = [used[roles.index(str(role))] for role in layout.roles]
     chosen = (f"column {i + 1} as {lang}" for i, lang in zip(sides, layout.langs, strict=True))
-    log.info("%s has no header: reading %s.", path, " and ".join(chosen))
+    layout.notice(f"{path} has no header: reading {' and '.join(chosen)}.")
     return sides, None
 
 
-def _holds_labels(rows: list[list[str]], column: int) -> bool:
-    """Whether a column looks like numbers, ids or one repeated tag, rather than sentences."""
+def _holds_labels(rows: list[list[str]], column: int, has_spare: bool) -> bool:
+    """Whether a column holds numbers or ids. Single words count only beside a spare column."""
     cells = [cells[column].strip() for cells in rows[len(rows) > 1 :] if column < len(cells)]
     if all(re.fullmatch(r"[!-~]*\d[!-~]*", cell) for cell in cells):
         return True
-    return all(re.fullmatch(r"[\w-]*", cell, re.ASCII) for cell in cells)
+    return has_spare and all(re.fullmatch(r"[\w-]*", cell, re.ASCII) for cell in cells)
 
 
 def _index(column: str, names: list[str], where: str) -> int:

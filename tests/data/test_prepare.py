@@ -1,0 +1,189 @@
+import logging
+import os
+import random
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from mtgraph.config.dataset import DatasetConfig
+from mtgraph.data import cache, encode
+from mtgraph.data.prepare import prepare
+from mtgraph.errors import UserError
+
+
+def numbered(count, name="train"):
+    rng = random.Random(count)
+    lengths = [rng.randrange(1, 20) for _ in range(count)]
+    return {
+        f"{name}.{lang}": "".join(f"{name} {i}{word * n}\n" for i, n in enumerate(lengths))
+        for lang, word in (("en", " word"), ("de", " Wort"))
+    }
+
+
+def text(data, split):
+    source, target = data.subwords.source, data.subwords.target
+    return list(zip(source.decode(split.source), target.decode(split.target), strict=True))
+
+
+def numbers(pairs):
+    assert all(source.replace("word", "Wort") == target for source, target in pairs)
+    return [int(source.split()[1]) for source, _ in pairs]
+
+
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch, caplog):
+    monkeypatch.setattr(encode, "_CHUNK", 16)
+    caplog.set_level(logging.INFO)
+
+
+def test_cleaning_drops_and_counts_training_pairs_but_no_others(folder):
+    pairs = [("a b", "c d"), (" ", "x"), ("x", ""), ("a " * 40, "b " * 40), ("a", "b " * 25)]
+    pairs.append((" e\tf ", "g\rh <s>"))
+    for side, lang in enumerate(("en", "de")):
+        content = "".join(pair[side] + "\n" for pair in pairs)
+        folder.write({f"{split}.{lang}": content for split in ("train", "dev", "test")})
+    data = folder.prepare(max_length=30)
+    assert text(data, data.train) == [pairs[0], pairs[-1]]
+    for split in (data.dev, data.test):
+        assert text(data, split) == pairs
+        assert list(zip(split.source_text(), split.reference_text(), strict=True)) == pairs
+    table = {line[:22].strip(): line[22:].split() for line in data.table().splitlines()}
+    assert (table["pairs read"], table["pairs"]) == (["6", "6", "6"], ["2", "6", "6"])
+    assert [table[f"dropped: {why}"][0] for why in ("empty", "too long", "length ratio")] == [
+        *"211"
+    ]
+
+
+def test_a_document_keeps_its_start_when_its_first_pair_is_dropped(folder):
+    folder.write({"train.csv": "doc,en,de\n1,a,A\n1,b,B\n2,c,\n2,d,D\n3,,E\n4,f,F\n"})
+    assert folder.prepare(dev="train.csv").train.document_starts.tolist() == [0, 2, 3]
+
+
+def test_a_missing_dev_set_is_split_off_by_whole_documents(folder):
+    ids = "".join(f"{line // 7}\n" for line in range(280))
+    data = folder.write(numbered(280) | {"train.ids": ids}).prepare()
+    train, dev = numbers(text(data, data.train)), numbers(text(data, data.dev))
+    assert sorted(train + dev) == list(range(280))
+    assert {n // 7 for n in train}.isdisjoint(n // 7 for n in dev)
+    assert data.dev.document_starts.tolist() == [0, 7, 14, 21]
+    assert data.test is None
+
+
+def test_every_nth_pair_can_be_the_dev_set(folder):
+    data = folder.write(numbered(100) | {"train.starts": "0"}).prepare(
+        dev_every=23, vocab_sample=30
+    )
+    assert not data.dev.has_documents  # its sentences are not neighbours
+    assert numbers(text(data, data.dev)) == [22, 45, 68, 91]
+    assert len(data.train) == 96
+
+
+@pytest.mark.parametrize(
+    ("files", "settings", "message"),
+    [
+        ({"train.en": "", "train.de": ""}, {}, "holds no sentences"),
+        ({"train.en": "\n\n", "train.de": "a\nb\n"}, {}, "text on both sides"),
+        ({"train.csv": "doc,en,de\n1,a,b\n1,c,d\n"}, {}, "Cannot split a dev set"),
+        (numbered(9), {"max_length": 1}, "Every training pair was dropped"),
+    ],
+)
+def test_a_corpus_that_leaves_nothing_to_train_on_is_refused(folder, files, settings, message):
+    with pytest.raises(UserError, match=message):
+        folder.write(files).prepare(**settings)
+
+
+def test_notices_are_repeated_when_the_cache_is_used(folder, caplog):
+    leaked = numbered(50)["train.en"].splitlines()[3]
+    folder.write(numbered(50) | numbered(5, "dev") | {"test.tsv": f"{leaked}\tx\nnew\tneu\n"})
+    for _ in range(2):
+        caplog.clear()
+        data = folder.prepare(vocab_size=50_000, context=64)
+        assert f"shrinks to {len(data.subwords.source)}" in caplog.text
+        assert "1 of 2 test sentences are also in the training data" in caplog.text
+        assert "dataset.context=64 has no effect" in caplog.text
+
+
+def test_a_shift_that_leaves_line_counts_equal_is_reported(folder, caplog):
+    files = numbered(500)
+    folder.write(files).prepare()
+    assert "alignment" not in caplog.text
+    german = files["train.de"].splitlines(keepends=True)
+    folder.write({"train.de": "".join([*german[:200], *german[201:], "Ende\n"])}).prepare()
+    assert "near pair 204" in caplog.text
+
+
+def test_the_cache_follows_content_and_settings_but_not_paths(folder, tmp_path):
+    first = folder.write(numbered(50)).prepare()
+    moved = shutil.copytree(folder.path, tmp_path / "moved", copy_function=shutil.copy)
+    assert folder.prepare(path=str(moved), context=9).train.folder == first.train.folder
+    assert prepare(folder.config(), tmp_path / "new cache").fingerprint == first.fingerprint
+    changes = [{"vocab_size": 310}, {"joint_vocab": False}, {"max_length": 20}, {"dev_size": 2}]
+    changes.append({"source_lang": "de", "target_lang": "en"})
+    fingerprints = {folder.prepare(**change).fingerprint for change in changes}
+    assert len(fingerprints - {first.fingerprint}) == len(changes)
+
+
+def test_a_large_file_is_hashed_again_only_when_it_changes(folder, monkeypatch):
+    hashed, hash_file = [], cache.hash_file
+    monkeypatch.setattr(cache, "REMEMBER_ABOVE", 0)
+    monkeypatch.setattr(cache, "hash_file", lambda *a: hashed.append(a[0].name) or hash_file(*a))
+    first = folder.write(numbered(50)).prepare()
+    assert folder.prepare().fingerprint == first.fingerprint
+    assert hashed == ["train.en", "train.de"]
+    path = folder.path / "train.de"
+    before = path.stat()
+    path.write_text(path.read_text().replace("Wort", "Satz"))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert folder.prepare().checksums["train.de"] != first.checksums["train.de"]
+
+
+def test_given_subwords_are_used_instead_of_new_ones(folder):
+    parent = prepare(DatasetConfig(name="toy", vocab_size=400), folder.cache).subwords
+    data = folder.write(numbered(50)).prepare(parent)
+    assert data.subwords.fingerprint == parent.fingerprint
+    assert len(numbers(text(data, data.train))) == 45
+
+
+def test_a_damaged_cache_is_made_again(folder):
+    data = folder.write(numbered(50)).prepare()
+    expected = text(data, data.train)
+    os.truncate(data.train.folder / "target.ids", 8)
+    data = folder.prepare()
+    assert text(data, data.train) == expected
+
+
+JOB = """
+import logging, os, sys
+from pathlib import Path
+from mtgraph.config.dataset import DatasetConfig
+from mtgraph.data import prepare, store
+logging.basicConfig(level="INFO", stream=sys.stdout)
+if sys.argv[3] == "die":
+    store.SplitWriter.finish = lambda *_: os.kill(os.getpid(), 9)
+print("ready", flush=True)
+sys.stdin.read()
+print(prepare.prepare(DatasetConfig(path=sys.argv[1]), Path(sys.argv[2])).fingerprint)
+"""
+
+
+def test_jobs_that_start_together_after_a_killed_one_prepare_once(folder):
+    def run(*fates):
+        command = [sys.executable, "-c", JOB, folder.path, folder.cache]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        jobs = [subprocess.Popen([*command, fate], **pipes) for fate in fates]
+        assert all(job.stdout.readline() == "ready\n" for job in jobs)
+        for job in jobs:
+            job.stdin.close()
+        return [job.wait(60) for job in jobs], [job.stdout.read() for job in jobs]
+
+    folder.write(numbered(3000))
+    assert run("die")[0] == [-signal.SIGKILL]
+    assert list(folder.cache.rglob("*.partial"))
+    codes, outputs = run("live", "live", "live")
+    assert codes == [0, 0, 0]
+    assert sum("Preparing" in output for output in outputs) == 1
+    assert len({output.split()[-1] for output in outputs}) == 1
+    assert not list(folder.cache.rglob("*.partial"))

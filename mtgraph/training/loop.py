@@ -57,8 +57,9 @@ class Trainer:
         with closing(shards), self.signals.deferred(), self.reporter.progress_bar():
             self._review()  # A signal may have cut the last evaluation short.
             while not self.limit_reached():
-                shard = next(shards)
+                started, shard = time.monotonic(), next(shards)
                 tally = self.stepper.step(shard, self._rate(progress.step + 1))
+                tally.seconds = time.monotonic() - started
                 progress.count_step(tally, shard.ends_epoch)
                 self._agree()
                 self.reporter.show(progress, self._seconds_left())

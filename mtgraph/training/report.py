@@ -56,7 +56,7 @@ class Reporter:
         tokens = tally.tokens or math.nan
         row = {"step": progress.step, "split": "train", "loss": tally.loss / tokens}
         row |= {"nll": tally.nll / tokens, "tokens_per_second": tally.tokens_per_second}
-        self.write(row | {"seconds": progress.seconds, **values})
+        self.write(row | {"tokens": tally.tokens, "seconds": progress.seconds, **values})
         if self.bar is None:
             log.info(_status(progress, seconds_left))
 

@@ -1,7 +1,6 @@
 """One step: gradients of the global batch, summed over micro-batches and ranks, then an update."""
 
 import logging
-import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -35,7 +34,6 @@ class Stepper:
                 layer.compile(dynamic=True)
 
     def step(self, shard: Shard, rate: float) -> Tally:
-        started = time.perf_counter()
         trainer, stability = self.config.trainer, self.state.stability
         step, scale = self.state.progress.step + 1, stability.loss_scale(trainer)
         losses = self.compute_gradients(shard, step, scale)
@@ -47,11 +45,11 @@ class Stepper:
             if scale == 1:
                 log.warning("Skipping step %d: its gradient is not finite.", step)
             stability.check(step)
-            return Tally(seconds=time.perf_counter() - started)
+            return Tally()
         if factor != 1:
             self.gradients.flat.mul_(factor)
         self.state.update(rate, step)
-        return Tally(loss, nll, shard.global_tokens, time.perf_counter() - started)
+        return Tally(loss, nll, shard.global_tokens)
 
     def compute_gradients(self, shard: Shard, step: int, scale: float) -> Tensor:
         """Leave `scale` times the gradient of the mean loss in `.grad`; returns sums [loss, nll].

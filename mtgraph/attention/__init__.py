@@ -32,11 +32,30 @@ def attend(
         # Not a decorator, which would cost every start the import of torch's compiler.
         eager = torch.compiler.disable(attend)
         return eager(queries, keys, values, edges, relative, dropout, backend)
+    check_shapes(queries, keys, values, edges, relative)
     if (edges.types if isinstance(edges, Edges) else edges.max_distance) is None:
         relative = None
-    name = choose(backend, queries, edges, relative is not None, dropout > 0)
+    name = choose(backend, queries, edges, relative is not None or dropout > 0)
     if name != "sdpa" and isinstance(edges, Blocks):
         edges = edges.listed
     with torch.autocast(queries.device.type, enabled=False):
         result = load(name)(queries, keys, values, edges, relative, Noise.draw(dropout))
     return result.to(queries.dtype)
+
+
+def check_shapes(
+    queries: Tensor, keys: Tensor, values: Tensor, edges: Edges | Blocks, relative: Tensor | None
+) -> None:
+    """The kernels take these on trust, and would read outside their tensors."""
+    rows = len(edges.offsets) - 1 if isinstance(edges, Edges) else edges.query_bounds[-1]
+    key_rows = len(keys) if edges.key_bounds is None else edges.key_bounds.flat[-1]
+    if not (
+        queries.ndim == 3
+        and len(queries) == rows
+        and keys.shape == values.shape == (key_rows, *queries.shape[1:])
+        and (relative is None or relative.shape[1:] == queries.shape[2:])
+    ):
+        shapes = [list(x.shape) for x in (queries, keys, values, relative) if x is not None]
+        raise ValueError(
+            f"Shapes {shapes} do not fit edges from {key_rows} keys to {rows} queries."
+        )

@@ -1,9 +1,15 @@
-"""Running Numba kernels on torch's threads, compiled once and then loaded from disk."""
+"""Running Numba kernels on torch's threads, compiled once and then loaded from disk.
+
+Numba would compile a kernel four more times to put it in a parallel loop. So one small loop
+serves them all, and is given the addresses of a kernel and of its arguments.
+"""
 
 import inspect
+import math
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 from threading import Lock
 from typing import Any
@@ -11,29 +17,40 @@ from typing import Any
 import numba
 import numpy as np
 import torch
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic, register_jitable
 from torch import Tensor
 
-# Marks a function that kernels may call. Division by zero gives inf, and NaN stays NaN.
-jitable = numba.extending.register_jitable(error_model="numpy", fastmath={"contract"})
+from mtgraph.attention.noise import scramble
+from mtgraph.attention.simd import Generated, Vector
 
-# Below this many multiplications, waking other threads costs more than they save.
-PARALLEL_WORK = 2**16
+# Kernels neither allocate nor raise: a division by zero gives inf, and NaN stays NaN.
+OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
+jitable = register_jitable(fastmath={"contract"}, **OPTIONS)
+jitable(scramble)
+
+PARALLEL_WORK = 2**16  # For fewer multiplications, waking threads costs more than they save.
+CACHE_LINE, HUGE_PAGE = 64, 2**21
+CALLBACK = numba.void(numba.intp, numba.intp, numba.intp)
+
 _launchers: dict[tuple[Callable[..., None], int], Callable[..., None]] = {}
-_lock = Lock()  # Where Numba has no OpenMP, its thread pool takes one caller at a time.
+_scratch = np.empty(0, np.float32)
+_lock = Lock()  # The scratch memory and some of Numba's thread pools take one caller at a time.
 
 
-def run(kernel: Callable[..., None], *args: Any, threads: int, variant: int = 0) -> None:
-    """Call kernel(thread, threads, *args) on each thread.
+def run(kernel: Callable[..., None], threads: int, size: int, *args: Any) -> None:
+    """Call kernel(thread, threads, Vector(size), *args) on each thread.
 
-    Calls with the same `variant` must have arguments of the same types. Arrays of three
-    dimensions may have any strides, and the others must be contiguous.
+    The arguments must have the same types at every call. Arrays of three dimensions may have
+    any strides, and the others must be contiguous.
     """
     with _lock:
-        if (kernel, variant) not in _launchers:
-            _launchers[kernel, variant] = compiled(kernel, variant, args)
+        if (kernel, size) not in _launchers:
+            _launchers[kernel, size] = launcher(kernel, size, args)
         if threads > 1:
             numba.set_num_threads(threads)
-        _launchers[kernel, variant](threads, *args)
+        _launchers[kernel, size](threads, args)
 
 
 def thread_count(work: int) -> int:
@@ -41,47 +58,101 @@ def thread_count(work: int) -> int:
     return most if work >= PARALLEL_WORK else 1
 
 
-def compiled(kernel: Callable[..., None], variant: int, args: tuple) -> Callable[..., None]:
-    def launch(threads: int, *args: Any) -> None:
-        if threads == 1:
-            kernel(0, 1, *args)
-        else:
-            for thread in numba.prange(threads):
-                kernel(np.int64(thread), threads, *args)
+def launcher(kernel: Callable[..., None], size: int, args: tuple) -> Callable[..., None]:
+    vector, kinds = Vector(size), [numba.typeof(arg) for arg in args]
+    kind = numba.types.Tuple(
+        [k.copy(layout="A") if getattr(k, "ndim", 0) == 3 else k for k in kinds]
+    )
 
-    # Numba's cache notices edits to one file only, and can mix up two variants that two
-    # processes write at once. It names its files after the function, so this mends both.
-    here = Path(__file__)
-    sources = Path(inspect.getfile(kernel)), here.with_name("simd.py"), here.with_name("noise.py")
-    checksum = zlib.crc32(b"".join(source.read_bytes() for source in sources))
-    launch.__qualname__ = f"{kernel.__name__}_{variant}_{checksum:08x}"
+    def work(thread: int, threads: int, data: Any) -> None:
+        kernel(thread, threads, vector, *data[0])
+
+    def launch(loop: int, worker: int, threads: int, args: tuple) -> None:
+        if threads == 1:
+            call(worker, 0, 1, address_of(args))
+        else:
+            call(loop, worker, threads, address_of(args))
+
+    name, source = f"{kernel.__name__}_{size}", inspect.getfile(kernel)
+    signature = numba.void(numba.intp, numba.intp, numba.types.CPointer(kind))
+    worker = compiled(work, name, source, numba.cfunc, signature, **OPTIONS)
+    entry = compiled(launch, name, source, numba.njit, (*CALLBACK.args, kind), nogil=True)
+    entry.worker = worker  # Its code lives only as long as it does.
+    return partial(entry, parallel_loop().address, worker.address)
+
+
+@cache
+def parallel_loop() -> Any:
+    def loop(worker: int, threads: int, data: int) -> None:
+        for thread in numba.prange(threads):
+            call(worker, np.intp(thread), threads, data)
 
     # Starting Numba's OpenMP pool, which is also torch's, resets the number of threads.
     threads = torch.get_num_threads()
     numba.get_num_threads()
     if torch.get_num_threads() != threads:
         torch.set_num_threads(threads)
+    return compiled(loop, "parallel", __file__, numba.cfunc, CALLBACK, parallel=True)
 
-    signature = (numba.int64, numba.types.StarArgTuple([argument_type(arg) for arg in args]))
+
+def compiled(
+    function: Any, name: str, source: str, jit: Any, signature: Any, **options: Any
+) -> Any:
+    # Numba's cache notices edits to one file only, and can mix up the signatures that two
+    # processes write at once. It names its files after the function, so this mends both.
+    sources = (
+        Path(source),
+        Path(__file__).with_name("simd.py"),
+        Path(__file__).with_name("noise.py"),
+    )
+    checksum = zlib.crc32(b"".join(path.read_bytes() for path in sources))
+    function.__qualname__ = f"{name}_{function.__name__}_{checksum:08x}"
     with suppress(RuntimeError, OSError):  # There is no folder to write to, or no room in it.
-        return numba.njit(signature, parallel=True, nogil=True, cache=True)(launch)
-    return numba.njit(signature, parallel=True, nogil=True)(launch)
+        return jit(signature, cache=True, **options)(function)
+    return jit(signature, **options)(function)
 
 
-def argument_type(arg: Any) -> Any:
-    kind = numba.typeof(arg)
-    return kind.copy(layout="A") if getattr(kind, "ndim", 0) == 3 else kind
+@intrinsic
+def address_of(_: Any, value: Any) -> Generated:
+    """Of a copy on the caller's stack."""
+
+    def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        data = context.get_value_as_data(builder, value, args[0])
+        return builder.ptrtoint(cgutils.alloca_once_value(builder, data), cgutils.intp_t)
+
+    return numba.intp(value), code
+
+
+@intrinsic
+def call(_: Any, address: Any, a: Any, b: Any, c: Any) -> Generated:
+    """Call the C function of three words at this address."""
+
+    def code(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        function = ir.FunctionType(ir.VoidType(), [cgutils.intp_t] * 3)
+        builder.call(builder.inttoptr(args[0], function.as_pointer()), args[1:])
+
+    return numba.void(numba.intp, *CALLBACK.args), code
 
 
 def empty(*shape: int) -> np.ndarray:
-    """A float32 array that starts on a cache line.
+    """A float32 array that starts on a cache line or, if it is large, on a huge page.
 
     NumPy asks the system for huge pages and torch does not, which spares most page faults.
     """
-    size = int(np.prod(shape))
-    memory = np.empty(size + 16, np.float32)
-    start = -memory.ctypes.data % 64 // 4
+    size = math.prod(shape)
+    unit = HUGE_PAGE if 4 * size >= 4 * HUGE_PAGE else CACHE_LINE
+    memory = np.empty(size + unit // 4, np.float32)
+    start = -memory.ctypes.data % unit // 4
     return memory[start : start + size].reshape(shape)
+
+
+def scratch(*shape: int) -> np.ndarray:
+    """Like `empty`, but the same memory each time. It is good for the length of one `run`."""
+    global _scratch
+    size, memory = math.prod(shape), _scratch
+    if len(memory) < size:
+        _scratch = memory = empty(size)
+    return memory[:size].reshape(shape)
 
 
 def array(x: Tensor) -> np.ndarray:

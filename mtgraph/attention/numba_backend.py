@@ -1,6 +1,8 @@
-"""Attention by the fused CPU kernel: its division of the work, and its place in autograd."""
+"""Attention by the fused CPU kernel."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -10,25 +12,8 @@ from torch.autograd.function import once_differentiable
 
 from mtgraph.attention import cpu, numba_kernel
 from mtgraph.attention.noise import Noise
-from mtgraph.attention.simd import lanes
-from mtgraph.graphs.edges import Edges, bounds, ranges
-
-TASK_QUERIES = 64  # Short blocks are merged until a task has about this many queries.
-
-
-class Plan(NamedTuple):
-    """Edges cut into blocks. Block b reads the keys key_rows[key_bounds[b] : key_bounds[b + 1]].
-
-    `sources` count within those. With no key_rows, they are rows of the keys as given.
-    """
-
-    offsets: np.ndarray
-    sources: np.ndarray
-    types: np.ndarray
-    query_bounds: np.ndarray
-    key_rows: np.ndarray
-    key_bounds: np.ndarray
-
+from mtgraph.attention.numba_plan import Plan
+from mtgraph.graphs.edges import Edges
 
 # The layers of a stack share their edges.
 _plans: WeakKeyDictionary[Edges, Plan] = WeakKeyDictionary()
@@ -42,36 +27,31 @@ def attend(
     relative: Tensor | None,
     noise: Noise,
 ) -> Tensor:
-    if relative is None:
-        relative = queries.new_empty(0, queries.shape[2])
+    if edges.key_bounds is None and torch.is_grad_enabled():
+        edges = replace(
+            edges,
+            query_bounds=np.array([[0, len(queries)]]),
+            key_bounds=np.array([[0, len(keys)]]),
+        )
     if edges not in _plans:
-        _plans[edges] = make_plan(edges)
-    return Fused.apply(queries, keys, values, relative.contiguous(), _plans[edges], noise)
+        _plans[edges] = Plan(edges)
+    plan = _plans[edges]
+    if plan.key_count > len(keys) or (relative is not None and plan.type_count > len(relative)):
+        raise IndexError("An edge has a source or a type for which there is no row.")
+    relative = queries.new_empty(0, queries.shape[2]) if relative is None else relative.contiguous()
+    return Fused.apply(queries, keys, values, relative, plan, noise)
 
 
-def make_plan(edges: Edges) -> Plan:
-    offsets, sources = edges.offsets.numpy(), edges.sources.numpy()
-    types = sources[:0] if edges.types is None else edges.types.numpy()
-    queries = len(offsets) - 1
-    if edges.query_bounds is None or edges.key_bounds is None:
-        query_bounds = np.append(np.arange(0, queries, TASK_QUERIES), queries)[None]
-        return Plan(offsets, sources, types, query_bounds, np.arange(0), np.arange(0))
-    tasks = edges.query_bounds.sum(0) // TASK_QUERIES
-    cuts = np.append(np.flatnonzero(np.diff(tasks[:-1], prepend=-1)), len(tasks) - 1)
-    query_bounds, key_runs = edges.query_bounds.take(cuts, 1), edges.key_bounds[:, cuts].T
-    run_sizes = np.diff(key_runs, axis=0)
-    key_rows, sizes = ranges(key_runs[:-1].ravel(), run_sizes.ravel()), run_sizes.sum(1)
-    within = np.empty(len(key_rows), np.int32)
-    within[key_rows] = ranges(np.zeros_like(sizes), sizes)
-    return Plan(offsets, within.take(sources), types, query_bounds, key_rows, bounds(sizes))
-
-
-def launch(kernel: Any, buffers: int, plan: Plan, queries: np.ndarray, *args: Any) -> None:
-    _, heads, size = queries.shape
+def common_arguments(plan: Plan, tensors: Sequence[Tensor], buffers: int) -> tuple[int, tuple]:
+    """The number of threads, and the arguments with which both kernels begin."""
+    q, k, v, relative = map(cpu.array, tensors)
+    _, heads, size = q.shape
     threads = cpu.thread_count(len(plan.sources) * heads * size)
-    scratch = cpu.empty(threads, buffers, np.diff(plan.key_bounds).max(initial=0), size)
-    scratch[:, 2:] = 0
-    cpu.run(kernel, lanes(size), scratch, *plan, queries, *args, threads=threads, variant=size)
+    shared = np.zeros(1, np.int64), cpu.scratch(threads, buffers, plan.longest, size)
+    typed = plan.typed if len(relative) else np.zeros_like(plan.typed)
+    graph = plan.offsets, plan.sources, plan.types, typed
+    blocks = plan.query_bounds, plan.key_rows, plan.key_bounds
+    return threads, (*shared, *graph, *blocks, q, k, v, relative)
 
 
 class Fused(torch.autograd.Function):
@@ -79,12 +59,12 @@ class Fused(torch.autograd.Function):
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, relative: Tensor, plan: Plan, noise: Noise
     ) -> Tensor:
-        count, heads, _ = q.shape
+        count, heads, size = q.shape
+        threads, common = common_arguments(plan, (q, k, v, relative), buffers=2)
         weights, norms = cpu.empty(heads, len(plan.sources)), cpu.empty(heads, count)
-        out = cpu.empty(*q.shape)
-        inputs = map(cpu.array, (q, k, v, relative))
-        seed, threshold, boost = noise.seed, noise.threshold, np.float32(noise.scale)
-        launch(numba_kernel.forward, 2, plan, *inputs, seed, threshold, boost, weights, norms, out)
+        out, boost = cpu.empty(*q.shape), np.float32(noise.scale)
+        args = boost, weights, norms, noise.seed, noise.threshold, out
+        cpu.run(numba_kernel.forward, threads, size, *common, *args)
         ctx.save_for_backward(q, k, v, relative, torch.from_numpy(weights), torch.from_numpy(norms))
         ctx.plan, ctx.boost = plan, boost
         return torch.from_numpy(out)
@@ -92,11 +72,18 @@ class Fused(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, relative, weights, norms = map(cpu.array, ctx.saved_tensors)
-        plan = ctx.plan
+        q, k, v, relative, weights, norms = ctx.saved_tensors
+        plan, (_, heads, size) = ctx.plan, q.shape
+        threads, common = common_arguments(plan, (q, k, v, relative), buffers=4)
+        blocks, types = len(plan.key_bounds) - 1, plan.type_count if len(relative) else 0
+        # Without types the kernel reads nothing of the second pair, but must be given one.
+        readers = *plan.by_key, *(plan.by_type if types else plan.by_key)
+        type_rows = np.arange(blocks * types).reshape(blocks, types)
+        inputs = ctx.boost, weights.numpy(), norms.numpy(), *readers, type_rows, cpu.array(grad)
+        dscores = cpu.empty(threads, len(plan.sources))
         grads = [cpu.empty(*x.shape) for x in (q, k, v)]
-        drelative = cpu.empty(len(plan.key_bounds) - 1, q.shape[1], *relative.shape)
-        drelative[:] = 0
-        saved = q, k, v, relative, ctx.boost, weights, norms
-        launch(numba_kernel.backward, 4, plan, *saved, cpu.array(grad), *grads, drelative)
-        return *map(torch.from_numpy, (*grads, drelative.sum((0, 1)))), None, None
+        parts = cpu.empty(blocks * types, heads, size)
+        cpu.run(numba_kernel.backward, threads, size, *common, *inputs, dscores, *grads, parts)
+        drelative = np.zeros(relative.shape, np.float32)
+        drelative[:types] = parts.reshape(blocks, types, heads, size).sum(0).sum(1)
+        return *map(torch.from_numpy, (*grads, drelative)), None, None

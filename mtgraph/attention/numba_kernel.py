@@ -1,8 +1,10 @@
-"""The fused CPU kernel. A task is one head of one block, so no two threads write the same row.
+"""The fused CPU kernel. Threads claim tasks, each a block's share of heads, until none is left.
 
-queries, keys, values, out and their gradients: [rows, H, D]. relative: [types, D], with no rows
-for a graph without types. weights: [H, E], exp(score - the query's best), negative if dropped.
-norms: [H, Q], one over the sum of a query's weights. The other arguments are those of `Plan`.
+Every row of a result is summed in registers by one task, in an order that the graph alone fixes.
+
+queries, keys, values, out and their gradients: [rows, H, D]. relative: [types, D].
+weights: [H, E], exp(score - the query's best), negative if dropped.
+norms: [H, Q], one over the sum of a query's weights. The rest is explained in `numba_plan`.
 """
 
 # mypy: allow-untyped-defs
@@ -10,23 +12,33 @@ import numpy as np
 
 from mtgraph.attention.cpu import jitable
 from mtgraph.attention.noise import scramble
-from mtgraph.attention.simd import ZERO, exp, load, prefetch, store, total, zeros
+from mtgraph.attention.simd import ZERO, claim, exp, load, prefetch, store, total, zeros
 
-jitable(scramble)
 AHEAD = 4  # Rows of one head lie too far apart for the processor to fetch them in time itself.
+LOWEST = np.float32(-np.inf)
 index = np.uint64  # Numba tests every signed index for wrapping around.
 
 
 @jitable
+def next_task(counter, threads, blocks, heads):
+    """A block and a range of heads, which is empty at the end. Few blocks are cut finer."""
+    shares = min(heads, 1 + 8 * threads // blocks)
+    task = claim(counter)
+    share = task // blocks
+    return task % blocks, share * heads // shares, min(heads, (share + 1) * heads // shares)
+
+
+@jitable
 def forward(
-    thread, threads, size, scratch, offsets, sources, types, query_bounds, key_rows, key_bounds,
-    queries, keys, values, relative, seed, threshold, boost, weights, norms, out,
+    thread, threads, size, counter, scratch, offsets, sources, types, typed, query_bounds,
+    key_rows, key_bounds, queries, keys, values, relative, boost, weights, norms, seed, threshold,
+    out,
 ):  # fmt: skip
-    heads, blocks = queries.shape[1], query_bounds.shape[1] - 1
-    for block in range(blocks):
-        for head in range(heads):
-            if (head * blocks + block) * threads // (heads * blocks) != thread:
-                continue
+    while True:
+        block, low, high = next_task(counter, threads, query_bounds.shape[1] - 1, out.shape[1])
+        if low >= high:
+            return
+        for head in range(low, high):
             k, v, w = keys[:, head], values[:, head], weights[head]
             if len(key_rows):
                 rows = key_rows[key_bounds[block] : key_bounds[block + 1]]
@@ -34,8 +46,8 @@ def forward(
                 v = gather(size, v, rows, scratch[thread, 1])
             for run in range(len(query_bounds)):
                 first, stop = query_bounds[run, block], query_bounds[run, block + 1]
-                ends = offsets[first : stop + 1]
-                score(size, ends, sources, types, queries[first:, head], k, relative, w)
+                ends, q = offsets[first : stop + 1], queries[first:, head]
+                score(size, ends, sources, types, typed[first:], q, k, relative, w)
                 weigh(w[ends[0] : ends[-1]], head * len(w) + ends[0], seed, threshold)
                 mix(size, ends, sources, v, w, boost, norms[head, first:], out[first:, head])
 
@@ -50,18 +62,17 @@ def gather(size, x, rows, copy):
 
 
 @jitable
-def score(size, ends, sources, types, q, k, relative, w):
+def score(size, ends, sources, types, typed, q, k, relative, w):
     scale = np.float32(q.shape[1] ** -0.5)
     for i in range(len(ends) - 1):
         prefetch(q, i + AHEAD, size)
-        query = load(q, i, size) * scale
-        best = np.float32(-np.inf)
+        query, has_types, best = load(q, i, size) * scale, typed[i], LOWEST
         for e in range(index(ends[i]), index(ends[i + 1])):
             key = load(k, sources[e], size)
-            if len(relative):
+            if has_types:
                 key += load(relative, types[e], size)
             w[e] = value = total(query * key)
-            best = value if value > best else best
+            best = at_least(best, value)
         for e in range(index(ends[i]), index(ends[i + 1])):
             w[e] -= best
 
@@ -82,82 +93,89 @@ def mix(size, ends, sources, v, w, boost, norms, out):
         mixed, mass = zeros(size), ZERO
         for e in range(index(ends[i]), index(ends[i + 1])):
             mass += abs(w[e])
-            mixed += load(v, sources[e], size) * kept(w[e])
+            mixed += load(v, sources[e], size) * at_least(ZERO, w[e])
         norms[i] = 1 / mass
         store(out, i, mixed * (norms[i] * boost))
 
 
 @jitable
-def kept(weight):
-    return ZERO if weight < ZERO else weight
+def at_least(floor, x):
+    return floor if x < floor else x
 
 
 @jitable
 def backward(
-    thread, threads, size, scratch, offsets, sources, types, query_bounds, key_rows, key_bounds,
-    queries, keys, values, relative, boost, weights, norms, grad, dqueries, dkeys, dvalues,
-    drelative,
+    thread, threads, size, counter, scratch, offsets, sources, types, typed, query_bounds,
+    key_rows, key_bounds, queries, keys, values, relative, boost, weights, norms, key_offsets,
+    key_readers, type_offsets, type_readers, type_rows, grad, dscores, dqueries, dkeys, dvalues, drelative,
 ):  # fmt: skip
-    """drelative: [blocks, H, types, D], so that the order of its sum is not the threads'."""
-    heads, blocks = queries.shape[1], query_bounds.shape[1] - 1
-    dweights = np.empty(len(sources), np.float32)
-    for block in range(blocks):
-        for head in range(heads):
-            if (head * blocks + block) * threads // (heads * blocks) != thread:
-                continue
-            rows = key_rows[key_bounds[block] : key_bounds[block + 1]]
-            k = gather(size, keys[:, head], rows, scratch[thread, 0])
-            v = gather(size, values[:, head], rows, scratch[thread, 1])
-            dk, dv = scratch[thread, 2], scratch[thread, 3]
+    """drelative: [blocks * types, H, D], so that the order of its sum is not the threads'."""
+    k, v, q, g = scratch[thread, 0], scratch[thread, 1], scratch[thread, 2], scratch[thread, 3]
+    ds, blocks = dscores[thread], query_bounds.shape[1] - 1
+    while True:
+        block, low, high = next_task(counter, threads, blocks, grad.shape[1])
+        if low >= high:
+            return
+        rows = key_rows[key_bounds[block] : key_bounds[block + 1]]
+        for head in range(low, high):
+            gather(size, keys[:, head], rows, k)
+            gather(size, values[:, head], rows, v)
+            done = 0
             for run in range(len(query_bounds)):
                 first, stop = query_bounds[run, block], query_bounds[run, block + 1]
                 differentiate(
-                    size, offsets[first : stop + 1], sources, types, queries[first:, head], k, v,
-                    relative, weights[head], boost, norms[head, first:], grad[first:, head],
-                    dweights, dqueries[first:, head], dk, dv, drelative[block, head],
+                    size, offsets[first : stop + 1], sources, types, typed[first:], k, v, relative,
+                    weights[head], boost, norms[head, first:], queries[first:, head], q[done:],
+                    grad[first:, head], g[done:], ds, dqueries[first:, head],
                 )  # fmt: skip
-            drain(size, dk, rows, dkeys[:, head])
-            drain(size, dv, rows, dvalues[:, head])
+                done += stop - first
+            collect(size, key_offsets, key_readers, rows, weights[head], ZERO, g, dvalues[:, head])
+            collect(size, key_offsets, key_readers, rows, ds, LOWEST, q, dkeys[:, head])
+            collect(
+                size,
+                type_offsets,
+                type_readers,
+                type_rows[block],
+                ds,
+                LOWEST,
+                q,
+                drelative[:, head],
+            )
 
 
 @jitable
 def differentiate(
-    size, ends, sources, types, q, k, v, relative, w, boost, norms, grad, dw, dq, dk, dv, dr
+    size, ends, sources, types, typed, k, v, relative, w, boost, norms, queries, q, grad, g, ds, dq
 ):
-    """Three loops over a query's edges, since registers hold only one head's vector at a time."""
-    scale = np.float32(q.shape[1] ** -0.5)
+    """Set the gradients ds of the scores and dq of the queries, and gather q and g on the way."""
+    scale = np.float32(k.shape[1] ** -0.5)
     for i in range(len(ends) - 1):
         prefetch(grad, i + AHEAD, size)
-        prefetch(q, i + AHEAD, size)
-        prefetch(dq, i + AHEAD, size)
-        first, stop = index(ends[i]), index(ends[i + 1])
-        g, mean = load(grad, i, size) * (norms[i] * boost), ZERO
-        for e in range(first, stop):
-            weight, source = kept(w[e]), sources[e]
-            dw[e - first] = change = total(g * load(v, source, size)) * weight
+        dmixed, mean = load(grad, i, size) * (norms[i] * boost), ZERO
+        store(g, i, dmixed)
+        for e in range(index(ends[i]), index(ends[i + 1])):
+            ds[e] = change = total(dmixed * load(v, sources[e], size)) * at_least(ZERO, w[e])
             mean += change
-            store(dv, source, load(dv, source, size) + g * weight)
-        mean *= norms[i]
-        dquery = zeros(size)
-        for e in range(first, stop):
-            dw[e - first] = dscore = (dw[e - first] - abs(w[e]) * mean) * scale
-            key = load(k, sources[e], size)
-            if len(relative):
-                key += load(relative, types[e], size)
-            dquery += key * dscore
+        prefetch(queries, i + AHEAD, size)
+        store(q, i, load(queries, i, size))
+        dquery, mean = zeros(size), mean * norms[i]
+        for e in range(index(ends[i]), index(ends[i + 1])):
+            ds[e] = dscore = (ds[e] - abs(w[e]) * mean) * scale
+            dquery += load(k, sources[e], size) * dscore
+        if typed[i]:
+            for e in range(index(ends[i]), index(ends[i + 1])):
+                dquery += load(relative, types[e], size) * ds[e]
+        prefetch(dq, i + AHEAD, size)
         store(dq, i, dquery)
-        query = load(q, i, size)
-        for e in range(first, stop):
-            dscore, source = dw[e - first], sources[e]
-            store(dk, source, load(dk, source, size) + query * dscore)
-            if len(relative):
-                store(dr, types[e], load(dr, types[e], size) + query * dscore)
 
 
 @jitable
-def drain(size, sums, rows, x):
-    """Move the sums to their rows of x, and leave zeros for the next task."""
-    for i in range(len(rows)):
-        prefetch(x, rows[i] + 2 * AHEAD, size)
-        store(x, rows[i], load(sums, i, size))
-        store(sums, i, zeros(size))
+def collect(size, offsets, readers, rows, factors, floor, x, out):
+    """out[row] = the sum, over the edges that read it, of the edge's factor times x[its query]."""
+    edges, queries = readers[0], readers[1]
+    for row in rows:
+        prefetch(out, row + AHEAD, size)
+        result = zeros(size)
+        for j in range(index(offsets[row]), index(offsets[row + 1])):
+            result += load(x, queries[j], size) * at_least(floor, factors[edges[j]])
+        store(out, row, result)

@@ -1,6 +1,6 @@
 """A vector of float32 for Numba kernels, which LLVM keeps in the registers of any processor.
 
-Its length must be known when compiling, so it travels in the type of a `lanes(n)` argument.
+Its length must be known when compiling, so kernels hand on its type as their argument `size`.
 """
 
 import operator
@@ -17,14 +17,14 @@ Generated = tuple[Any, Callable[..., Any]]  # What an intrinsic gives: a signatu
 FLOAT, INT = ir.FloatType(), ir.IntType(32)
 
 
-def lanes(count: int) -> np.ndarray:
-    return np.empty(0, f"S{count}")
-
-
 class Vector(types.Type):
     def __init__(self, count: int) -> None:
         super().__init__(f"Vector{count}")
         self.llvm = ir.VectorType(FLOAT, count)
+
+    def __reduce__(self) -> tuple:
+        # Numba's cache is keyed by this pickle, which by default differs between processes.
+        return Vector, (self.llvm.count,)
 
 
 @register_model(Vector)
@@ -45,7 +45,7 @@ def row_address(context: Any, builder: Any, signature: Any, args: Any, pointee: 
 @intrinsic
 def load(_: Any, array: Any, row: Any, size: Any) -> Generated:
     """The vector that starts at array[row]."""
-    vector = Vector(size.dtype.count)
+    vector = size.instance_type
 
     def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         address = row_address(context, builder, signature, args, vector.llvm)
@@ -70,7 +70,7 @@ def prefetch(_: Any, array: Any, row: Any, size: Any) -> Generated:
         start = row_address(context, builder, signature, args, ir.IntType(8))
         kind = ir.FunctionType(ir.VoidType(), [start.type, INT, INT, INT])
         fetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        for line in range(0, 4 * size.dtype.count, 64):
+        for line in range(0, 4 * size.instance_type.llvm.count, 64):
             builder.call(fetch, [builder.gep(start, [INT(line)]), INT(0), INT(3), INT(1)])
 
     return types.void(array, row, size), code
@@ -78,17 +78,25 @@ def prefetch(_: Any, array: Any, row: Any, size: Any) -> Generated:
 
 @intrinsic
 def zeros(_: Any, size: Any) -> Generated:
-    vector = Vector(size.dtype.count)
+    vector = size.instance_type
     return vector(size), lambda *_: vector.llvm(None)
 
 
 @intrinsic
 def total(_: Any, vector: Any) -> Generated:
+    """The sum of the elements, by halves. LLVM's own sum is one long chain of waiting."""
+
     def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        kind = ir.FunctionType(FLOAT, [FLOAT, vector.llvm])
-        name = f"llvm.vector.reduce.fadd.v{vector.llvm.count}f32"
-        reduce = cgutils.get_or_insert_function(builder.module, kind, name)
-        return builder.call(reduce, [FLOAT(-0.0), args[0]], fastmath=("reassoc", "contract"))
+        x = args[0]
+        while (count := x.type.count) > 1:
+            half = 1 << (count - 1).bit_length() - 1
+            picks = (
+                ir.VectorType(INT, half)([min(i, count) for i in range(start, start + half)])
+                for start in (0, half)
+            )
+            low, high = (builder.shuffle_vector(x, x.type(None), pick) for pick in picks)
+            x = builder.fadd(low, high, flags=("contract",))
+        return builder.extract_element(x, INT(0))
 
     return types.float32(vector), code
 
@@ -115,6 +123,17 @@ def define(operators: list[Callable[..., Any]], instruction: str) -> None:
 
 define([operator.add, operator.iadd], "fadd")
 define([operator.mul], "fmul")
+
+
+@intrinsic
+def claim(_: Any, counter: Any) -> Generated:
+    """counter[0], which is then raised by one. No two threads get the same number."""
+
+    def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = context.make_array(counter)(context, builder, args[0]).data
+        return builder.atomic_rmw("add", address, ir.IntType(64)(1), "monotonic")
+
+    return types.int64(counter), code
 
 
 @intrinsic

@@ -1,0 +1,83 @@
+"""A list of edges as the CPU kernel reads it: cut into blocks, and also in reverse."""
+
+from functools import cached_property
+
+import numpy as np
+
+from mtgraph.graphs.edges import Edges, bounds, ranges
+
+TASK_QUERIES = 64  # Short blocks are merged until they have about this many queries.
+
+# offsets and readers [2, E]. Row r is read by the edges readers[0, offsets[r] : offsets[r + 1]].
+# readers[1] has the queries that they lead to, counted within their block.
+Readers = tuple[np.ndarray, np.ndarray]
+
+
+class Plan:
+    """Block b reads the keys key_rows[key_bounds[b] : key_bounds[b + 1]].
+
+    sources: [E], counted within those. While decoding there are no key_rows, and these are rows.
+    typed: bool [Q]. A type that all edges of a query share cancels in its softmax, so is skipped.
+    longest: the most queries or keys that the kernel copies for one block.
+    """
+
+    def __init__(self, edges: Edges) -> None:
+        self.offsets = np.ascontiguousarray(edges.offsets.numpy(), np.int32)
+        self.rows = self.sources = np.ascontiguousarray(edges.sources.numpy(), np.int32)
+        self.key_count = rows_needed(self.rows)
+        starts = self.offsets[:-1]
+        self.types, self.type_count, self.typed = self.rows[:0], 0, np.zeros(len(starts), bool)
+        if edges.types is not None:
+            self.types = types = np.ascontiguousarray(edges.types.numpy(), np.int32)
+            self.type_count = rows_needed(types)
+            self.typed = np.minimum.reduceat(types, starts) < np.maximum.reduceat(types, starts)
+
+        if edges.query_bounds is None or edges.key_bounds is None:
+            self.query_bounds = np.append(np.arange(0, len(starts), TASK_QUERIES), len(starts))[
+                None
+            ]
+            self.key_rows, self.key_bounds, self.longest = np.arange(0), np.arange(0), 0
+            return
+        tasks = edges.query_bounds.sum(0) // TASK_QUERIES
+        cuts = np.append(np.flatnonzero(np.diff(tasks[:-1], prepend=-1)), len(tasks) - 1)
+        self.query_bounds = edges.query_bounds.take(cuts, 1).astype(np.int64)
+        self.key_rows, self.key_bounds, places = by_block(edges.key_bounds.take(cuts, 1))
+        self.sources = places.take(self.rows)
+        self.longest = max(np.diff(self.key_bounds).max(), np.diff(self.query_bounds).sum(0).max())
+
+    @cached_property
+    def by_key(self) -> Readers:
+        return self.reverse(self.rows, len(self.key_rows))
+
+    @cached_property
+    def by_type(self) -> Readers:
+        """With a row for each block and type, and a last one for the edges that are skipped."""
+        rows, starts, _ = by_block(self.query_bounds)
+        count = (len(starts) - 1) * self.type_count
+        first = np.empty(len(rows), np.int32)
+        first[rows] = np.repeat(np.arange(0, count, self.type_count), np.diff(starts))
+        first[~self.typed] = count
+        labels = np.repeat(first, np.diff(self.offsets)) + self.types
+        return self.reverse(np.minimum(labels, count), count + 1)
+
+    def reverse(self, labels: np.ndarray, count: int) -> Readers:
+        from scipy.sparse import csr_array  # For its counting sort, which decoding does not need.
+
+        numbers = np.arange(len(labels), dtype=np.int32)
+        matrix = csr_array((numbers, labels, self.offsets), (len(self.typed), count)).tocsc()
+        queries = by_block(self.query_bounds)[2].take(matrix.indices)
+        return matrix.indptr.astype(np.int32), np.stack([matrix.data, queries]).view(np.uint32)
+
+
+def rows_needed(indices: np.ndarray) -> int:
+    """One more than the largest index, a negative one counting as too large for any tensor."""
+    return int(indices.view(np.uint32).max(initial=0)) + 1
+
+
+def by_block(runs: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The rows block by block, where each block starts among them, and each row's place in it."""
+    sizes = np.diff(runs).T
+    rows, totals = ranges(runs[:, :-1].T.ravel(), sizes.ravel()), sizes.sum(1)
+    places = np.empty(len(rows), np.int32)
+    places[rows] = ranges(np.zeros_like(totals), totals)
+    return rows, bounds(totals), places

@@ -2,6 +2,7 @@
 # IWSLT15 Chinese-English TED talks (WIT3), as documents, set as in the BP-Transformer paper.
 defaults:
   - override /model: base
+  - override /graph: bpt_clip3
   - _self_
 
 dataset:

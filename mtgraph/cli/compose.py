@@ -76,7 +76,8 @@ def short_errors() -> Iterator[None]:
             raise UserError(str(error).partition("\n")[0]) from None
         raise UserError(f"There is no {group}={choice}. {suggest(choice, error.options)}") from None
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
-        cause = error.__cause__ if isinstance(error.__cause__, OmegaConfBaseException) else error
+        is_wrapper = isinstance(error, HydraException) and hasattr(error.__context__, "full_key")
+        cause = error.__context__ if is_wrapper and error.__context__ else error
         raise UserError(_describe(cause)) from None
 
 

@@ -46,6 +46,8 @@ def read_items(path: Path, context_files: Sequence[Path] | None = None) -> list[
 
 def _parse(entry: dict[str, Any], default_phenomenon: str) -> Iterator[Item]:
     if "dst" in entry:
+        if not isinstance(entry["dst"], list):
+            raise ValueError("dst is not a list of candidates")
         candidates = [text.split(VOITA_SEPARATOR) for text in entry["dst"]]
         if entry["true_ind"] not in range(len(candidates)):
             raise ValueError("true_ind is not the number of a candidate, counting from 0")

@@ -29,7 +29,9 @@ class Topology:
     """`config` names a function under `_target_`; its other keys are that function's settings."""
 
     def __init__(self, config: dict[str, Any]) -> None:
-        self.target = str(config.get("_target_"))
+        if not config.get("_target_"):
+            raise UserError("graph._target_ needs a value. Name your function as module.function.")
+        self.target = str(config["_target_"])
         self.function = _import_function(self.target)
         parameters = inspect.signature(self.function).parameters
         self.reads_sentences = "sentence_starts" in parameters

@@ -68,7 +68,7 @@ def test_n_best_scores_are_those_of_scoring_the_pairs(toy_run):
 
 
 def test_mbr_chooses_the_typical_candidate():
-    assert rank_by_agreement(["Katze", "ein Hund", "ein Hund bellt", "ein Hund"])[::3] == [1, 0]
+    assert rank_by_agreement(["Katze", "ein Hund", "ein Hase", "ein Hund"])[::3] == [1, 0]
     translator, options = Translator(saved_model()), {"sample": True, "n_best": 6}
     for line in LINES:
         texts = [candidate.text for candidate in translator.candidates([[line]], **options)[0][0]]

@@ -1,0 +1,10 @@
+# @package _global_
+# Ye et al. (2019), IWSLT15 zh-en documents. Published: 19.84 BLEU, tokenised. Not reproduced by us.
+defaults:
+  - override /dataset: iwslt
+  - _self_
+
+model:
+  norm: post
+  attention_dropout: 0.1
+  classifier_dropout: 0.1

@@ -1,0 +1,11 @@
+# @package _global_
+# Ye et al. (2019), WMT14 en-de. Published: 27.6 sacreBLEU with `--tokenize intl`, dense 27.2.
+# Not reproduced by us.
+defaults:
+  - override /dataset: wmt
+  - _self_
+
+model:
+  norm: post
+  attention_dropout: 0.1
+  classifier_dropout: 0.1

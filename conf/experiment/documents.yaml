@@ -1,0 +1,14 @@
+# @package _global_
+# The second of two phases: go on from a sentence model, on windows of a document.
+# scripts/two-phases runs both.
+init_from: ???
+
+dataset:
+  context: 512
+
+optimizer:
+  warmup_steps: 100
+  peak_rate: 0.001
+
+trainer:
+  max_epochs: 10

@@ -1,0 +1,22 @@
+# @package _global_
+# Vaswani et al. (2017), WMT14 en-de. Published: 27.3 BLEU, tokenised. Not reproduced by us.
+defaults:
+  - override /graph: dense
+  - override /dataset: wmt
+  - _self_
+
+model:
+  norm: post
+  positions: absolute
+
+optimizer:
+  factor: 1.0
+
+trainer:
+  batch_tokens: 25000
+  max_steps: 100000
+  max_epochs: null
+
+decoding:
+  beam: 4
+  length_penalty: 0.6

@@ -1,0 +1,81 @@
+"""What the benchmarks of training and decoding share."""
+
+import json
+import subprocess
+import tempfile
+import time
+import timeit
+from dataclasses import asdict
+from pathlib import Path
+from statistics import median
+
+import torch
+
+from mtgraph.config.run import RunConfig
+from mtgraph.data.prepare import PreparedData
+from mtgraph.training import placement
+from mtgraph.training.ranks import Rank
+from mtgraph.training.signals import Signals
+from mtgraph.training.worker import set_up
+from mtgraph.training.world import join
+
+PEER_SCRIPTS = Path(__file__).parent / "peers"
+
+
+def matmul_flops() -> float:
+    """The machine's fp32 rate on a large product, which is also printed."""
+    matrix = torch.randn(2048, 2048)
+    rate = 2 * 2048**3 / min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=8))
+    print(f"{rate / 1e9:.0f} GFLOP/s of fp32 matmul on {torch.get_num_threads()} threads")
+    return rate
+
+
+def spread(values: list[float], style: str = ".2f") -> str:
+    return f"{median(values):{style}} ({min(values):{style}} to {max(values):{style}})"
+
+
+def ratios(ours: list[float], theirs: list[float]) -> str:
+    return spread([a / b for a, b in zip(ours, theirs, strict=True)])
+
+
+def training_speed(config: RunConfig, warm_up: int, steps: int) -> float:
+    """Real target tokens a second of the trainer's own steps, batch building included."""
+    placement.reuse_freed_memory()
+    with tempfile.TemporaryDirectory() as config.run_dir, join(Rank()) as world:
+        trainer = set_up(config, world, Signals(is_first=True))
+        shards = trainer.feed.shards(0, 0)
+        for count in (warm_up, steps):
+            started = time.perf_counter()
+            tokens = sum(trainer.stepper.step(next(shards), 1e-4).tokens for _ in range(count))
+        seconds = time.perf_counter() - started
+        shards.close()
+    return tokens / seconds
+
+
+def peer_task(config: RunConfig, data: PreparedData, folder: Path) -> dict:
+    """Our model's shape, our batch size, and the corpus in our subwords."""
+    task = {
+        "model": asdict(config.model),
+        "batch_tokens": config.trainer.batch_tokens,
+        "threads": torch.get_num_threads(),
+    }
+    for name, split, count in [("train", data.train, len(data.train)), ("dev", data.dev, 16)]:
+        task[name] = [str(folder / f"{name}.{side}") for side in ("source", "target")]
+        for path, side in zip(task[name], (split.source, split.target), strict=True):
+            lines = (" ".join(map(str, side[index].tolist())) + "\n" for index in range(count))
+            Path(path).write_text("".join(lines))
+    return task
+
+
+def run_peer(environment: Path, name: str, task: dict) -> dict:
+    python = environment / "bin" / "python"
+    if not python.exists():
+        raise SystemExit(f"{environment} holds no peers. Run scripts/peers/install.")
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
+        json.dump(task, file)
+        file.flush()
+        command = [python, PEER_SCRIPTS / f"{name}_peer.py", file.name]
+        done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(f"{name} failed:\n{done.stderr[-3000:]}")
+    return json.loads(done.stdout.splitlines()[-1])

@@ -41,6 +41,10 @@ def find_sources(config: DatasetConfig, cache_dir: Path) -> Sources:
     }
     if not corpora["train"]:
         raise UserError("dataset.train names no files. Name at least one corpus.")
+    trained_on = [corpus.files for corpus in corpora["train"]]
+    for split in ("dev", "test"):
+        if getattr(config, split) is None:  # a name alone does not make training data held out
+            corpora[split] = [c for c in corpora[split] if c.files not in trained_on]
     if config.name == "custom":
         for split in SPLITS:
             log.info("%s: %s", split, "; ".join(map(str, corpora[split])) or "no files")

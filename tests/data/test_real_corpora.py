@@ -19,7 +19,7 @@ pytestmark = pytest.mark.skipif(not DATA, reason="MTGRAPH_TEST_DATA is not set")
 ZH_EN, EN_ZH = "source_lang=zh target_lang=en", "target_lang=zh"
 HAN_YEARS = {0: 2010, 1570: 2011, 2815: 2012, 4212: 2013}
 HAN_STARTS = ",".join(f"{at}:IWSLT15.TED.tst{year}.zh-en.doc" for at, year in HAN_YEARS.items())
-MARUF = "train=concatenated_en2de_dev dev=[]"
+MARUF = "train=concatenated_en2de_dev"
 NTREX = "train={{source:newstest2019-src.eng.txt,target:{},ids:DOCUMENT_IDS.tsv}} test=[]".format
 
 # The folder, its `dataset.` keys, and for each split its pairs, or its pairs and documents.

@@ -54,6 +54,11 @@ def test_explicit_names_may_be_stems_patterns_or_mappings(folder):
     assert folder.pairs("test", train="a", test=[]) == []
 
 
+def test_files_named_for_training_are_not_also_found_as_dev(folder):
+    folder.write(corpus("train.en", "train.de", "val.en", "val.de"))
+    assert folder.pairs("dev", train=["train", "val"]) == []
+
+
 def test_numbered_shards_are_one_training_set(folder):
     folder.write(corpus("train1.en", "train1.de", "train2.en", "train2.de"))
     assert [source for source, _ in folder.pairs()] == ["train1.en", "train2.en"]

@@ -12,9 +12,9 @@ dataset:
 trainer:
   batch_tokens: 512
   micro_batch_tokens: 512
-  max_steps: 800
-  eval_every: 400
-  save_every: 400
+  max_steps: 400
+  eval_every: 200
+  save_every: 100
 
 optimizer:
   warmup_steps: 100

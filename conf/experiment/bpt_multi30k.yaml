@@ -15,6 +15,7 @@ model:
 optimizer:
   factor: 1.0
   warmup_steps: 4000
+  hold_steps: 0
   weight_decay: 5.0e-5
 
 trainer:

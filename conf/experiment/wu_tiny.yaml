@@ -18,6 +18,7 @@ model:
 optimizer:
   peak_rate: 0.005
   warmup_steps: 2000
+  hold_steps: 0
 
 trainer:
   batch_tokens: 8192

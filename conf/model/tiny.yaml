@@ -4,3 +4,4 @@ decoder_layers: 4
 dim: 128
 ff_dim: 256
 heads: 4
+dropout: 0.2

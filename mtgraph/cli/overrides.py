@@ -70,7 +70,7 @@ def _rewrite(override: str, sweep: bool) -> str:
 
     if key in GROUPS:
         written = key
-    elif key.startswith("graph.") or any(key.startswith(f"{name}.") for name in _open_keys(known)):
+    elif any(f"{key}.".startswith(f"{name}.") for name in _open_keys(known)):
         written = f"++{key}"  # The schema does not list these. What reads them checks them.
     elif key in known:
         written = key

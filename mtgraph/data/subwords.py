@@ -16,7 +16,7 @@ from mtgraph import storage
 PAD, UNK, BOS, EOS = 0, 1, 2, 3
 FORMAT_VERSION = 1
 
-_RESERVED = 4 + 256  # the special ids, then one id for each byte
+RESERVED = 4 + 256  # the special ids, then one id for each byte
 _SPACE_MARK = "\u2581"  # sentencepiece's sign for a space
 _SAMPLE_CHARACTERS = 1000  # the trainer skips sentences of over 4,192 bytes
 
@@ -54,7 +54,7 @@ class Vocabulary:
 
     @cached_property
     def _bytes(self) -> list[bytes]:
-        learnt = self.pieces(range(_RESERVED, len(self)))
+        learnt = self.pieces(range(RESERVED, len(self)))
         return [
             *[b""] * 4,
             *(bytes([value]) for value in range(256)),
@@ -110,7 +110,7 @@ def train_subwords(source: list[str], target: list[str], size: int, joint: bool)
 
 def _train(sentences: list[str], size: int) -> Vocabulary:
     # Without this, a script of thousands of characters would not fit a small vocabulary.
-    as_bytes = dict.fromkeys(_rare_characters(sentences, keep=(size - _RESERVED) * 3 // 4), " ")
+    as_bytes = dict.fromkeys(_rare_characters(sentences, keep=(size - RESERVED) * 3 // 4), " ")
     lines = (" " + sentence[:_SAMPLE_CHARACTERS] for sentence in sentences)
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(

@@ -5,7 +5,7 @@ from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
-from mtgraph.data.readers import read_side
+from mtgraph.data.readers import is_plain_text, read_side
 from mtgraph.decoding.translator import Translator
 from mtgraph.errors import UserError
 
@@ -14,6 +14,11 @@ def read_test_set(
     source: Path, reference: Path, source_lang: str, target_lang: str, blank_separated: bool
 ) -> tuple[list[str], list[str], list[int] | None]:
     """The source lines, the references, and where documents start if the files say so."""
+    if source.resolve() == reference.resolve() and is_plain_text(source):
+        raise UserError(
+            f"{source} is both source and reference, and is read as plain text. Name two files, "
+            "or end a table's name with .tsv or .csv."
+        )
     sources = read_side(source, source_lang, "source")
     references = read_side(reference, target_lang, "target")
     if len(sources.lines) != len(references.lines):

@@ -12,6 +12,7 @@ from mtgraph.graphs.topology import Topology
 from mtgraph.model.batch import Batch, Side
 from mtgraph.model.layers import DecoderLayer, EncoderLayer, Source
 from mtgraph.model.loss import Loss, projected_loss
+from mtgraph.model.r_drop import r_drop_loss
 
 
 class Transformer(nn.Module):
@@ -59,9 +60,15 @@ class Transformer(nn.Module):
         """[target vocabulary, dim]"""
         return self.target_embedding if self.output_embedding is None else self.output_embedding
 
-    def forward(self, batch: Batch, label_smoothing: float = 0.0) -> Loss:
-        states = self._dropout(self.decode(batch), self.config.classifier_dropout)
-        return projected_loss(states, self.output_matrix, batch.labels, label_smoothing)
+    def forward(self, batch: Batch, label_smoothing: float = 0.0, r_drop: float = 0.0) -> Loss:
+        """With `r_drop`, the mean of two passes plus that many times their disagreement."""
+        passes = [
+            self._dropout(self.decode(batch), self.config.classifier_dropout)
+            for _ in range(2 if r_drop else 1)
+        ]
+        if r_drop:
+            return r_drop_loss(passes, self.output_matrix, batch.labels, label_smoothing, r_drop)
+        return projected_loss(passes[0], self.output_matrix, batch.labels, label_smoothing)
 
     def logits(self, states: Tensor) -> Tensor:
         """[rows, dim] -> [rows, target vocabulary]"""

@@ -94,6 +94,7 @@ def test_n_best_sampling_and_scoring(toy_run, pairs, source, tmp_path, capfd):
         ("translate RUN -i source.txt --score out", "has 3 lines, but out has 1"),
         ("translate RUN -i source.txt --attention a.doc", ".png"),
         ("evaluate RUN --source source.txt --reference out", "has 3 lines, but out has 1"),
+        ("evaluate RUN --source out --reference out", "both source and reference"),
         ("evaluate RUN --contrastive source.txt", "not valid JSON"),
         ("average RUN --last 99 -o new", "Use --last 4"),
         ("average RUN --last 2 -o out", "exists already"),

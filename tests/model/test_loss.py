@@ -3,6 +3,7 @@ import torch
 from torch.testing import assert_close
 
 from mtgraph.model import loss as loss_module
+from mtgraph.model import r_drop
 from mtgraph.model.loss import projected_loss
 
 
@@ -37,3 +38,16 @@ def test_a_state_that_is_not_a_number_reaches_the_loss_and_the_gradient():
     loss = projected_loss(states, torch.ones(40, 4), torch.tensor([1, 2, 3]), 0.1).total
     assert loss.isnan()
     assert torch.autograd.grad(loss, states)[0].isnan().any()
+
+
+def test_r_drop_equals_its_formula(monkeypatch):
+    monkeypatch.setattr(r_drop, "chunk_rows", lambda *_: 4)
+    torch.manual_seed(0)
+    inputs = first, second, matrix = [torch.randn(n, 6, requires_grad=True) for n in (9, 9, 20)]
+    labels = torch.randint(20, [9])
+    p, q = ((states @ matrix.T).log_softmax(1) for states in (first, second))
+    divergence = ((p.exp() * (p - q)).sum() + (q.exp() * (q - p)).sum()) / 2
+    expected = -(p + q)[range(9), labels].sum() / 2 + 2.5 * divergence
+    total = r_drop.r_drop_loss([first, second], matrix, labels, 0.0, 2.5).total
+    assert_close(total, expected)
+    assert_close(*(torch.autograd.grad(x, inputs) for x in (total, expected)), atol=1e-4, rtol=1e-4)

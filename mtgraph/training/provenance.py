@@ -1,0 +1,75 @@
+"""What a run was made with. Each start adds a line, since a resume may be on other code or nodes."""
+
+import json
+import os
+import platform
+import subprocess
+from datetime import datetime, timezone
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mtgraph import __version__, storage
+
+FORMAT_VERSION = 1
+FILE = "provenance.jsonl"
+PACKAGES = ("torch", "dgl", "numba", "numpy", "hydra-core", "sacrebleu", "sentencepiece", "wandb")
+
+
+def record(run_dir: Path, **facts: Any) -> None:
+    entry = {
+        "format_version": FORMAT_VERSION,
+        "time": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        **facts,
+        "versions": versions(),
+        # A user's own graph and configs lie in the working folder.
+        "git": {"mtgraph": _git_state(Path(__file__)), "working_folder": _git_state(Path.cwd())},
+        "hardware": _hardware(),
+        "slurm_job": os.environ.get("SLURM_JOB_ID"),
+    }
+    path = run_dir / FILE
+    earlier = path.read_text("utf-8") if path.exists() else ""
+    storage.write_text(path, f"{earlier}{json.dumps(entry)}\n")
+
+
+def versions() -> dict[str, str]:
+    own = {"mtgraph": __version__, "python": platform.python_version()}
+    return own | {name: version(name) for name in PACKAGES}
+
+
+def gpu_state() -> str:
+    """Asked of the driver, since CUDA itself may answer nothing after an error."""
+    return _output("nvidia-smi") or "nvidia-smi gave no answer."
+
+
+def _git_state(path: Path) -> dict[str, Any] | None:
+    """None unless git tracks `path`: an installed mtgraph may lie inside another's checkout."""
+    git = ["git", "--no-optional-locks", "-C", str(path if path.is_dir() else path.parent)]
+    if not _output(*git, "ls-files", "--", str(path)):
+        return None
+    changed = _output(*git, "diff", "--name-only", "HEAD").splitlines()
+    return {"commit": _output(*git, "rev-parse", "HEAD"), "changed_files": changed}
+
+
+def _hardware() -> dict[str, Any]:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = (line.partition(": ")[2] for line in lines if line.startswith("model name"))
+    return {
+        "host": platform.node(),
+        "system": platform.platform(),
+        "cpu": next(names, platform.machine()),
+        "threads": torch.get_num_threads(),
+        "gpus": [torch.cuda.get_device_name(n) for n in range(torch.cuda.device_count())],
+        "cuda": torch.version.cuda,
+    }
+
+
+def _output(*command: str) -> str:
+    try:
+        done = subprocess.run(command, capture_output=True, timeout=10)
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+    return done.stdout.decode(errors="replace").strip()

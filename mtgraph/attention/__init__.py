@@ -35,10 +35,10 @@ def attend(
     check_shapes(queries, keys, values, edges, relative)
     if (edges.types if isinstance(edges, Edges) else edges.max_distance) is None:
         relative = None
-    name = choose(backend, queries, edges, relative is not None or dropout > 0)
-    if name != "sdpa" and isinstance(edges, Blocks):
-        edges = edges.listed
     with torch.autocast(queries.device.type, enabled=False):
+        name = choose(backend, queries, edges, relative is not None or dropout > 0)
+        if name != "sdpa" and isinstance(edges, Blocks):
+            edges = edges.listed
         result = load(name)(queries, keys, values, edges, relative, Noise.draw(dropout))
     return result.to(queries.dtype)
 

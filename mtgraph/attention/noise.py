@@ -40,6 +40,6 @@ def scramble(counter: Integers, seed: int) -> Integers:
     The seed enters twice, or the masks of two seeds would be shifted copies of one another.
     """
     x = (counter + seed) & 0xFFFFFFFF
-    x = ((x ^ (x >> 16)) * 0x21F0AAAD ^ seed) & 0xFFFFFFFF
+    x = ((x ^ (x >> 16)) * 0x21F0AAAD ^ seed * 0x2C1B3C6D) & 0xFFFFFFFF
     x = ((x ^ (x >> 15)) * 0x735A2D97) & 0xFFFFFFFF
     return (x ^ (x >> 15)) >> 1

@@ -106,8 +106,9 @@ def at_least(floor, x):
 @jitable
 def backward(
     thread, threads, size, counter, scratch, offsets, sources, types, typed, query_bounds,
-    key_rows, key_bounds, queries, keys, values, relative, boost, weights, norms, key_offsets,
-    key_readers, type_offsets, type_readers, type_rows, grad, dscores, dqueries, dkeys, dvalues, drelative,
+    key_rows, key_bounds, queries, keys, values, relative, boost, weights, norms,
+    key_offsets, key_readers, type_offsets, type_readers, type_rows, grad,
+    dscores, dqueries, dkeys, dvalues, drelative,
 ):  # fmt: skip
     """drelative: [blocks * types, H, D], so that the order of its sum is not the threads'."""
     k, v, q, g = scratch[thread, 0], scratch[thread, 1], scratch[thread, 2], scratch[thread, 3]

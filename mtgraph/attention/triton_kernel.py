@@ -1,0 +1,130 @@
+"""The fused GPU kernel. A program computes one head of one row, in float32 and with no atomics.
+
+q, k, v, x: [rows, H, SIZE] with a stride for rows. out, grad, dq: the same, but contiguous.
+table, dtable: [Q, H, TYPES], each query's scaled product with each type. log_mass: [Q, H].
+weights, dscores, factors: [H, E]. LANES and SLOTS are SIZE and TYPES, up to a power of two.
+"""
+
+# mypy: allow-untyped-defs
+import triton
+import triton.language as tl
+
+STEP = tl.constexpr(16)  # Edges at a time.
+# Triton would compile again whenever one of these became, or ceased to be, a multiple of 16.
+VARYING = ["edge_count", "seed", "threshold"]
+
+
+@triton.jit
+def read(x, stride, rows, real, head, SIZE: tl.constexpr, LANES: tl.constexpr):
+    """x[rows, head], as [STEP, LANES]."""
+    lane = tl.arange(0, LANES)[None, :]
+    at = x + rows.to(tl.int64)[:, None] * stride + head * SIZE + lane
+    return tl.load(at, real[:, None] & (lane < SIZE), 0.0).to(tl.float32)
+
+
+@triton.jit
+def score(query, keys, table, types, e, real, TYPES: tl.constexpr):
+    scores = tl.sum(keys * query[None, :], 1)
+    if TYPES > 0:
+        scores += tl.load(table + tl.load(types + e, real, 0), real, 0.0)
+    return tl.where(real, scores, float("-inf"))
+
+
+@triton.jit
+def mask(counter, seed, threshold, boost):
+    """What dropout multiplies by. This is `noise.scramble`, in 32 bits."""
+    x = (counter + seed).to(tl.uint32)
+    x = (x ^ (x >> 16)) * 0x21F0AAAD ^ seed.to(tl.uint32) * 0x2C1B3C6D
+    x = (x ^ (x >> 15)) * 0x735A2D97
+    return tl.where(((x ^ (x >> 15)) >> 1).to(tl.int32) >= threshold, boost, 0.0)
+
+
+@triton.jit(do_not_specialize=VARYING)
+def forward(
+    q, q_stride, k, k_stride, v, v_stride, table, offsets, sources, types, edge_count,
+    seed, threshold, boost, out, log_mass,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, LANES: tl.constexpr, TYPES: tl.constexpr,
+):  # fmt: skip
+    task, lane = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
+    row, head = task // HEADS, task % HEADS
+    query = tl.load(q + row * q_stride + head * SIZE + lane, lane < SIZE, 0.0).to(tl.float32)
+    query *= SIZE**-0.5
+    best, mass = tl.full([], float("-inf"), tl.float32), tl.zeros([], tl.float32)
+    mixed = tl.zeros([LANES], tl.float32)
+    start, stop = tl.load(offsets + row), tl.load(offsets + row + 1)
+    while start < stop:
+        e = start + tl.arange(0, STEP)
+        real = e < stop
+        rows = tl.load(sources + e, real, 0)
+        keys = read(k, k_stride, rows, real, head, SIZE, LANES)
+        scores = score(query, keys, table + task * TYPES, types, e, real, TYPES)
+        # An online softmax: what was summed so far shrinks when a better score turns up.
+        better = tl.maximum(best, tl.max(scores, 0))
+        shrink, weights = tl.exp(best - better), tl.exp(scores - better)
+        mass = mass * shrink + tl.sum(weights, 0)
+        weights *= mask(head * edge_count + e, seed, threshold, boost)
+        values = read(v, v_stride, rows, real, head, SIZE, LANES)
+        mixed = mixed * shrink + tl.sum(values * weights[:, None], 0)
+        best = better
+        start += STEP
+    tl.store(out + task * SIZE + lane, mixed / mass, lane < SIZE)
+    tl.store(log_mass + task, best + tl.log(mass))
+
+
+@triton.jit(do_not_specialize=VARYING)
+def differentiate(
+    q, q_stride, k, k_stride, v, v_stride, table, offsets, sources, types, edge_count,
+    seed, threshold, boost, out, log_mass, grad, dq, dtable, weights, dscores,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, LANES: tl.constexpr, TYPES: tl.constexpr,
+    SLOTS: tl.constexpr,
+):  # fmt: skip
+    """The gradients that belong to a query, and for each edge the factors that `collect` needs."""
+    task, lane, slot = tl.program_id(0).to(tl.int64), tl.arange(0, LANES), tl.arange(0, SLOTS)
+    row, head = task // HEADS, task % HEADS
+    query = tl.load(q + row * q_stride + head * SIZE + lane, lane < SIZE, 0.0).to(tl.float32)
+    query *= SIZE**-0.5
+    dmixed = tl.load(grad + task * SIZE + lane, lane < SIZE, 0.0).to(tl.float32)
+    mean = tl.sum(dmixed * tl.load(out + task * SIZE + lane, lane < SIZE, 0.0).to(tl.float32), 0)
+    normaliser = tl.load(log_mass + task)
+    dquery, dtypes = tl.zeros([LANES], tl.float32), tl.zeros([SLOTS], tl.float32)
+    start, stop = tl.load(offsets + row), tl.load(offsets + row + 1)
+    while start < stop:
+        e = start + tl.arange(0, STEP)
+        real, at = e < stop, head * edge_count + e
+        rows = tl.load(sources + e, real, 0)
+        keys = read(k, k_stride, rows, real, head, SIZE, LANES)
+        values = read(v, v_stride, rows, real, head, SIZE, LANES)
+        shares = tl.exp(
+            score(query, keys, table + task * TYPES, types, e, real, TYPES) - normaliser
+        )
+        weight = shares * mask(at, seed, threshold, boost)
+        dscore = weight * tl.sum(values * dmixed[None, :], 1) - shares * mean
+        tl.store(weights + at, weight, real)
+        tl.store(dscores + at, dscore * SIZE**-0.5, real)
+        dquery += tl.sum(keys * dscore[:, None], 0)
+        if TYPES > 0:
+            matches = tl.load(types + e, real, -1)[:, None] == slot[None, :]
+            dtypes += tl.sum(tl.where(matches, dscore[:, None], 0.0), 0)
+        start += STEP
+    tl.store(dq + task * SIZE + lane, dquery * SIZE**-0.5, lane < SIZE)
+    tl.store(dtable + task * TYPES + slot, dtypes, slot < TYPES)
+
+
+@triton.jit(do_not_specialize=["edge_count"])
+def collect(
+    x, x_stride, factors, offsets, edges, queries, edge_count, out,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, LANES: tl.constexpr,
+):  # fmt: skip
+    """out[key] = the sum, over the edges that read it, of the edge's factor times x[its query]."""
+    task, lane = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
+    row, head = task // HEADS, task % HEADS
+    result = tl.zeros([LANES], tl.float32)
+    start, stop = tl.load(offsets + row), tl.load(offsets + row + 1)
+    while start < stop:
+        j = start + tl.arange(0, STEP)
+        real = j < stop
+        factor = tl.load(factors + head * edge_count + tl.load(edges + j, real, 0), real, 0.0)
+        rows = read(x, x_stride, tl.load(queries + j, real, 0), real, head, SIZE, LANES)
+        result += tl.sum(rows * factor[:, None], 0)
+        start += STEP
+    tl.store(out + task * SIZE + lane, result, lane < SIZE)

@@ -1,11 +1,16 @@
 """Attention as DGL message passing: the reference that every other back end must equal."""
 
+from weakref import WeakKeyDictionary
+
 from torch import Tensor
 
 from mtgraph.attention.noise import Noise
 from mtgraph.attention.torch_backend import destinations, widened
 from mtgraph.graphs.dgl_import import dgl
 from mtgraph.graphs.edges import Edges
+
+# The layers of a stack share their edges.
+_graphs: WeakKeyDictionary[Edges, dgl.DGLGraph] = WeakKeyDictionary()
 
 
 def attend(
@@ -16,15 +21,16 @@ def attend(
     relative: Tensor | None,
     noise: Noise,
 ) -> Tensor:
-    targets = destinations(edges)
-    graph = dgl.heterograph(
-        {("key", "to", "query"): (edges.sources.long(), targets)},
-        {"key": len(keys), "query": len(queries)},
-    )
+    if edges not in _graphs or _graphs[edges].num_nodes("key") != len(keys):
+        _graphs[edges] = dgl.heterograph(
+            {("key", "to", "query"): (edges.sources.long(), destinations(edges))},
+            {"key": len(keys), "query": len(queries)},
+        )
+    graph = _graphs[edges]
     queries, keys, values = (widened(x).contiguous() for x in (queries, keys, values))
     scores = dgl.ops.u_dot_v(graph, keys, queries)
     if relative is not None:
         table = queries @ relative.to(queries.dtype).T
-        scores = scores + table[targets, :, edges.types][..., None]
+        scores = scores + table[graph.edges()[1], :, edges.types][..., None]
     weights = dgl.ops.edge_softmax(graph, scores * queries.shape[-1] ** -0.5)
     return dgl.ops.u_mul_e_sum(graph, values, noise.apply(weights[..., 0])[..., None])

@@ -35,7 +35,7 @@ class Noise(NamedTuple):
 
 
 def scramble(counter: Integers, seed: int) -> Integers:
-    """31 random bits, by the xorshift-multiply rounds of Chris Wellons's hash-prospector.
+    """31 random bits, by two rounds of xorshift and multiply with hash-prospector's constants.
 
     The seed enters twice, or the masks of two seeds would be shifted copies of one another.
     """

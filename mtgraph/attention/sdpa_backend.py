@@ -166,6 +166,7 @@ def column_types(scores: Tensor, first: int, max_distance: int) -> Types:
     for start, stop, count in (0, near, 1), (near, far, far - near), (far, width, 1):
         if start < stop:
             leftwards = positions - torch.arange(start, start + count, device=scores.device)
-            types = 2 * leftwards.abs().clamp(max=max_distance) - (leftwards > 0).long()
+            leftwards = leftwards.clamp(-max_distance, max_distance)
+            types = 2 * leftwards.abs() - (leftwards > 0).long()
             bands.append((slice(start, stop), types.expand(*scores.shape[:3], count)))
     return bands

@@ -2,6 +2,7 @@
 # Generated documents in which pronouns, register and word choice depend on earlier sentences.
 defaults:
   - override /model: micro
+  - override /optimizer: muon
   - _self_
 
 dataset:
@@ -13,9 +14,9 @@ dataset:
 trainer:
   batch_tokens: 1024
   micro_batch_tokens: 1024
-  max_steps: 1500
-  eval_every: 500
-  save_every: 500
+  max_steps: 1000
+  eval_every: 250
+  save_every: 250
 
 optimizer:
   warmup_steps: 100

@@ -2,59 +2,69 @@
 
     python scripts/benchmark_scaling.py dataset=multi30k trainer.micro_batch_tokens=1024
 
-Both take the same steps, in turn. Each run is stopped after the steps that are timed.
+Each step of the run is taken three ways in turn, so that a change in the machine's speed hits all
+alike: by one process, by all together, and by each for itself. The last shows what the machine
+allows, since busy cores slow each other down.
 """
 
 import argparse
-import json
-import os
 import statistics
-import subprocess
-import sys
 import tempfile
+import time
+from functools import partial
 from pathlib import Path
 
-WARM_UP_STEPS = 3
+import torch
+
+from mtgraph.cli.compose import compose
+from mtgraph.config.run import RunConfig
+from mtgraph.training.placement import reuse_freed_memory
+from mtgraph.training.ranks import Rank
+from mtgraph.training.signals import Signals
+from mtgraph.training.supervisor import supervise
+from mtgraph.training.worker import set_up
+from mtgraph.training.world import World, join
+
+WARM_UP_STEPS = 2
 
 
-def tokens_per_second(processes: int, steps: int, overrides: list[str]) -> float:
-    """By the clock, so the building of batches and all waiting count too."""
-    with tempfile.TemporaryDirectory() as folder:
-        settings = [f"run_dir={folder}", f"trainer.nproc={processes}", "trainer.log_every=1"]
-        command = [sys.executable, "-m", "mtgraph", *overrides, *settings, "wandb.mode=disabled"]
-        env = os.environ | {"OMP_NUM_THREADS": "1"}
-        with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True) as run:
-            assert run.stderr
-            log = []
-            for line in run.stderr:
-                log.append(line)
-                if line.startswith(f"step {WARM_UP_STEPS + steps} "):
-                    run.terminate()
-        if run.returncode not in (0, 143):
-            sys.exit("".join(log))
-        rows = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
-    first, *timed = [row for row in rows if row["split"] == "train"][WARM_UP_STEPS - 1 :][
-        : steps + 1
-    ]
-    return sum(row["tokens"] for row in timed) / (timed[-1]["seconds"] - first["seconds"])
+def measure(config: RunConfig, steps: int, me: Rank) -> dict[str, list[float]]:
+    """Each step's target tokens a second, from building its batches to the end of the update."""
+    reuse_freed_memory()
+    with join(me) as world:
+        torch.set_num_threads(1)
+        worlds = {"together": world, "alone": World(), "side by side": World()}
+        trainers = {way: set_up(config, one, Signals(False)) for way, one in worlds.items()}
+        feeds = {way: trainer.feed.shards(0, 0) for way, trainer in trainers.items()}
+        rates: dict[str, list[float]] = {way: [] for way in worlds}
+        for _ in range(WARM_UP_STEPS + steps):
+            for way, trainer in trainers.items():
+                started, tokens = time.perf_counter(), 0
+                if world.is_first or way != "alone":
+                    tokens = trainer.stepper.step(next(feeds[way]), 1e-4).tokens
+                world.max([0.0])  # As the training loop does.
+                copies = world.size if way == "side by side" else 1
+                rates[way].append(copies * tokens / (time.perf_counter() - started))
+        return {way: values[WARM_UP_STEPS:] for way, values in rates.items()}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--processes", type=int, default=2)
     parser.add_argument("--steps", type=int, default=20)
-    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("overrides", nargs="*")
     arguments = parser.parse_args()
-    ratios = []
-    for _ in range(arguments.repeats):
-        one, many = (
-            tokens_per_second(count, arguments.steps, arguments.overrides)
-            for count in (1, arguments.processes)
+    config = compose(arguments.overrides)
+    with tempfile.TemporaryDirectory() as config.run_dir:
+        Path(config.run_dir, "checkpoints").mkdir()
+        rates = supervise(partial(measure, config, arguments.steps), arguments.processes)
+    for way, values in rates.items():
+        ratios = [value / alone for value, alone in zip(values, rates["alone"], strict=True)]
+        low, middle, high = statistics.quantiles(ratios)
+        print(
+            f"{way:12} {statistics.median(values):8,.0f} tokens/s  "
+            f"{middle:.2f}× (quartiles {low:.2f} to {high:.2f})"
         )
-        ratios.append(many / one)
-        print(f"1 process: {one:,.0f} tokens/s, {arguments.processes}: {many:,.0f}", flush=True)
-    print(f"Speed-up: {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""This rank's micro-batches, step after step, built ahead of their use."""
+"""This rank's micro-batches, step after step."""
 
 import itertools
 from collections.abc import Generator, Iterator
@@ -38,8 +38,11 @@ class Feed:
     world: World
 
     def shards(self, epoch: int, start: int) -> Generator[Shard, None, None]:
-        """Endless, from step `start` of `epoch`. A thread builds each while the last is in use."""
+        """Endless, from step `start` of `epoch`. Each is built while a GPU works on the last."""
         shards = self._build(epoch, start)
+        if self.world.device.type == "cpu":
+            # No core is free, and contending for the GIL costs more than the building does.
+            yield from shards
         with ThreadPoolExecutor(1) as builder:
             coming = builder.submit(next, shards)
             while True:

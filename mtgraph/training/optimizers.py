@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from mtgraph.config.training import OptimizerConfig
+from mtgraph.training.world import World
 
 MUON_MOMENTUM = 0.95
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
@@ -19,8 +20,8 @@ FUSED_PROJECTIONS = {"qkv": 3, "key_value": 2}
 class Optimizer:
     """Updates a network from its `.grad`s. Weight decay is decoupled, on the layers' matrices."""
 
-    def __init__(self, config: OptimizerConfig, network: nn.Module) -> None:
-        self.config = config
+    def __init__(self, config: OptimizerConfig, network: nn.Module, world: World) -> None:
+        self.config, self.world = config, world
         self.weights = dict(network.named_parameters())
         self.matrices = [name for name, w in self.weights.items() if _is_layer_matrix(name, w)]
         self.others = [name for name in self.weights if name not in self.matrices]
@@ -98,7 +99,11 @@ class Optimizer:
             for pair in zip(_wide_blocks(name, weight), _wide_blocks(name, direction), strict=True):
                 by_shape[pair[0].shape].append(pair)
         for shape, pairs in by_shape.items():
-            updates = orthogonalise(torch.stack([direction for _, direction in pairs]))
+            stack = torch.stack([direction for _, direction in pairs])
+            # A GPU computes all of them faster than it could receive the other ranks' shares.
+            updates = (
+                orthogonalise(stack) if stack.is_cuda else self.world.map(orthogonalise, stack)
+            )
             size = rate * ADAM_UPDATE_SIZE * max(shape) ** 0.5
             torch._foreach_add_([block for block, _ in pairs], list(updates), alpha=-size)
 

@@ -49,8 +49,11 @@ def bind(cores: list[Core]) -> int:
     """Keep every thread of this process on `cores`; returns how many should compute."""
     if hasattr(os, "sched_setaffinity"):
         for thread in Path("/proc/self/task").iterdir():
-            with suppress(ProcessLookupError):
+            with suppress(OSError):  # It may have ended.
                 os.sched_setaffinity(int(thread.name), [cpu for c in cores for cpu in c.cpus])
+                if (thread / "comm").read_text().startswith("gloo_tcp_loop"):
+                    # It spins on a lock, so it must not take the core from the lock's holder.
+                    os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
     asked = os.environ.get("OMP_NUM_THREADS", "")
     return min(len(cores), int(asked)) if asked.isdigit() and int(asked) else len(cores)
 

@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -74,6 +75,7 @@ class Reporter:
         if not (self.path and sys.stderr.isatty()):
             yield
             return
+        tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which a killed rank would leak.
         layout = "{percentage:3.0f}% |{bar:20}| {desc}"
         self.bar = tqdm(total=1, bar_format=layout, leave=False, miniters=0, dynamic_ncols=True)
         handlers = [*logging.getLogger().handlers, *logging.getLogger("mtgraph").handlers]

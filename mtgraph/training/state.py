@@ -13,6 +13,7 @@ from mtgraph.graphs.topology import Topology
 from mtgraph.model.transformer import Transformer
 from mtgraph.training.optimizers import Optimizer
 from mtgraph.training.stability import Stability
+from mtgraph.training.world import World
 
 # The running average moves by EMA_PACE / step, so it spans about the last tenth of the run.
 EMA_PACE = 10
@@ -96,7 +97,7 @@ class State:
     stability: Stability = field(default_factory=Stability)
 
     @classmethod
-    def fresh(cls, config: RunConfig, subwords: Subwords, device: torch.device) -> "State":
+    def fresh(cls, config: RunConfig, subwords: Subwords, world: World) -> "State":
         topology, trainer = Topology(config.graph), config.trainer
         sizes = len(subwords.source), len(subwords.target)
 
@@ -105,11 +106,11 @@ class State:
             network = Transformer(
                 config.model, topology, *sizes, trainer.attention, trainer.recompute
             )
-            return network.to(device)
+            return network.to(world.device)
 
         network = build()
         published = build().requires_grad_(False) if trainer.ema else network
-        return cls(network, published, Optimizer(config.optimizer, network))
+        return cls(network, published, Optimizer(config.optimizer, network, world))
 
     def private_tensors(self) -> dict[str, Tensor]:
         """The live tensors that training needs and translation does not."""

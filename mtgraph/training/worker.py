@@ -86,7 +86,7 @@ def _begin(config: RunConfig, world: World) -> Start:
         initial = load_model(config.init_from, trust=[config.graph["_target_"]])
         identity.check_initial_model(config, initial)
     data = _prepare(config, world, initial.subwords if initial else None)
-    state = State.fresh(config, data.subwords, world.device)
+    state = State.fresh(config, data.subwords, world)
     if initial:
         identity.copy_initial_weights(initial.network, state.network)
         state.published.load_state_dict(state.network.state_dict())
@@ -104,7 +104,7 @@ def _resume(config: RunConfig, world: World, checkpoint: Path) -> Start:
         data = _prepare(config, world, subwords)
         wanted[identity.FINGERPRINT] = stored[identity.FINGERPRINT]
     identity.check_resumable(Path(config.run_dir), stored, wanted)
-    state = State.fresh(config, data.subwords, world.device)
+    state = State.fresh(config, data.subwords, world)
     state.progress = Progress.from_dict(record["progress"])
     state.stability = Stability(**record["stability"])
     world.first(lambda: checkpoints.load_tensors(checkpoint, state))

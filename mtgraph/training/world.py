@@ -57,6 +57,16 @@ class World:
         dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.tensor_group)
         return tensor.tolist()
 
+    def map(self, function: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
+        """`function(rows)`, which keeps their shape and treats each alone, a share on each rank."""
+        if self.size == 1:
+            return function(rows)
+        shares = rows.new_zeros(self.size, -(-len(rows) // self.size), *rows.shape[1:])
+        mine = rows[self.rank * shares.shape[1] :][: shares.shape[1]]
+        shares[self.rank, : len(mine)] = function(mine)
+        dist.all_gather(list(shares), shares[self.rank].clone(), group=self.tensor_group)
+        return shares.flatten(0, 1)[: len(rows)]
+
     def copy_from_first(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors if self.size > 1 else []:
             dist.broadcast(tensor, 0, group=self.tensor_group)

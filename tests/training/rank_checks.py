@@ -20,7 +20,8 @@ def run_all(folder, cache, me):
         def trainer(**settings):
             return trainer_for(folder, cache, **{"world": world} | settings)
 
-        checks = [equals_ddp, empty_shards, overlap, out_of_memory, non_finite, evaluation, cores]
+        checks = [equals_ddp, empty_shards, overlap, out_of_memory, non_finite]
+        checks += [evaluation, muon, cores]
         return {check.__name__: world.gather(check(trainer, world)) for check in checks}
 
 
@@ -80,6 +81,16 @@ def non_finite(trainer, world):
 def evaluation(trainer, _world):
     pair = trainer(), trainer(world=None)
     return [[one.score_dev(), one.scorer.translate(one.data.test, 2)] for one in pair]
+
+
+def muon(trainer, _world):
+    updates = []
+    for one in trainer(optimizer__name="muon"), trainer(optimizer__name="muon", world=None):
+        matrices = [one.state.optimizer.weights[name] for name in one.state.optimizer.matrices]
+        before = torch.nn.utils.parameters_to_vector(matrices)
+        one.stepper.step(next(one.feed.shards(0, 0)), 0.1)
+        updates.append(torch.nn.utils.parameters_to_vector(matrices) - before)
+    return error(*updates)
 
 
 def cores(_trainer, _world):

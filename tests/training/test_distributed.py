@@ -89,6 +89,10 @@ def test_sharded_evaluation_counts_each_sentence_once(checks):
         assert scores == pytest.approx(expected_scores) and lines == expected_lines
 
 
+def test_muon_divided_among_the_ranks_makes_the_same_update(checks):
+    assert max(checks["muon"]) < 1e-3
+
+
 def test_ranks_divide_the_cores(checks):
     allowed = os.sched_getaffinity(0)
     assert {cpu for cpus, _ in checks["cores"] for cpu in cpus} == allowed

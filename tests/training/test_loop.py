@@ -1,6 +1,8 @@
+import contextlib
 import itertools
 import math
 import shutil
+from dataclasses import replace
 
 import pytest
 import sacrebleu
@@ -22,6 +24,7 @@ from mtgraph.errors import UserError
 from mtgraph.model.batch import make_batch
 from mtgraph.model.transformer import Transformer
 from mtgraph.training.scoring import Scorer
+from mtgraph.training.world import World
 
 NO_DROPOUT = {"model__dropout": 0.0, "model__attention_dropout": 0.0}
 
@@ -184,3 +187,22 @@ def test_documents_are_translated_in_windows_and_their_contrastive_set_scored(tm
 def test_compiled_layers_give_the_same_gradient(tmp_path, cache):
     compiled = first_gradient(trainer_for(tmp_path, cache, compile=True, **NO_DROPOUT))
     torch.testing.assert_close(compiled, first_gradient(trainer_for(tmp_path, cache, **NO_DROPOUT)))
+
+
+def test_micro_batches_never_read_a_value_back_from_the_device(tmp_path, cache, monkeypatch):
+    """A tensor on the meta device has no values, so whatever would wait for a GPU raises."""
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
+    trainer = trainer_for(
+        tmp_path, cache, world=World(device=torch.device("meta")), attention="torch"
+    )
+    assert first_gradient(trainer).is_meta
+    with pytest.raises(NotImplementedError, match="meta"):
+        trainer.stepper.step(next(trainer.feed.shards(0, 0)), 0.1)
+
+
+def test_batches_built_ahead_come_in_the_order_of_the_plan(tmp_path, cache):
+    feed = trainer_for(tmp_path, cache).feed
+    ahead = replace(feed, world=World(device=torch.device("meta"))).shards(1, 3)
+    for step in [*feed.plan.epoch(1)[3:], *feed.plan.epoch(2)]:
+        found = [micro_batch.spans.tolist() for micro_batch in next(ahead).micro_batches]
+        assert found == [spans.tolist() for spans in step.micro_batches]

@@ -11,6 +11,7 @@ from mtgraph.graphs.topology import Topology
 from mtgraph.model.transformer import Transformer
 from mtgraph.training.optimizers import Optimizer, orthogonalise
 from mtgraph.training.schedule import last_step, learning_rate
+from mtgraph.training.world import World
 
 RATE, DECAY = 0.01, 0.1
 
@@ -25,7 +26,7 @@ def assert_follows(name, make_reference):
     config = ModelConfig(encoder_layers=1, decoder_layers=1, dim=8, ff_dim=24, heads=2)
     ours = Transformer(config, Topology({"_target_": "mtgraph.graphs.bpt"}), 20, 20)
     theirs = copy.deepcopy(dict(ours.named_parameters()))
-    optimizer = Optimizer(OptimizerConfig(name=name, weight_decay=DECAY), ours)
+    optimizer = Optimizer(OptimizerConfig(name=name, weight_decay=DECAY), ours, World())
     reference = make_reference(theirs)
     for _ in range(4):
         for key, weight in ours.named_parameters():

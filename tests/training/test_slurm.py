@@ -76,7 +76,7 @@ def test_failing_rank_fails_the_job(tmp_path, cache):
         tmp_path, cache, *overrides, env=env | {"PYTHONPATH": str(Path(__file__).parent)}
     )
     code, messages = end(process)
-    assert code == 1 and "ZeroDivisionError: the fault on rank 1" in messages, messages
+    assert code == 1 and "Rank 1 on" in messages and "the fault on rank 1" in messages, messages
     assert "JobState=FAILED" in slurm("scontrol", "show", "job", job_of(tmp_path))
 
 

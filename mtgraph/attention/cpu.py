@@ -4,6 +4,8 @@ Numba would compile a kernel four more times to put it in a parallel loop. So on
 serves them all, and is given the addresses of a kernel and of its arguments.
 """
 
+# Callers do not pass an intrinsic's first argument, which mypy cannot know.
+# mypy: disable-error-code=call-arg
 import inspect
 import math
 import zlib

@@ -47,9 +47,10 @@ def common_arguments(plan: Plan, tensors: Sequence[Tensor], buffers: int) -> tup
     q, k, v, relative = map(cpu.array, tensors)
     _, heads, size = q.shape
     threads = cpu.thread_count(len(plan.sources) * heads * size)
-    shared = np.zeros(1, np.int64), cpu.scratch(threads, buffers, plan.longest, size)
-    typed = plan.typed if len(relative) else np.zeros_like(plan.typed)
-    graph = plan.offsets, plan.sources, plan.types, typed
+    by_type = np.zeros((threads, len(relative) + 32), np.float32)  # Threads share no cache line.
+    shared = np.zeros(1, np.int64), cpu.scratch(threads, buffers, plan.longest, size), by_type
+    type_counts = plan.type_counts if len(relative) else np.zeros_like(plan.type_counts)
+    graph = plan.offsets, plan.sources, plan.types, type_counts
     blocks = plan.query_bounds, plan.key_rows, plan.key_bounds
     return threads, (*shared, *graph, *blocks, q, k, v, relative)
 
@@ -75,15 +76,10 @@ class Fused(torch.autograd.Function):
         q, k, v, relative, weights, norms = ctx.saved_tensors
         plan, (_, heads, size) = ctx.plan, q.shape
         threads, common = common_arguments(plan, (q, k, v, relative), buffers=4)
-        blocks, types = len(plan.key_bounds) - 1, plan.type_count if len(relative) else 0
-        # Without types the kernel reads nothing of the second pair, but must be given one.
-        readers = *plan.by_key, *(plan.by_type if types else plan.by_key)
-        type_rows = np.arange(blocks * types).reshape(blocks, types)
-        inputs = ctx.boost, weights.numpy(), norms.numpy(), *readers, type_rows, cpu.array(grad)
+        inputs = ctx.boost, weights.numpy(), norms.numpy(), *plan.readers, cpu.array(grad)
         dscores = cpu.empty(threads, len(plan.sources))
         grads = [cpu.empty(*x.shape) for x in (q, k, v)]
-        parts = cpu.empty(blocks * types, heads, size)
+        parts = cpu.empty(len(plan.key_bounds) - 1, heads, *relative.shape)
+        parts.fill(0)
         cpu.run(numba_kernel.backward, threads, size, *common, *inputs, dscores, *grads, parts)
-        drelative = np.zeros(relative.shape, np.float32)
-        drelative[:types] = parts.reshape(blocks, types, heads, size).sum(0).sum(1)
-        return *map(torch.from_numpy, (*grads, drelative)), None, None
+        return *map(torch.from_numpy, (*grads, parts.sum((0, 1)))), None, None

@@ -1,10 +1,11 @@
 """The fused CPU kernel. Threads claim tasks, each a block's share of heads, until none is left.
 
-Every row of a result is summed in registers by one task, in an order that the graph alone fixes.
+Every row of a result is summed by one task, in an order that the graph alone fixes.
 
 queries, keys, values, out and their gradients: [rows, H, D]. relative: [types, D].
 weights: [H, E], exp(score - the query's best), negative if dropped.
-norms: [H, Q], one over the sum of a query's weights. The rest is explained in `numba_plan`.
+norms: [H, Q], one over the sum of a query's weights.
+scratch: [threads, buffers, rows, D]. by_type: zeros [threads, types]. `Plan` explains the rest.
 """
 
 # mypy: allow-untyped-defs
@@ -30,9 +31,9 @@ def next_task(counter, threads, blocks, heads):
 
 @jitable
 def forward(
-    thread, threads, size, counter, scratch, offsets, sources, types, typed, query_bounds,
-    key_rows, key_bounds, queries, keys, values, relative, boost, weights, norms, seed, threshold,
-    out,
+    thread, threads, size, counter, scratch, by_type, offsets, sources, types, type_counts,
+    query_bounds, key_rows, key_bounds, queries, keys, values, relative, boost, weights, norms,
+    seed, threshold, out,
 ):  # fmt: skip
     while True:
         block, low, high = next_task(counter, threads, query_bounds.shape[1] - 1, out.shape[1])
@@ -46,8 +47,12 @@ def forward(
                 v = gather(size, v, rows, scratch[thread, 1])
             for run in range(len(query_bounds)):
                 first, stop = query_bounds[run, block], query_bounds[run, block + 1]
-                ends, q = offsets[first : stop + 1], queries[first:, head]
-                score(size, ends, sources, types, typed[first:], q, k, relative, w)
+                ends, counts, q = (
+                    offsets[first : stop + 1],
+                    type_counts[first:],
+                    queries[first:, head],
+                )
+                score(size, ends, sources, types, counts, q, k, relative, by_type[thread], w)
                 weigh(w[ends[0] : ends[-1]], head * len(w) + ends[0], seed, threshold)
                 mix(size, ends, sources, v, w, boost, norms[head, first:], out[first:, head])
 
@@ -62,17 +67,25 @@ def gather(size, x, rows, copy):
 
 
 @jitable
-def score(size, ends, sources, types, typed, q, k, relative, w):
+def score(size, ends, sources, types, type_counts, q, k, relative, table, w):
     scale = np.float32(q.shape[1] ** -0.5)
     for i in range(len(ends) - 1):
         prefetch(q, i + AHEAD, size)
-        query, has_types, best = load(q, i, size) * scale, typed[i], LOWEST
+        query, count, best = load(q, i, size) * scale, type_counts[i], LOWEST
+        # The query meets `relative` once a type or once an edge, whichever are fewer.
+        has_table = 0 < count < ends[i + 1] - ends[i]
+        if has_table:
+            for kind in range(count):
+                table[kind] = total(query * load(relative, kind, size))
         for e in range(index(ends[i]), index(ends[i + 1])):
             key = load(k, sources[e], size)
-            if has_types:
-                key += load(relative, types[e], size)
-            w[e] = value = total(query * key)
-            best = at_least(best, value)
+            if has_table:
+                value = total(query * key) + table[index(types[e])]
+            elif count:
+                value = total(query * (key + load(relative, types[e], size)))
+            else:
+                value = total(query * key)
+            w[e], best = value, at_least(best, value)
         for e in range(index(ends[i]), index(ends[i + 1])):
             w[e] -= best
 
@@ -105,16 +118,15 @@ def at_least(floor, x):
 
 @jitable
 def backward(
-    thread, threads, size, counter, scratch, offsets, sources, types, typed, query_bounds,
-    key_rows, key_bounds, queries, keys, values, relative, boost, weights, norms,
-    key_offsets, key_readers, type_offsets, type_readers, type_rows, grad,
-    dscores, dqueries, dkeys, dvalues, drelative,
+    thread, threads, size, counter, scratch, by_type, offsets, sources, types, type_counts,
+    query_bounds, key_rows, key_bounds, queries, keys, values, relative, boost, weights, norms,
+    reader_offsets, readers, grad, dscores, dqueries, dkeys, dvalues, drelative,
 ):  # fmt: skip
-    """drelative: [blocks * types, H, D], so that the order of its sum is not the threads'."""
+    """drelative: zeros [blocks, H, types, D], so that the order of its sum is not the threads'."""
     k, v, q, g = scratch[thread, 0], scratch[thread, 1], scratch[thread, 2], scratch[thread, 3]
-    ds, blocks = dscores[thread], query_bounds.shape[1] - 1
+    ds = dscores[thread]
     while True:
-        block, low, high = next_task(counter, threads, blocks, grad.shape[1])
+        block, low, high = next_task(counter, threads, len(drelative), grad.shape[1])
         if low >= high:
             return
         rows = key_rows[key_bounds[block] : key_bounds[block + 1]]
@@ -125,30 +137,22 @@ def backward(
             for run in range(len(query_bounds)):
                 first, stop = query_bounds[run, block], query_bounds[run, block + 1]
                 differentiate(
-                    size, offsets[first : stop + 1], sources, types, typed[first:], k, v, relative,
-                    weights[head], boost, norms[head, first:], queries[first:, head], q[done:],
-                    grad[first:, head], g[done:], ds, dqueries[first:, head],
+                    size, offsets[first : stop + 1], sources, types, type_counts[first:], k, v,
+                    relative, weights[head], boost, norms[head, first:], queries[first:, head],
+                    grad[first:, head], q[done:], g[done:], by_type[thread], ds,
+                    dqueries[first:, head], drelative[block, head],
                 )  # fmt: skip
                 done += stop - first
-            collect(size, key_offsets, key_readers, rows, weights[head], ZERO, g, dvalues[:, head])
-            collect(size, key_offsets, key_readers, rows, ds, LOWEST, q, dkeys[:, head])
-            collect(
-                size,
-                type_offsets,
-                type_readers,
-                type_rows[block],
-                ds,
-                LOWEST,
-                q,
-                drelative[:, head],
-            )
+            collect(size, reader_offsets, readers, rows, weights[head], ZERO, g, dvalues[:, head])
+            collect(size, reader_offsets, readers, rows, ds, LOWEST, q, dkeys[:, head])
 
 
 @jitable
 def differentiate(
-    size, ends, sources, types, typed, k, v, relative, w, boost, norms, queries, q, grad, g, ds, dq
-):
-    """Set the gradients ds of the scores and dq of the queries, and gather q and g on the way."""
+    size, ends, sources, types, type_counts, k, v, relative, w, boost, norms, queries, grad,
+    q, g, shares, ds, dq, dr,
+):  # fmt: skip
+    """The gradients of the scores, the queries and `relative`. Gathers q and g on the way."""
     scale = np.float32(k.shape[1] ** -0.5)
     for i in range(len(ends) - 1):
         prefetch(grad, i + AHEAD, size)
@@ -159,13 +163,17 @@ def differentiate(
             mean += change
         prefetch(queries, i + AHEAD, size)
         store(q, i, load(queries, i, size))
-        dquery, mean = zeros(size), mean * norms[i]
+        dquery, mean, count = zeros(size), mean * norms[i], type_counts[i]
         for e in range(index(ends[i]), index(ends[i + 1])):
             ds[e] = dscore = (ds[e] - abs(w[e]) * mean) * scale
             dquery += load(k, sources[e], size) * dscore
-        if typed[i]:
-            for e in range(index(ends[i]), index(ends[i + 1])):
-                dquery += load(relative, types[e], size) * ds[e]
+            if count:
+                shares[index(types[e])] += dscore
+        for kind in range(count):
+            share, shares[kind] = shares[kind], ZERO
+            if share != 0:
+                dquery += load(relative, kind, size) * share
+                store(dr, kind, load(dr, kind, size) + load(q, i, size) * share)
         prefetch(dq, i + AHEAD, size)
         store(dq, i, dquery)
 

@@ -8,16 +8,13 @@ from mtgraph.graphs.edges import Edges, bounds, ranges
 
 TASK_QUERIES = 64  # Short blocks are merged until they have about this many queries.
 
-# offsets and readers [2, E]. Row r is read by the edges readers[0, offsets[r] : offsets[r + 1]].
-# readers[1] has the queries that they lead to, counted within their block.
-Readers = tuple[np.ndarray, np.ndarray]
-
 
 class Plan:
     """Block b reads the keys key_rows[key_bounds[b] : key_bounds[b + 1]].
 
     sources: [E], counted within those. While decoding there are no key_rows, and these are rows.
-    typed: bool [Q]. A type that all edges of a query share cancels in its softmax, so is skipped.
+    type_counts: [Q], one more than a query's highest type. It is 0 if all its edges share one
+        type, since that cancels in the softmax.
     longest: the most queries or keys that the kernel copies for one block.
     """
 
@@ -26,11 +23,13 @@ class Plan:
         self.rows = self.sources = np.ascontiguousarray(edges.sources.numpy(), np.int32)
         self.key_count = rows_needed(self.rows)
         starts = self.offsets[:-1]
-        self.types, self.type_count, self.typed = self.rows[:0], 0, np.zeros(len(starts), bool)
+        self.types, self.type_count = self.rows[:0], 0
+        self.type_counts = np.zeros(len(starts), np.int32)
         if edges.types is not None:
-            self.types = types = np.ascontiguousarray(edges.types.numpy(), np.int32)
-            self.type_count = rows_needed(types)
-            self.typed = np.minimum.reduceat(types, starts) < np.maximum.reduceat(types, starts)
+            self.types = np.ascontiguousarray(edges.types.numpy(), np.int32)
+            self.type_count = rows_needed(self.types)
+            highest = np.maximum.reduceat(self.types, starts)
+            self.type_counts = (highest + 1) * (np.minimum.reduceat(self.types, starts) < highest)
 
         if edges.query_bounds is None or edges.key_bounds is None:
             self.query_bounds = np.append(np.arange(0, len(starts), TASK_QUERIES), len(starts))[
@@ -46,25 +45,16 @@ class Plan:
         self.longest = max(np.diff(self.key_bounds).max(), np.diff(self.query_bounds).sum(0).max())
 
     @cached_property
-    def by_key(self) -> Readers:
-        return self.reverse(self.rows, len(self.key_rows))
+    def readers(self) -> tuple[np.ndarray, np.ndarray]:
+        """offsets [K + 1] and readers [2, E]: key r has readers[:, offsets[r] : offsets[r + 1]].
 
-    @cached_property
-    def by_type(self) -> Readers:
-        """With a row for each block and type, and a last one for the edges that are skipped."""
-        rows, starts, _ = by_block(self.query_bounds)
-        count = (len(starts) - 1) * self.type_count
-        first = np.empty(len(rows), np.int32)
-        first[rows] = np.repeat(np.arange(0, count, self.type_count), np.diff(starts))
-        first[~self.typed] = count
-        labels = np.repeat(first, np.diff(self.offsets)) + self.types
-        return self.reverse(np.minimum(labels, count), count + 1)
-
-    def reverse(self, labels: np.ndarray, count: int) -> Readers:
+        Each is the number of an edge, and the query it leads to, counted within their block.
+        """
         from scipy.sparse import csr_array  # For its counting sort, which decoding does not need.
 
-        numbers = np.arange(len(labels), dtype=np.int32)
-        matrix = csr_array((numbers, labels, self.offsets), (len(self.typed), count)).tocsc()
+        numbers = np.arange(len(self.rows), dtype=np.int32)
+        shape = len(self.offsets) - 1, len(self.key_rows)
+        matrix = csr_array((numbers, self.rows, self.offsets), shape).tocsc()
         queries = by_block(self.query_bounds)[2].take(matrix.indices)
         return matrix.indptr.astype(np.int32), np.stack([matrix.data, queries]).view(np.uint32)
 

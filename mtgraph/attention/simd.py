@@ -3,6 +3,9 @@
 Its length must be known when compiling, so kernels hand on its type as their argument `size`.
 """
 
+# Callers do not pass an intrinsic's first argument, which mypy cannot know.
+# mypy: disable-error-code=call-arg
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -147,10 +150,10 @@ def power_of_two(_: Any, exponent: Any) -> Generated:
     return types.float32(types.float32), code
 
 
-LOG2_E, LN2_HIGH, LN2_LOW = np.float32([1.442695041, 0.693359375, -2.12194440e-4])
+LOG2_E, LN2_HIGH, LN2_LOW = map(np.float32, (1.442695041, 0.693359375, -2.12194440e-4))
 ROUNDER = np.float32(1.5 * 2**23)  # Adding it leaves the nearest integer in the lowest bits.
-C1, C2, C3, C4, C5, C6 = np.float32(1 / np.cumprod(np.arange(1, 7)))
-ZERO, NEGLIGIBLE = np.float32([0, -50])
+C1, C2, C3, C4, C5, C6 = (np.float32(1 / math.factorial(n)) for n in range(1, 7))
+ZERO, NEGLIGIBLE = np.float32(0), np.float32(-50)
 
 
 @register_jitable(fastmath={"contract"}, forceinline=True)

@@ -33,7 +33,7 @@ def finish(trainer: Trainer, command: str, overrides: list[str]) -> dict[str, An
     world, progress, data = trainer.world, trainer.progress, trainer.data
     steps, dev = _choose_model(trainer)
     world.first(trainer.publish)
-    results = {
+    results: dict[str, Any] = {
         "steps": progress.step,
         "epochs": progress.epoch + progress.step_in_epoch / trainer.steps_per_epoch,
         "ended_by": trainer.limit_reached(),

@@ -47,7 +47,8 @@ class Scorer:
         spans = itertools.pairwise([*starts, len(source)])
         # By length, for an even load on the ranks and for chunks that end together.
         mine = self.world.shard(sorted(spans, key=lambda s: sum(map(len, source[s[0] : s[1]]))))
-        translator, lines = Translator(self.saved), []
+        translator = Translator(self.saved)
+        lines: list[tuple[int, str]] = []
         per_chunk = max(1, CHUNK_SENTENCES * len(starts) // len(source))
         for offset in range(0, len(mine), per_chunk):
             if interrupted():

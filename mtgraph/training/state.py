@@ -57,7 +57,8 @@ class Progress:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Progress":
-        return cls(**stored | {name: Tally(**stored[name]) for name in ("total", "unlogged")})
+        tallies: dict[str, Any] = {name: Tally(**stored[name]) for name in ("total", "unlogged")}
+        return cls(**stored | tallies)
 
     @property
     def best_step(self) -> int | None:

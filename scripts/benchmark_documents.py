@@ -6,8 +6,6 @@ decoding RUN: one document of 200 and of 2,000 sentences from a finished run's t
 
 import argparse
 import multiprocessing
-import resource
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -26,13 +24,13 @@ from mtgraph.model.batch import make_batch
 from mtgraph.model.transformer import Transformer
 from mtgraph.training import placement
 from mtgraph.training.optimizers import Optimizer
+from mtgraph.training.world import World
 
 TOKENS, SENTENCE, VOCABULARY = 8192, 32, 8000
 
 
 def peak_gib() -> float:
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**30
+    return placement.peak_memory()["cpu"] / 2**30
 
 
 def training_step(overrides: list[str], window: int) -> tuple[float, float]:
@@ -40,7 +38,7 @@ def training_step(overrides: list[str], window: int) -> tuple[float, float]:
     placement.reuse_freed_memory()
     config, random = compose(overrides), np.random.default_rng(0)
     network = Transformer(config.model, Topology(config.graph), VOCABULARY, VOCABULARY)
-    optimizer = Optimizer(config.optimizer, network)
+    optimizer = Optimizer(config.optimizer, network, World())
 
     def step(windows: int, length: int) -> None:
         ids = random.integers(4, VOCABULARY, (windows, 2, length // SENTENCE, SENTENCE - 1))

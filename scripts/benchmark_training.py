@@ -6,7 +6,6 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import median
 
-import torch
 from measuring import matmul_flops, peer_task, ratios, run_peer, spread, training_speed
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -16,6 +15,7 @@ from mtgraph.data.plan import BatchPlan
 from mtgraph.data.prepare import PreparedData, prepare
 from mtgraph.model.batch import make_batch
 from mtgraph.training.state import State
+from mtgraph.training.world import World
 
 # Sockeye's optimizer, with no running average.
 ADAM = ["dataset=multi30k", "optimizer=noam", "trainer.ema=false"]
@@ -24,7 +24,7 @@ WARM_UP = 4
 
 def flops_per_token(config: RunConfig, data: PreparedData) -> float:
     """In the matrix products of one step's projections, forward and backward."""
-    network = State.fresh(config, data.subwords, torch.device("cpu")).network
+    network = State.fresh(config, data.subwords, World()).network
     size = config.trainer.batch_tokens
     spans = BatchPlan(data.train, 0, size, size, config.seed).epoch(0)[0].micro_batches[0]
     batch = make_batch(data.train.windows(spans), network.topology)

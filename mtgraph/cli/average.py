@@ -6,6 +6,7 @@ from pathlib import Path
 from mtgraph import storage
 from mtgraph.cli.model_flags import positive
 from mtgraph.errors import UserError
+from mtgraph.model.folder import list_checkpoints
 
 
 def main(arguments: list[str]) -> None:
@@ -19,7 +20,7 @@ def main(arguments: list[str]) -> None:
     if flags.output.exists() and (flags.output.is_file() or any(flags.output.iterdir())):
         raise UserError(f"{flags.output} exists already. Name a new or empty folder.")
 
-    from mtgraph.model.saved import average_weights, list_checkpoints, load_model, save_model
+    from mtgraph.model.saved import average_weights, load_model, save_model
 
     chosen = list_checkpoints(flags.run)[-flags.last :]
     if len(chosen) < flags.last:

@@ -1,18 +1,14 @@
 """Check this installation, and name the remedy for whatever is wrong."""
 
 import argparse
-import platform
 import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable
-from importlib.metadata import version
 from pathlib import Path
 
-from mtgraph import __version__
 from mtgraph.errors import UserError
 
-PACKAGES = ("torch", "dgl", "numba", "hydra-core", "sacrebleu", "sentencepiece", "wandb")
 REINSTALL = "Install mtgraph again in a fresh virtual environment."
 
 
@@ -38,8 +34,9 @@ def main(arguments: list[str]) -> None:
 
 
 def _versions() -> str:
-    own = f"mtgraph {__version__}, Python {platform.python_version()} on {platform.machine()}"
-    return ", ".join([own, *(f"{name} {version(name)}" for name in PACKAGES)])
+    from mtgraph.training.provenance import versions
+
+    return ", ".join(f"{name} {version}" for name, version in versions().items())
 
 
 def _devices() -> str:

@@ -1,8 +1,10 @@
 """Training and sweeps: checks every job's config, then lets Hydra launch them."""
 
+import logging
 import os
 import shlex
 import sys
+from collections.abc import Callable
 from functools import partial
 
 import hydra
@@ -22,13 +24,17 @@ ONLY_PRINTING = ("--help", "-h", "--hydra-help", "--cfg", "-c", "--info", "-i", 
 
 def main(arguments: list[str]) -> None:
     flags, overrides = split_arguments(arguments)
+    common: set[str] = set()
+    failures: list[UserError] = []
     if not any(flag.partition("=")[0] in ONLY_PRINTING for flag in flags):
-        configs = [compose(job, flags) for job in expand(overrides)]
+        jobs = expand(overrides)
+        configs = [compose(job, flags) for job in jobs]
         _check_graphs(configs)
         submits = any(config.cluster.name == "slurm" for config in configs)
         overrides = _with_folder(overrides, configs, is_sweep(flags), submits)
         if submits:
             flags, overrides = _for_slurm(flags, overrides, configs)
+        common = {key_of(o) for o in set.intersection(*map(set, jobs))} | {"run_dir"}
     elif "--cfg" in flags or "-c" in flags:
         compose(overrides, flags)
 
@@ -36,11 +42,32 @@ def main(arguments: list[str]) -> None:
     sys.argv = [sys.argv[0], *flags, *overrides]
     # Hydra then raises errors instead of printing them, and we choose which need a traceback.
     os.environ["HYDRA_FULL_ERROR"] = "1"
+    job = partial(run_job, command=command, common_keys=common)
     with short_errors():
-        hydra.main(str(CONF), "config", version_base="1.3")(partial(run_job, command=command))()
+        hydra.main(str(CONF), "config", version_base="1.3")(partial(_noting, failures, job))()
+    if len(failures) == 1:
+        raise failures[0]
+    if failures:
+        raise UserError(f"{len(failures)} jobs failed. Each one's error is above.")
 
 
-def run_job(composed: DictConfig, command: str) -> float | None:
+def _noting(failures: list[UserError], job: Callable, composed: DictConfig) -> float | None:
+    """Hydra would add words of its own to an error, and of a sweep's report only the first."""
+    state = HydraConfig.get()
+    try:
+        return job(composed)
+    except UserError as error:
+        if any(
+            state.runtime.choices[f"hydra/{part}"] != "basic" for part in ("launcher", "sweeper")
+        ):
+            raise
+        if state.mode == RunMode.MULTIRUN:
+            logging.getLogger(__name__).error(f"Job {state.job.num} failed: {error}")
+        failures.append(error)
+        return None
+
+
+def run_job(composed: DictConfig, command: str, common_keys: set[str]) -> float | None:
     """One job, here or in a process that SLURM started. A search maximises what it returns."""
     from mtgraph.graphs.topology import Topology
     from mtgraph.training.launch import Job, run
@@ -50,7 +77,11 @@ def run_job(composed: DictConfig, command: str) -> float | None:
     config.graph = Topology(config.graph).config
     config.run_dir = absolute(config.run_dir or state.runtime.output_dir)
     sweep_dir = absolute(state.sweep.dir) if state.mode == RunMode.MULTIRUN else None
-    return run(config, Job(list(state.overrides.task), command, sweep_dir))
+    overrides = list(state.overrides.task)
+    name = " ".join(o.lstrip("+") for o in overrides if key_of(o) not in common_keys)
+    if name and sweep_dir:
+        logging.getLogger(__name__).info(f"\nJob {state.job.num}: {name}")
+    return run(config, Job(overrides, command, sweep_dir, name))
 
 
 def _check_graphs(configs: list[RunConfig]) -> None:

@@ -51,6 +51,8 @@ class TrainerConfig:
     clip_norm: float | None = 2.0
     clip_percentile: float | None = None
     ema: bool = False
+    r_drop: float = 0.0
+    subword_sampling: float = 0.0
 
     log_every: int = 100
     eval_every: int = 1000
@@ -66,6 +68,8 @@ class TrainerConfig:
     attention: str = "auto"
     recompute: bool = False
     compile: bool = False
+    deterministic: bool = False
+    tensorboard: bool = False
 
     def __post_init__(self) -> None:
         check = Checks("trainer", self)
@@ -74,7 +78,8 @@ class TrainerConfig:
         check.at_least(1, "log_every", "eval_every", "save_every", "keep_last", "average_last")
         check.positive("max_minutes", "save_minutes", "clip_norm", "clip_percentile")
         check.that("clip_percentile", (self.clip_percentile or 0) <= 100, "Use 100 or less.")
-        check.fraction("label_smoothing")
+        check.fraction("label_smoothing", "subword_sampling")
+        check.at_least(0, "r_drop")
         check.one_of("precision", ("fp32", "bf16", "fp16"))
         check.one_of("attention", ("auto", "dgl", "torch", "sdpa", "numba", "triton"))
 
@@ -111,6 +116,7 @@ class WandbConfig:
     mode: str = "auto"
     project: str = "mtgraph"
     entity: str | None = None
+    log_model: bool = False
 
     def __post_init__(self) -> None:
         Checks("wandb", self).one_of("mode", ("auto", "online", "offline", "disabled"))

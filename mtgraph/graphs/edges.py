@@ -79,7 +79,8 @@ class Blocks:
 
 def distance_types(leftwards: np.ndarray, max_distance: int) -> np.ndarray:
     """Type 0 is self, 2d - 1 is d tokens to the left and 2d is d to the right, with d clipped."""
-    return 2 * np.minimum(np.abs(leftwards), max_distance) - (leftwards > 0)
+    clipped = np.clip(leftwards, -max_distance, max_distance)
+    return 2 * np.abs(clipped) - (clipped > 0)
 
 
 def bounds(sizes: np.ndarray | list[int]) -> np.ndarray:

@@ -15,6 +15,7 @@ CONFIG = "config.json"
 TRAINING_RECORD = "training.json"
 # In a run folder.
 RUN_CONFIG = "config.yaml"
+PROVENANCE = "provenance.jsonl"
 METRICS = "metrics.jsonl"
 RESULTS = "results.json"
 TEST_SOURCES, TEST_REFERENCES, TEST_HYPOTHESES = "test.src", "test.ref", "test.hyp"

@@ -14,7 +14,6 @@ from mtgraph.data.subwords import Subwords
 from mtgraph.errors import UserError
 from mtgraph.graphs.topology import BUILT_IN, Topology
 from mtgraph.model.folder import CONFIG, FORMAT_VERSION, WEIGHTS, damaged_weights, find_model
-from mtgraph.model.folder import list_checkpoints as list_checkpoints
 from mtgraph.model.transformer import Transformer
 
 

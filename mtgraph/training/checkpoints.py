@@ -11,13 +11,12 @@ import safetensors.torch
 
 from mtgraph import storage
 from mtgraph.config.training import TrainerConfig
-from mtgraph.model.saved import SavedModel, list_checkpoints, read_weights, save_model
+from mtgraph.model.folder import FORMAT_VERSION, TRAINING_RECORD, list_checkpoints
+from mtgraph.model.saved import SavedModel, read_weights, save_model
 from mtgraph.training.state import State
 
 log = logging.getLogger(__name__)
-FORMAT_VERSION = 1
 TENSORS = "training.safetensors"
-RECORD = "training.json"
 
 
 def folder_of(run_dir: Path, step: int) -> Path:
@@ -39,12 +38,12 @@ def save(run_dir: Path, state: State, saved: SavedModel, identity: dict[str, Any
             "identity": identity,
             "sizes": {file.name: file.stat().st_size for file in sorted(folder.iterdir())},
         }
-        storage.write_json(folder / RECORD, record, FORMAT_VERSION)
+        storage.write_json(folder / TRAINING_RECORD, record, FORMAT_VERSION)
 
 
 def read_record(folder: Path) -> dict[str, Any]:
     """Raises DamagedError unless every file of the checkpoint is whole."""
-    record = storage.read_json(folder / RECORD, FORMAT_VERSION)
+    record = storage.read_json(folder / TRAINING_RECORD, FORMAT_VERSION)
     for name, size in record["sizes"].items():
         file = folder / name
         if not file.is_file() or file.stat().st_size != size:

@@ -9,6 +9,7 @@ import numpy as np
 
 from mtgraph.data.plan import BatchPlan
 from mtgraph.data.store import Split
+from mtgraph.data.subword_sampling import SubwordSampler
 from mtgraph.graphs.topology import Topology
 from mtgraph.model.batch import Batch, make_batch
 from mtgraph.training.world import World
@@ -18,6 +19,7 @@ from mtgraph.training.world import World
 class MicroBatch:
     """`place` is its index in the global batch, then which half it is of each split."""
 
+    epoch: int
     place: tuple[int, ...]
     spans: np.ndarray
     batch: Batch
@@ -36,6 +38,7 @@ class Feed:
     plan: BatchPlan
     topology: Topology
     world: World
+    sampler: SubwordSampler | None = None
 
     def shards(self, epoch: int, start: int) -> Generator[Shard, None, None]:
         """Endless, from step `start` of `epoch`. Each is built while a GPU works on the last."""
@@ -54,7 +57,9 @@ class Feed:
         if len(whole.spans) == 1:
             return [whole]
         halves = enumerate(np.array_split(whole.spans, 2))
-        return [self._micro_batch((*whole.place, half), spans) for half, spans in halves]
+        return [
+            self._micro_batch(whole.epoch, (*whole.place, half), spans) for half, spans in halves
+        ]
 
     def _build(self, first_epoch: int, start: int) -> Iterator[Shard]:
         for epoch in itertools.count(first_epoch):
@@ -62,8 +67,14 @@ class Feed:
             for position in range(start if epoch == first_epoch else 0, len(steps)):
                 step = steps[position]
                 mine = self.world.shard(list(enumerate(step.micro_batches)))
-                micro_batches = [self._micro_batch((index,), spans) for index, spans in mine]
+                micro_batches = [self._micro_batch(epoch, (index,), spans) for index, spans in mine]
                 yield Shard(micro_batches, int(step.target_tokens), position == len(steps) - 1)
 
-    def _micro_batch(self, place: tuple[int, ...], spans: np.ndarray) -> MicroBatch:
-        return MicroBatch(place, spans, make_batch(self.split.windows(spans), self.topology))
+    def _micro_batch(self, epoch: int, place: tuple[int, ...], spans: np.ndarray) -> MicroBatch:
+        windows = self.split.windows(spans)
+        if self.sampler:
+            # Only the source, so that the plan's counts of target tokens stay true.
+            for window, first in zip(windows, spans[:, 0], strict=True):
+                random = np.random.default_rng([self.plan.seed, epoch, first])
+                window.source = [self.sampler.sample(ids, random) for ids in window.source]
+        return MicroBatch(epoch, place, spans, make_batch(windows, self.topology))

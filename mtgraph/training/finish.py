@@ -1,31 +1,31 @@
 """The end of a run: choose the model on the dev set, then translate and score the test set."""
 
 import logging
-import resource
 import shlex
-import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from mtgraph import storage
 from mtgraph.config.run import RunConfig
 from mtgraph.data.store import Split
 from mtgraph.decoding.translator import Translator
 from mtgraph.evaluation.contrastive import evaluate_contrastive
+from mtgraph.model.folder import (
+    FORMAT_VERSION,
+    RESULTS,
+    TEST_HYPOTHESES,
+    TEST_REFERENCES,
+    TEST_SOURCES,
+)
 from mtgraph.model.saved import average_weights
-from mtgraph.training import checkpoints
+from mtgraph.training import checkpoints, placement
 from mtgraph.training.loop import Trainer
 from mtgraph.training.report import describe
 from mtgraph.training.state import merit
 
 log = logging.getLogger(__name__)
-FORMAT_VERSION = 1
-RESULTS = "results.json"
-HYPOTHESES = "test.hyp"
-SAMPLES = 3
+PRINTED_SAMPLES, TRACKED_SAMPLES = 3, 20
 
 
 def finish(trainer: Trainer, command: str, overrides: list[str]) -> dict[str, Any]:
@@ -49,7 +49,7 @@ def finish(trainer: Trainer, command: str, overrides: list[str]) -> dict[str, An
     if path := data.contrastive:
         translator = Translator(trainer.saved)
         results["contrastive"] = world.first(lambda: evaluate_contrastive(translator, path))
-    results["peak_memory_bytes"] = int(world.max([_peak_memory(world.device)])[0])
+    results["peak_memory_bytes"] = int(world.max([placement.peak_memory()[world.device.type]])[0])
     results |= {"command": command, "overrides": overrides, "checksums": data.checksums}
     results |= finishing_settings(trainer.config)
     world.first(lambda: storage.write_json(trainer.run_dir / RESULTS, results, FORMAT_VERSION))
@@ -120,17 +120,22 @@ def _load_average(trainer: Trainer, steps: list[int]) -> None:
 def _test(trainer: Trainer, test: Split) -> dict[str, Any]:
     log.info("Translating %d test sentences.", len(test))
     lines = trainer.scorer.translate(test, beam=None)
-    text = "".join(f"{line}\n" for line in lines)
-    trainer.world.first(lambda: storage.write_text(trainer.run_dir / HYPOTHESES, text))
-    samples = list(zip(test.source_text(), test.reference_text(), lines, strict=True))
-    for sample in samples[:: max(1, len(samples) // SAMPLES)][:SAMPLES]:
+    texts = {
+        TEST_SOURCES: test.source_text(),
+        TEST_REFERENCES: test.reference_text(),
+        TEST_HYPOTHESES: lines,
+    }
+
+    def write() -> None:
+        for name, text in texts.items():
+            storage.write_text(trainer.run_dir / name, "".join(f"{line}\n" for line in text))
+
+    trainer.world.first(write)
+    triples = list(zip(*texts.values(), strict=True))
+    samples = triples[:: max(1, len(triples) // TRACKED_SAMPLES)][:TRACKED_SAMPLES]
+    if trainer.reporter.tracker:
+        trainer.reporter.tracker.show_samples(samples)
+    for sample in samples[:PRINTED_SAMPLES]:
         log.info("\n  source     %s\n  reference  %s\n  output     %s", *sample)
     log.info("")
     return trainer.scorer.score(test, lines)
-
-
-def _peak_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

@@ -14,7 +14,14 @@ from mtgraph.model.saved import SavedModel
 from mtgraph.model.transformer import Transformer
 
 log = logging.getLogger(__name__)
-TRAINER_KEYS = ("batch_tokens", "label_smoothing", "clip_norm", "clip_percentile", "ema")
+TRAINER_KEYS: tuple[str, ...] = (
+    "batch_tokens",
+    "label_smoothing",
+    "clip_norm",
+    "clip_percentile",
+    "ema",
+)
+TRAINER_KEYS += ("r_drop", "subword_sampling")
 FINGERPRINT, FILES = "dataset.fingerprint", "dataset.files"
 
 

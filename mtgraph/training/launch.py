@@ -17,6 +17,8 @@ class Job:
     overrides: list[str] = field(default_factory=list)
     command: str = ""
     sweep_dir: str | None = None
+    # In a sweep, the overrides that set this job apart.
+    name: str = ""
 
 
 def run(config: RunConfig, job: Job) -> float | None:

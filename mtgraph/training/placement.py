@@ -3,10 +3,14 @@
 import ctypes
 import os
 import platform
+import resource
+import sys
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+import torch
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
@@ -64,3 +68,12 @@ def reuse_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_MAX, 0)
         libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def peak_memory() -> dict[str, int]:
+    """The most bytes that this process has held: under "cpu", and under "cuda" if it uses one."""
+    unit = 1 if sys.platform == "darwin" else 1024
+    peaks = {"cpu": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit}
+    return peaks | (
+        {"cuda": torch.cuda.max_memory_allocated()} if torch.cuda.is_initialized() else {}
+    )

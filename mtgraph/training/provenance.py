@@ -1,4 +1,4 @@
-"""What a run was made with. Each start adds a line, since a resume may be on other code or nodes."""
+"""What a run was made with. Each start adds a line, as a resume may be on other code or nodes."""
 
 import json
 import os
@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from mtgraph import __version__, storage
+from mtgraph.model.folder import PROVENANCE
 
 FORMAT_VERSION = 1
-FILE = "provenance.jsonl"
 PACKAGES = ("torch", "dgl", "numba", "numpy", "hydra-core", "sacrebleu", "sentencepiece", "wandb")
 
 
@@ -29,7 +29,7 @@ def record(run_dir: Path, **facts: Any) -> None:
         "hardware": _hardware(),
         "slurm_job": os.environ.get("SLURM_JOB_ID"),
     }
-    path = run_dir / FILE
+    path = run_dir / PROVENANCE
     earlier = path.read_text("utf-8") if path.exists() else ""
     storage.write_text(path, f"{earlier}{json.dumps(entry)}\n")
 
@@ -39,18 +39,13 @@ def versions() -> dict[str, str]:
     return own | {name: version(name) for name in PACKAGES}
 
 
-def gpu_state() -> str:
-    """Asked of the driver, since CUDA itself may answer nothing after an error."""
-    return _output("nvidia-smi") or "nvidia-smi gave no answer."
-
-
 def _git_state(path: Path) -> dict[str, Any] | None:
     """None unless git tracks `path`: an installed mtgraph may lie inside another's checkout."""
     git = ["git", "--no-optional-locks", "-C", str(path if path.is_dir() else path.parent)]
-    if not _output(*git, "ls-files", "--", str(path)):
+    if not output_of(*git, "ls-files", "--", str(path)):
         return None
-    changed = _output(*git, "diff", "--name-only", "HEAD").splitlines()
-    return {"commit": _output(*git, "rev-parse", "HEAD"), "changed_files": changed}
+    changed = output_of(*git, "diff", "--name-only", "HEAD").splitlines()
+    return {"commit": output_of(*git, "rev-parse", "HEAD"), "changed_files": changed}
 
 
 def _hardware() -> dict[str, Any]:
@@ -67,7 +62,8 @@ def _hardware() -> dict[str, Any]:
     }
 
 
-def _output(*command: str) -> str:
+def output_of(*command: str) -> str:
+    """Empty if the program is missing or hangs."""
     try:
         done = subprocess.run(command, capture_output=True, timeout=10)
     except (OSError, subprocess.TimeoutExpired):

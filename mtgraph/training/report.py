@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from mtgraph import storage
 from mtgraph.training.state import Progress
-from mtgraph.training.tracking import Tracker
+from mtgraph.training.tracking import Tracker, by_split
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +27,7 @@ class Reporter:
 
     path: Path | None = None
     tracker: Tracker | None = None
+    board: Any = None
     bar: Any = None
 
     def rewind(self, rows: int) -> None:
@@ -45,6 +46,9 @@ class Reporter:
                 file.write(json.dumps(row) + "\n")
         if self.tracker:
             self.tracker.log(row)
+        if self.board:
+            for name, value in by_split(row).items():
+                self.board.add_scalar(name, value, row["step"])
 
     def sync(self) -> None:
         if self.path:

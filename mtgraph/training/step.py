@@ -83,7 +83,9 @@ class Stepper:
         seed_dropout(device, self.config.seed, step, *micro_batch.place)
         dtype = DTYPES.get(trainer.precision)
         with torch.autocast(device.type, dtype, enabled=dtype is not None):
-            loss = self.state.network(micro_batch.batch.to(device), trainer.label_smoothing)
+            loss = self.state.network(
+                micro_batch.batch.to(device), trainer.label_smoothing, trainer.r_drop
+            )
         self.gradients.backward(loss.total * weight, last)
         return torch.stack([loss.total.detach(), loss.nll.detach()])
 

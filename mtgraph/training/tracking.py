@@ -11,13 +11,15 @@ from typing import Any
 from urllib.parse import urlparse
 
 from mtgraph.config.run import RunConfig
+from mtgraph.errors import UserError
+from mtgraph.training.placement import peak_memory
 
 log = logging.getLogger(__name__)
 
 
 class Tracker:
     def __init__(self, config: RunConfig, run_id: str, name: str, group: str | None) -> None:
-        self.entries: queue.SimpleQueue[tuple[str, dict[str, Any]] | None] = queue.SimpleQueue()
+        self.entries: queue.SimpleQueue[tuple[str, Any] | None] = queue.SimpleQueue()
         self.exit_code = 0
         self.thread = threading.Thread(
             target=self._serve, args=(config, run_id, name, group), daemon=True
@@ -25,8 +27,11 @@ class Tracker:
         self.thread.start()
 
     def log(self, row: dict[str, Any]) -> None:
-        values = {f"{row['split']}/{k}": v for k, v in row.items() if k not in ("step", "split")}
-        self.entries.put(("log", {"step": row["step"], **values}))
+        memory = {f"memory/peak_{name}_gib": size / 2**30 for name, size in peak_memory().items()}
+        self.entries.put(("log", {"step": row["step"], **by_split(row), **memory}))
+
+    def show_samples(self, samples: list[tuple[str, str, str]]) -> None:
+        self.entries.put(("samples", samples))
 
     def summarise(self, results: dict[str, Any]) -> None:
         self.entries.put(("summary", results))
@@ -44,10 +49,40 @@ class Tracker:
         try:
             run = _start(config, mode, id=run_id, name=name, group=group)
             while entry := self.entries.get():
-                (run.log if entry[0] == "log" else run.summary.update)(entry[1])
+                _send(run, config, *entry)
             run.finish(self.exit_code)
         except Exception as error:
             log.warning("wandb failed, so the metrics are only in metrics.jsonl: %s", error)
+
+
+def by_split(row: dict[str, Any]) -> dict[str, float]:
+    """A row of metrics.jsonl under names such as dev/bleu."""
+    values = {k: v for k, v in row.items() if k not in ("step", "split") and v is not None}
+    return {f"{row['split']}/{key}": value for key, value in values.items()}
+
+
+def tensorboard_writer(run_dir: Path, step: int) -> Any:
+    try:
+        from torch.utils.tensorboard import SummaryWriter
+    except ImportError:
+        raise UserError("trainer.tensorboard=true needs `pip install tensorboard`.") from None
+    # The steps after the checkpoint are taken again, so their earlier rows are hidden.
+    return SummaryWriter(str(run_dir / "tensorboard"), purge_step=step + 1)
+
+
+def _send(run: Any, config: RunConfig, kind: str, content: Any) -> None:
+    import wandb
+
+    if kind == "log":
+        run.log(content)
+    elif kind == "samples":
+        run.log(
+            {"samples": wandb.Table(["source", "reference", "output"], list(map(list, content)))}
+        )
+    else:
+        run.summary.update(content)
+        if config.wandb.log_model:
+            run.log_artifact(Path(config.run_dir) / "model", f"model-{run.id}", type="model")
 
 
 def choose_mode(asked: str) -> str:

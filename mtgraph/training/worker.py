@@ -1,25 +1,24 @@
 """The life of one rank: meet the others, set up or resume, train and finish."""
 
-import errno
 import logging
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import filelock
 import yaml
 
 from mtgraph import storage
 from mtgraph.config.run import RunConfig
 from mtgraph.data.plan import BatchPlan
 from mtgraph.data.prepare import PreparedData, prepare
+from mtgraph.data.subword_sampling import SubwordSampler
 from mtgraph.data.subwords import Subwords
 from mtgraph.errors import UserError
 from mtgraph.graphs.topology import Topology
-from mtgraph.model.saved import SavedModel, list_checkpoints, load_model
-from mtgraph.training import checkpoints, finish, identity, placement
+from mtgraph.model import folder as files
+from mtgraph.model.saved import SavedModel, load_model
+from mtgraph.training import checkpoints, finish, gpu, identity, placement, provenance, run_folder
 from mtgraph.training.feed import Feed
 from mtgraph.training.launch import Job
 from mtgraph.training.lifeline import lifeline
@@ -29,12 +28,10 @@ from mtgraph.training.report import Reporter
 from mtgraph.training.signals import Signals
 from mtgraph.training.stability import Stability
 from mtgraph.training.state import Progress, State
-from mtgraph.training.tracking import Tracker
+from mtgraph.training.tracking import Tracker, tensorboard_writer
 from mtgraph.training.world import World, join
 
 log = logging.getLogger(__name__)
-# The processes of a run that was just killed may take a moment to go.
-LOCK_SECONDS = 3
 Start = tuple[PreparedData, State, dict[str, Any]]
 
 
@@ -43,11 +40,14 @@ def work(config: RunConfig, job: Job, me: Rank, signals: Signals) -> float:
     run_dir = Path(config.run_dir)
     placement.reuse_freed_memory()
     with ExitStack() as stack:
+        stack.enter_context(gpu.state_logged_on_error())
+        if config.trainer.deterministic:
+            stack.enter_context(gpu.strictly_deterministic())
         world = stack.enter_context(join(me))
         if me.size > 1 and not me.meeting_file:
             stack.enter_context(lifeline(world, me.host))
         if world.is_first:
-            stack.enter_context(_own(run_dir))
+            stack.enter_context(run_folder.own(run_dir))
         else:
             logging.getLogger("mtgraph").setLevel(logging.WARNING)
         trainer = set_up(config, world, signals)
@@ -67,7 +67,7 @@ def set_up(config: RunConfig, world: World, signals: Signals) -> Trainer:
     """A trainer at the run's latest whole checkpoint, or else at its start."""
     Topology(config.graph).check()
     trainer, dataset = config.trainer, config.dataset
-    checkpoint = world.first(lambda: _find_checkpoint(Path(config.run_dir)))
+    checkpoint = world.first(lambda: run_folder.find_checkpoint(Path(config.run_dir)))
     data, state, settings = (
         _resume(config, world, Path(checkpoint)) if checkpoint else _begin(config, world)
     )
@@ -76,7 +76,9 @@ def set_up(config: RunConfig, world: World, signals: Signals) -> Trainer:
     saved = SavedModel(state.published, data.subwords, *languages, dataset.context, config.decoding)
     sizes = trainer.batch_tokens, trainer.micro_batch_tokens
     plan = BatchPlan(data.train, dataset.context, *sizes, config.seed)
-    feed = Feed(data.train, plan, state.network.topology, world)
+    rate = trainer.subword_sampling
+    sampler = SubwordSampler(data.subwords.source, rate) if rate else None
+    feed = Feed(data.train, plan, state.network.topology, world, sampler)
     return Trainer(config, data, state, saved, feed, settings, signals, Reporter())
 
 
@@ -124,51 +126,10 @@ def _train(trainer: Trainer, job: Job) -> dict[str, Any]:
         exit_code = 0
         return results
     finally:
+        if trainer.reporter.board:
+            trainer.reporter.board.close()
         if tracker:
             tracker.close(exit_code)
-
-
-@contextmanager
-def _own(run_dir: Path) -> Iterator[None]:
-    """Be the only run in the folder. The kernel frees the lock of a process that dies."""
-    try:
-        (run_dir / "checkpoints").mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"Cannot make {run_dir}: {error.strerror}. Set another run_dir.") from error
-    lock = filelock.FileLock(run_dir / ".lock")
-    try:
-        lock.acquire(timeout=LOCK_SECONDS)
-    except filelock.Timeout:
-        raise UserError(
-            f"Another live run is using {run_dir}. Stop it, or set another run_dir."
-        ) from None
-    try:
-        storage.remove_partials(run_dir)
-        storage.remove_partials(run_dir / "checkpoints")
-        yield
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise
-        raise UserError(
-            f"Cannot write {error.filename or run_dir}: {error.strerror}. The earlier checkpoints "
-            "are whole. Make room, and the same command goes on from the last of them."
-        ) from error
-    finally:
-        lock.release()
-
-
-def _find_checkpoint(run_dir: Path) -> str | None:
-    has_results = (run_dir / finish.RESULTS).exists() or (run_dir / "model").exists()
-    if has_results and not any((run_dir / "checkpoints").iterdir()):
-        raise UserError(
-            f"{run_dir} holds a model but no checkpoint to go on from, and a new run would "
-            "replace it. Set another run_dir, perhaps with init_from this one."
-        )
-    had_checkpoints = bool(list_checkpoints(run_dir))
-    folder = checkpoints.latest(run_dir)
-    if had_checkpoints and folder is None:
-        log.warning("No whole checkpoint is left, so training starts again.")
-    return str(folder) if folder else None
 
 
 def _prepare(config: RunConfig, world: World, subwords: Subwords | None) -> PreparedData:
@@ -196,14 +157,24 @@ def _standing_results(trainer: Trainer) -> dict[str, Any] | None:
 
 def _open_folder(trainer: Trainer, job: Job) -> None:
     config, run_dir, progress = trainer.config, trainer.run_dir, trainer.progress
-    for stale in (finish.RESULTS, finish.HYPOTHESES):
+    provenance.record(
+        run_dir,
+        step=progress.step,
+        command=job.command,
+        seed=config.seed,
+        processes=trainer.world.size,
+        checksums=trainer.data.checksums,
+    )
+    for stale in (files.RESULTS, files.TEST_HYPOTHESES):
         (run_dir / stale).unlink(missing_ok=True)
     settings = yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True)
-    storage.write_text(run_dir / "config.yaml", settings)
-    trainer.reporter.path = run_dir / "metrics.jsonl"
+    storage.write_text(run_dir / files.RUN_CONFIG, settings)
+    trainer.reporter.path = run_dir / files.METRICS
     trainer.reporter.rewind(progress.metrics_rows)
     group = Path(job.sweep_dir).name if job.sweep_dir else None
-    trainer.reporter.tracker = Tracker(config, progress.run_id, run_dir.name, group)
+    trainer.reporter.tracker = Tracker(config, progress.run_id, job.name or run_dir.name, group)
+    if config.trainer.tensorboard:
+        trainer.reporter.board = tensorboard_writer(run_dir, progress.step)
 
 
 def _introduce(trainer: Trainer) -> None:

@@ -11,7 +11,7 @@ from training.runs import checkpoint, outcome, rows, saved_steps, train, weights
 
 from mtgraph.data.subwords import Subwords
 from mtgraph.errors import UserError
-from mtgraph.training import worker
+from mtgraph.training import run_folder, worker
 from mtgraph.training.scoring import Scorer
 from mtgraph.training.signals import Stopped
 from mtgraph.training.step import Stepper
@@ -171,7 +171,7 @@ def test_corpus_may_move_but_not_change(tmp_path, cache, monkeypatch):
 
 
 def test_two_live_runs_cannot_share_a_folder(copy, cache, monkeypatch):
-    monkeypatch.setattr(worker, "LOCK_SECONDS", 0)
+    monkeypatch.setattr(run_folder, "LOCK_SECONDS", 0)
     with filelock.FileLock(copy / ".lock"), pytest.raises(UserError, match="Another live run"):
         train(copy, cache, **SCHEDULE)
 

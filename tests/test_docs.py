@@ -1,0 +1,138 @@
+"""The manual says what the product does."""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from argparse import ArgumentParser
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import yaml
+from small_models import SENTENCE_GRAPH_CODE
+
+from mtgraph.cli import COMMANDS
+from mtgraph.cli.compose import compose, expand
+from mtgraph.cli.overrides import schema_keys, split_arguments
+from mtgraph.config.run import RunConfig
+
+ROOT = Path(__file__).parents[1]
+PAGES = {p.name: p.read_text("utf-8") for p in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+
+
+def blocks(text, languages="sh|bash|"):
+    fenced = re.findall(r"^```(\w*)\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+    return [code for language, code in fenced if re.fullmatch(languages, language)]
+
+
+def shown_commands():
+    for page in PAGES.values():
+        for line in "".join(blocks(page)).replace("\\\n", " ").splitlines():
+            if found := re.search(r"(?:^|-m |bin/)mtgraph(?= |$)([^|&>#]*)", line):
+                yield found[1].strip()
+
+
+def key_tables():
+    """Each row of the tables of config keys, as its dotted keys and its cell of defaults."""
+    for page in PAGES.values():
+        for header, body in re.findall(r"^(\|.*)\n\|[- |]+\n((?:\|.*\n)+)", page, re.MULTILINE):
+            if found := re.match(r"\| (?:`(\w+\.)`|Key) \| Default ", header):
+                for row in body.splitlines():
+                    names, defaults = row.split("|")[1:3]
+                    yield [(found[1] or "") + n for n in re.findall(r"`(\w+)`", names)], defaults
+
+
+def test_the_reference_has_every_key_with_its_default():
+    documented = set()
+    for keys, cell in key_tables():
+        documented.update(keys)
+        shown = [yaml.safe_load(text.strip(" `")) for text in cell.split(", ")]
+        for key, value in zip(keys, shown * len(keys) if len(shown) == 1 else shown, strict=True):
+            default = RunConfig()
+            for part in key.split("."):
+                default = getattr(default, part)
+            assert (float(value) if type(default) is float else value or None) == (
+                default if type(default) is float else default or None
+            ), key
+    assert documented == set(schema_keys()) - {"graph"}
+
+
+@pytest.mark.parametrize("command", sorted(set(shown_commands())))
+def test_every_command_shown_is_understood(command, monkeypatch):
+    words = shlex.split(command)
+    if words and words[0] in set(COMMANDS) - {"prepare"}:
+        for method in ("parse_args", "parse_intermixed_args"):
+            parse = getattr(ArgumentParser, method)
+            monkeypatch.setattr(ArgumentParser, method, lambda *a, parse=parse: sys.exit(parse(*a)))
+        with pytest.raises(SystemExit) as stopped:
+            import_module(f"mtgraph.cli.{words[0]}").main(words[1:])
+        assert stopped.value.code != 2
+    elif "hydra/sweeper=optuna" not in words:
+        _, overrides = split_arguments(words[1:] if words[:1] == ["prepare"] else words)
+        assert all(compose(job).seed for job in expand(overrides)[:2])
+
+
+def test_every_link_leads_somewhere():
+    for name, page in PAGES.items():
+        for link in re.findall(r"\]\((?!https?:)([^)]+)\)", page):
+            path, _, anchor = link.partition("#")
+            target = (ROOT if name == "README.md" else ROOT / "docs") / (path or name)
+            assert target.exists(), (name, link)
+            headings = re.findall(r"^#+ (.*)", PAGES.get(target.name, ""), re.MULTILINE)
+            slugs = [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+            assert not anchor or anchor in slugs, (name, link)
+
+
+def run_shell(script, folder):
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    done = subprocess.run(
+        ["bash", "-euo", "pipefail", "-c", script],
+        cwd=folder,
+        env=os.environ | {"PATH": path, "WANDB_MODE": "disabled"},
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
+
+
+@pytest.mark.slow
+def test_the_tutorial_runs(tmp_path):
+    local, _, _ = PAGES["tutorial.md"].partition("## Move to a cluster")
+    printed = run_shell("".join(blocks(local)), tmp_path)
+    assert printed.startswith("Der kleine Hund findet eine Lampe.\n")
+    assert "baseline" in printed
+    assert (tmp_path / "graphs.html").exists()
+    (example,) = blocks(PAGES["translating.md"], "python")
+    subprocess.run([sys.executable, "-c", example], cwd=tmp_path, check=True, timeout=200)
+
+
+@pytest.mark.slow
+def test_a_graph_from_outside_the_package_trains_and_translates(tmp_path):
+    (tmp_path / "sentence_graph.py").write_text(SENTENCE_GRAPH_CODE)
+    printed = run_shell("".join(blocks(PAGES["graphs.md"])), tmp_path).splitlines()
+    assert len(printed) == 4  # Two counts of nodes and edges, then two translations.
+    stored = json.loads((tmp_path / "runs/sentences/model/config.json").read_text())
+    assert stored["graph"] == {"_target_": "sentence_graph.sentence_nodes", "reach": 2}
+
+
+@pytest.mark.parametrize(
+    "cluster",
+    [pytest.param("local", marks=pytest.mark.slow), pytest.param("slurm", marks=pytest.mark.slurm)],
+)
+def test_the_script_chains_two_phases(tmp_path, cluster):
+    first = f"dataset=toy_documents trainer.max_steps=3 decoding.beam=1 cluster={cluster}"
+    run_shell(
+        f"{ROOT}/scripts/two-phases runs {first} -- graph=window dataset.context=64", tmp_path
+    )
+    configs = [
+        yaml.safe_load((tmp_path / "runs" / phase / "config.yaml").read_text())
+        for phase in ("sentences", "documents")
+    ]
+    assert [config["dataset"]["context"] for config in configs] == [0, 64]
+    assert configs[1]["init_from"] == str(tmp_path / "runs/sentences")
+    assert "contrastive" in json.loads((tmp_path / "runs/documents/results.json").read_text())

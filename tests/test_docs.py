@@ -57,7 +57,11 @@ def test_the_reference_has_every_key_with_its_default():
             assert (float(value) if type(default) is float else value or None) == (
                 default if type(default) is float else default or None
             ), key
-    assert documented == set(schema_keys()) - {"graph"}
+    # The keys that name a corpus's files are explained in prose, and a group's `name` is not typed.
+    in_prose = {f"dataset.{word}" for word in re.findall(r"[`.](\w+)[`=]", PAGES["data.md"])}
+    names = {"graph", "dataset.name", "optimizer.name", "cluster.name"}
+    assert documented <= set(schema_keys())
+    assert set(schema_keys()) - documented - in_prose - names == set()
 
 
 @pytest.mark.parametrize("command", sorted(set(shown_commands())))
@@ -70,7 +74,7 @@ def test_every_command_shown_is_understood(command, monkeypatch):
         with pytest.raises(SystemExit) as stopped:
             import_module(f"mtgraph.cli.{words[0]}").main(words[1:])
         assert stopped.value.code != 2
-    elif "hydra/sweeper=optuna" not in words:
+    else:
         _, overrides = split_arguments(words[1:] if words[:1] == ["prepare"] else words)
         assert all(compose(job).seed for job in expand(overrides)[:2])
 

@@ -8,7 +8,7 @@ dataset:
 
 optimizer:
   warmup_steps: 100
-  peak_rate: 0.001
+  peak_rate: 0.0002 # safe for `base`; smaller models take more
 
 trainer:
   max_epochs: 10

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from mtgraph.attention.noise import Noise
+from mtgraph.config.training import BACKENDS
 from mtgraph.errors import UserError, suggest
 from mtgraph.graphs.edges import Blocks, Edges, bounds
 
-BACKENDS = ("auto", "dgl", "torch", "sdpa", "numba", "triton")
 # Up to this many keys a query, the CPU kernel beats matmuls on complete blocks. It holds out
 # longer where torch has no fused form of them.
 SHORT_DEGREE, UNFUSED_SHORT_DEGREE = 80, 192

@@ -16,7 +16,7 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigKeyError, MissingMandatoryValue, OmegaConfBaseException
 
-from mtgraph.cli.overrides import quote, schema_keys
+from mtgraph.cli.overrides import key_of, quote, schema_keys
 from mtgraph.config.run import RunConfig
 from mtgraph.errors import UserError, suggest
 
@@ -29,12 +29,20 @@ ConfigStore.instance().store("schema", RunConfig)
 
 def compose(overrides: list[str], flags: list[str] | None = None) -> RunConfig:
     """The config of one job. `flags` may hold Hydra's --config-dir and --config-name."""
-    if folder := _flag_value(flags or [], "--config-dir", "-cd"):
-        search_path = quote(f"file://{Path(folder).absolute()}")
-        overrides = [*overrides, f"hydra.searchpath=[{search_path}]"]
-    name = _flag_value(flags or [], "--config-name", "-cn") or "config"
-    with short_errors(), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-        return validate(hydra.compose(name, overrides))
+    config = validate(_composed(overrides, flags or [], with_hydra=False))
+    rate = config.optimizer.peak_rate
+    if rate and "optimizer.factor" in map(key_of, overrides):
+        raise UserError(
+            f"optimizer.factor has no effect beside optimizer.peak_rate={rate}. Set that instead, "
+            "or use optimizer=noam."
+        )
+    return config
+
+
+def is_search(overrides: list[str], flags: list[str]) -> bool:
+    """Whether a sweeper will make up further jobs."""
+    choices = _composed(overrides, flags, with_hydra=True).hydra.runtime.choices
+    return choices["hydra/sweeper"] != "basic"
 
 
 def validate(composed: DictConfig) -> RunConfig:
@@ -79,6 +87,15 @@ def short_errors() -> Iterator[None]:
         is_wrapper = isinstance(error, HydraException) and hasattr(error.__context__, "full_key")
         cause = error.__context__ if is_wrapper and error.__context__ else error
         raise UserError(_describe(cause)) from None
+
+
+def _composed(overrides: list[str], flags: list[str], with_hydra: bool) -> DictConfig:
+    if folder := _flag_value(flags, "--config-dir", "-cd"):
+        search_path = quote(f"file://{Path(folder).absolute()}")
+        overrides = [*overrides, f"hydra.searchpath=[{search_path}]"]
+    name = _flag_value(flags, "--config-name", "-cn") or "config"
+    with short_errors(), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        return hydra.compose(name, overrides, return_hydra_config=with_hydra)
 
 
 def _describe(error: BaseException) -> str:

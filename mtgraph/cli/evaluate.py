@@ -3,6 +3,7 @@
 import argparse
 import json
 import logging
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,8 @@ def main(arguments: list[str]) -> None:
     flags = parser.parse_intermixed_args(arguments)
     if [bool(flags.source), bool(flags.reference)] != [not flags.contrastive] * 2:
         parser.error("give both --source and --reference, or --contrastive alone")
+    if flags.output if flags.contrastive else flags.context_files:
+        parser.error("-o goes with --source, and --context-files with --contrastive")
     translator = model_flags.load(flags)
 
     from mtgraph.evaluation import contrastive, scores
@@ -73,9 +76,7 @@ def _score_test_set(translator: "Translator", flags: argparse.Namespace) -> dict
         raise UserError(f"--context other needs documents in {flags.source}. Add --documents.")
     if starts is None and model.context and flags.context == "own":
         log.warning("Each line is translated alone. To give this model context, add --documents.")
-    options = model_flags.search_options(flags)
-    hypotheses = translate_in_context(translator, sources, starts, flags.context, **options)
-    if flags.output:
-        with output_lines(flags.output) as write:
-            write(hypotheses)
+    with output_lines(flags.output or Path(os.devnull), [flags.source, flags.reference]) as write:
+        hypotheses = translate_in_context(translator, sources, starts, flags.context)
+        write(hypotheses)
     return score(hypotheses, references, model.target_lang, starts, flags.tokenize)

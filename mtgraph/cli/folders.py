@@ -5,10 +5,10 @@ import re
 
 from mtgraph.cli.overrides import key_of
 
-# These say how long, where and how visibly a run goes, so changing them continues the same run.
+# These say how long, where and how visibly a run goes, and how it ends. Changing them continues it.
 SAME_RUN = re.compile(
-    r"cache_dir|(cluster|wandb|hydra)\b.*|trainer\.(max_\w+|patience|\w+_every|save_minutes"
-    r"|keep_last|nproc|attention|recompute|compile|tensorboard)"
+    r"cache_dir|(cluster|wandb|hydra|decoding)\b.*|trainer\.(max_\w+|patience|\w+_every|\w+_last"
+    r"|save_minutes|micro_batch_tokens|nproc|attention|recompute|compile|deterministic|tensorboard)"
 )
 MAX_NAME = 80
 

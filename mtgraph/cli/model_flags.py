@@ -1,7 +1,8 @@
 """The flags that `translate` and `evaluate` share."""
 
 import argparse
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import mtgraph
 
@@ -32,8 +33,9 @@ def model_parser(command: str, description: str | None) -> argparse.ArgumentPars
 
 
 def load(flags: argparse.Namespace) -> "Translator":
-    return mtgraph.load(*flags.runs, device=flags.device, int8=flags.int8, trust=flags.trust)
-
-
-def search_options(flags: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(flags, name) for name in ("beam", "length_penalty", "batch_tokens")}
+    """The flags take the place of the model's own settings."""
+    translator = mtgraph.load(*flags.runs, device=flags.device, int8=flags.int8, trust=flags.trust)
+    given = {name: getattr(flags, name) for name in ("beam", "length_penalty", "batch_tokens")}
+    changes = {name: value for name, value in given.items() if value is not None}
+    translator.model.decoding = replace(translator.model.decoding, **changes)
+    return translator

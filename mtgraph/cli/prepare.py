@@ -7,6 +7,9 @@ from pathlib import Path
 
 from mtgraph.cli.compose import compose, expand
 from mtgraph.cli.overrides import split_arguments
+from mtgraph.errors import UserError
+
+FLAGS = ("-m", "--multirun", "--config-dir", "-cd", "--config-name", "-cn")
 
 
 def main(arguments: list[str]) -> None:
@@ -14,11 +17,9 @@ def main(arguments: list[str]) -> None:
     if "-h" in flags or "--help" in flags:
         print(__doc__)
         return
-    if "--cfg" in flags or "-c" in flags:
-        from mtgraph.cli import train
-
-        train.main(arguments)
-        return
+    for flag in flags:
+        if flag.startswith("-") and flag.partition("=")[0] not in FLAGS:
+            raise UserError(f"prepare has no flag {flag}. Write KEY=VALUE, as in dataset=wmt.")
     configs = [compose(job, flags) for job in expand(overrides)]
 
     from mtgraph.data.prepare import prepare

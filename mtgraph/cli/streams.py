@@ -77,8 +77,13 @@ def arriving_groups(documents: Iterator[Document]) -> Iterator[list[Document]]:
 
 
 @contextmanager
-def output_lines(path: Path | None) -> Iterator[Callable[[Iterable[str]], None]]:
+def output_lines(
+    path: Path | None, inputs: Iterable[Path | None] = ()
+) -> Iterator[Callable[[Iterable[str]], None]]:
     """Yield a function that writes lines as UTF-8. A file appears only once it is complete."""
+    path = None if str(path) == "-" else path
+    if path and path.is_file() and any(p and p.exists() and path.samefile(p) for p in inputs):
+        raise UserError(f"{path} is an input, and would be replaced. Name another output file.")
     with _destination(path) as place, open(place, "wb", closefd=path is not None) as stream:
 
         def write(lines: Iterable[str]) -> None:

@@ -13,7 +13,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from mtgraph.cli import show_messages
-from mtgraph.cli.compose import CONF, absolute, compose, expand, short_errors, validate
+from mtgraph.cli.compose import CONF, absolute, compose, expand, is_search, short_errors, validate
 from mtgraph.cli.folders import default_folder
 from mtgraph.cli.overrides import is_sweep, key_of, quote, split_arguments
 from mtgraph.config.run import RunConfig
@@ -31,7 +31,8 @@ def main(arguments: list[str]) -> None:
         configs = [compose(job, flags) for job in jobs]
         _check_graphs(configs)
         submits = any(config.cluster.name == "slurm" for config in configs)
-        overrides = _with_folder(overrides, configs, is_sweep(flags), submits)
+        is_many = is_sweep(flags) and (len(jobs) > 1 or is_search(jobs[0], flags))
+        overrides = _with_folder(overrides, configs, is_sweep(flags), submits, is_many)
         if submits:
             flags, overrides = _for_slurm(flags, overrides, configs)
         common = {key_of(o) for o in set.intersection(*map(set, jobs))} | {"run_dir"}
@@ -106,13 +107,13 @@ def _for_slurm(
 
 
 def _with_folder(
-    overrides: list[str], configs: list[RunConfig], sweep: bool, submits: bool
+    overrides: list[str], configs: list[RunConfig], sweep: bool, submits: bool, is_many: bool
 ) -> list[str]:
     """Point Hydra at the output folder. A run_dir that a sweep's jobs share is the sweep's."""
     key = "hydra.sweep.dir" if sweep or submits else "hydra.run.dir"
     folder = default_folder(overrides, sweep)
     if configs[0].run_dir and len({config.run_dir for config in configs}) == 1:
         folder = absolute(configs[0].run_dir)
-        if len(configs) > 1 or "hydra/sweeper" in map(key_of, overrides):
+        if is_many:
             overrides = [*(o for o in overrides if key_of(o) != "run_dir"), "run_dir=''"]
     return overrides if key in map(key_of, overrides) else [*overrides, f"{key}={quote(folder)}"]

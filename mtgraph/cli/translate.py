@@ -25,13 +25,15 @@ def main(arguments: list[str]) -> None:
     translator = model_flags.load(flags)
     if flags.documents and not translator.model.context:
         log.warning("This model was trained with dataset.context=0, so it uses no context.")
+    if translator.model.context and not flags.documents:
+        log.warning("Each line is translated alone. To give this model context, add --documents.")
 
     from mtgraph.cli import streams
 
     groups = _read(flags, translator.model.source_lang)
     if flags.attention:
         groups = _draw_first(groups, translator, flags)
-    with streams.output_lines(None if str(flags.output) == "-" else flags.output) as write:
+    with streams.output_lines(flags.output, [flags.input, flags.score]) as write:
         for lines in (_score if flags.score else _translate)(groups, translator, flags):
             write(lines)
 
@@ -58,7 +60,6 @@ def _parser() -> argparse.ArgumentParser:
 def _options(flags: argparse.Namespace) -> dict[str, Any]:
     sampling = ("sample", "temperature", "top_k", "top_p", "seed")
     return {
-        **model_flags.search_options(flags),
         **{name: getattr(flags, name) for name in sampling},
         "n_best": flags.n_best or flags.mbr,
         "mbr": flags.mbr is not None,
@@ -71,6 +72,8 @@ def _read(flags: argparse.Namespace, language: str) -> Groups:
 
     if flags.input and str(flags.input) != "-":
         text = read_side(flags.input, language, "source")
+        if text.document_starts is not None:
+            log.info(f"{flags.input} marks documents. The output has its sentences, but no marks.")
         return streams.file_groups(streams.as_documents(text, flags.documents))
     if sys.stdin.isatty():
         log.info(f"Type sentences in {language}. Ctrl-D ends.")

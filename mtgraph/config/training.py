@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from mtgraph.config.checks import Checks
 
+BACKENDS = ("auto", "dgl", "torch", "sdpa", "numba", "triton")
+
 
 @dataclass
 class OptimizerConfig:
@@ -81,7 +83,7 @@ class TrainerConfig:
         check.fraction("label_smoothing", "subword_sampling")
         check.at_least(0, "r_drop")
         check.one_of("precision", ("fp32", "bf16", "fp16"))
-        check.one_of("attention", ("auto", "dgl", "torch", "sdpa", "numba", "triton"))
+        check.one_of("attention", BACKENDS)
 
 
 @dataclass

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 
+from mtgraph.data.names import is_unspaced
 from mtgraph.data.windows import Window, window_spans
 from mtgraph.decoding import pieces
 from mtgraph.decoding.batches import in_batches
@@ -25,7 +26,8 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 SourceWindow = list[list[int]]
-UNSPACED_LANGUAGES = ("zh", "ja", "th")
+# More hypotheses a sentence than this get fewer sentences a batch, to keep the memory level.
+USUAL_WIDTH = 5
 
 
 class Candidate(NamedTuple):
@@ -100,7 +102,8 @@ class Translator:
         self, sources: Sequence[Sequence[str]], targets: Sequence[Sequence[str]]
     ) -> list[list[float | None]]:
         """The log-probability of each target line in its window. None where the source is blank."""
-        if [len(_as_lines(d)) for d in sources] != [len(_as_lines(d)) for d in targets]:
+        sources, targets = (list(map(_as_lines, side)) for side in (sources, targets))
+        if list(map(len, sources)) != list(map(len, targets)):
             raise UserError("Sources and targets differ in their number of lines. Align them.")
         subwords = self.model.subwords
         source_windows = self._windows(
@@ -179,7 +182,7 @@ class Translator:
         """A line's n-th candidate is made of the n-th hypothesis of each of its pieces."""
         if not line:
             return [Candidate("", 0.0)]
-        space = "" if self.model.target_lang[:2] in UNSPACED_LANGUAGES else " "
+        space = "" if is_unspaced(self.model.target_lang) else " "
         decode = self.model.subwords.target.decode
         return [
             Candidate(space.join(decode([p.ids for p in parts])), sum(p.score for p in parts))
@@ -194,6 +197,10 @@ class Translator:
         try:
             with torch.no_grad():
                 yield
+        except torch.OutOfMemoryError:
+            raise UserError(
+                "Out of memory in decoding. Lower --batch-tokens or decoding.batch_tokens."
+            ) from None
         finally:
             for network in in_training:
                 network.train()
@@ -206,12 +213,14 @@ def _task(model: SavedModel) -> tuple:
 def _as_lines(lines: Sequence[str]) -> Sequence[str]:
     if isinstance(lines, str):
         raise TypeError(f"Expected a list of lines, but got the string {lines[:40]!r}.")
-    return lines
+    # As from `file.readlines()`. No model has seen a line end.
+    return [line.removesuffix("\r\n").removesuffix("\n") for line in lines]
 
 
 def _search_cost(window: SourceWindow, width: int) -> int:
     """One sentence of a window has a beam at a time, while the rest is stored only once."""
-    return max(max(map(len, window)), sum(map(len, window)) // width) + 1
+    tokens = max(max(map(len, window)), sum(map(len, window)) // width) + 1
+    return tokens * max(width, USUAL_WIDTH) // USUAL_WIDTH
 
 
 def _split(items: Sequence[T], sizes: Sequence[int]) -> list[list[T]]:

@@ -1,5 +1,6 @@
 """Groups runs into tables: one for each test set, with one row for each setting over its seeds."""
 
+import hashlib
 import logging
 import re
 from collections import Counter, defaultdict
@@ -62,17 +63,20 @@ class Table:
 
 def compare(runs: list[Run], baseline: str | None = None) -> list[Table]:
     """`baseline` is a run's folder or KEY=VALUE. By default it is each table's first run."""
-    if baseline and not any(_is_named(run, baseline) for run in runs):
-        raise UserError(f"--baseline {baseline} is none of these runs. Give a folder or KEY=VALUE.")
+    named = _named(runs, baseline) if baseline else []
     test_set_of_dataset = {_dataset(run): run.test_set for run in runs if run.test_set}
     groups = defaultdict(list)
     for run in runs:
         groups[run.test_set or test_set_of_dataset.get(_dataset(run))].append(run)
-    return [_table(group, baseline) for group in groups.values()]
+    return [_table(group, named) for group in groups.values()]
 
 
-def _table(runs: list[Run], baseline: str | None) -> Table:
+def _table(runs: list[Run], baselines: list[Run]) -> Table:
     shown = [_shown_settings(run) for run in runs]
+    if len({str(run.results["checksums"]) for run in runs if "checksums" in run.results}) > 1:
+        # Where a corpus lies does not matter, but other corpora are not seeds of one setting.
+        for run, own in zip(runs, shown, strict=True):
+            own["corpus"] = _corpus(run)
     keys = dict.fromkeys(key for settings in shown for key in settings)
     # A key that only some runs have, such as graph.k, counts only if those runs disagree.
     differing = [key for key in keys if len({own[key] for own in shown if key in own}) > 1]
@@ -86,7 +90,7 @@ def _table(runs: list[Run], baseline: str | None) -> Table:
     scored = [row for row in rows if any(run.test_set for run in row.runs)]
     if not scored:
         return Table("No test scores", rows)
-    named = [row for row in scored if any(_is_named(run, baseline or "") for run in row.runs)]
+    named = [row for row in scored if any(run in baselines for run in row.runs)]
     reference = (named or scored)[0]
     reference.is_baseline = True
     for row in scored:
@@ -145,11 +149,27 @@ def _as_typed(value: Any) -> str:
     return "null" if value is None else str(value).lower() if type(value) is bool else str(value)
 
 
+def _corpus(run: Run) -> str:
+    checksums = run.results.get("checksums")
+    digest = hashlib.sha256(str(checksums).encode()).hexdigest()[:6] if checksums else "?"
+    return f"{Path(run.settings.get('dataset.path') or '').name} ({digest})".strip()
+
+
 def _dataset(run: Run) -> tuple[str, ...]:
     keys = ("name", "path", "test", "source_lang", "target_lang")
     return tuple(str(run.settings.get(f"dataset.{key}")) for key in keys)
 
 
-def _is_named(run: Run, name: str) -> bool:
+def _named(runs: list[Run], name: str) -> list[Run]:
+    """By an override as it was typed, or else by a setting or a folder."""
     key, _, value = name.partition("=")
-    return _shown_settings(run).get(key) == value or run.folder.resolve() == Path(name).resolve()
+    scored = [run for run in runs if run.test_set]
+    typed = [r for r in scored if name in (o.lstrip("+") for o in r.results.get("overrides", []))]
+    found = typed or [
+        run
+        for run in scored
+        if _shown_settings(run).get(key) == value or run.folder.resolve() == Path(name).resolve()
+    ]
+    if not found:
+        raise UserError(f"--baseline {name} is no finished run here. Give a folder or KEY=VALUE.")
+    return found

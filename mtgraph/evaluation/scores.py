@@ -6,11 +6,8 @@ from typing import Any
 
 from sacrebleu.metrics import BLEU, CHRF
 
+from mtgraph.data.names import code_of, is_unspaced
 from mtgraph.errors import UserError
-
-CHINESE = ("zh", "zho", "cmn", "yue")
-# sacreBLEU's own tokenisers for these need MeCab, and its default finds no words in them.
-BY_CHARACTER = ("ja", "jpn", "th", "tha")
 
 
 def score(
@@ -44,8 +41,9 @@ def score(
 
 
 def bleu_metric(target_lang: str, tokenize: str | None = None, lowercase: bool = False) -> BLEU:
-    language = target_lang.lower().replace("_", "-").split("-")[0]
-    usual = "zh" if language in CHINESE else "char" if language in BY_CHARACTER else "13a"
+    # sacreBLEU's default finds no words in unspaced text, and its Japanese tokeniser needs MeCab.
+    is_chinese = code_of(target_lang) in ("zh", "yue")
+    usual = "zh" if is_chinese else "char" if is_unspaced(target_lang) else "13a"
     # `force` only silences a warning about text that looks tokenised.
     return BLEU(tokenize=tokenize or usual, lowercase=lowercase, force=True)
 

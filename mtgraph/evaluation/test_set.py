@@ -3,7 +3,6 @@
 from collections import defaultdict
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import Any
 
 from mtgraph.data.readers import is_plain_text, read_side
 from mtgraph.decoding.translator import Translator
@@ -49,15 +48,14 @@ def translate_in_context(
     lines: list[str],
     document_starts: list[int] | None,
     context: str,
-    **options: Any,
 ) -> list[str]:
     """`context` is "own", "none" or "other"."""
     if document_starts is None or context == "none":
-        return translator.translate(lines, **options)
+        return translator.translate(lines)
     documents = [list(range(*span)) for span in pairwise([*document_starts, len(lines)])]
     if context == "other":
         documents = _dealt(documents)
-    texts = translator.translate_documents([[lines[i] for i in d] for d in documents], **options)
+    texts = translator.translate_documents([[lines[i] for i in d] for d in documents])
     by_line = dict(zip(chain(*documents), chain(*texts), strict=True))
     return [by_line[index] for index in range(len(lines))]
 

@@ -1,10 +1,12 @@
 """Where things lie in run, checkpoint and model folders. This needs no torch."""
 
 import re
+import traceback
+from contextlib import suppress
 from pathlib import Path
 
 from mtgraph.errors import UserError
-from mtgraph.storage import DamagedError
+from mtgraph.storage import DamagedError, write_text
 
 FORMAT_VERSION = 1
 
@@ -45,3 +47,10 @@ def damaged_weights(folder: Path) -> DamagedError:
     return DamagedError(
         f"{folder / WEIGHTS} is missing or cut short. Copy it again, or use another checkpoint."
     )
+
+
+def note_failure(run_dir: Path, error: Exception) -> None:
+    """For `compare`, and for whoever looks into a sweep later."""
+    text = f"{error}\n" if isinstance(error, UserError) else traceback.format_exc()
+    with suppress(OSError):
+        write_text(run_dir / ERROR, text)

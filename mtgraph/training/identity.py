@@ -6,22 +6,20 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
+from mtgraph.config.model import ModelConfig
 from mtgraph.config.run import RunConfig
 from mtgraph.data.prepare import PreparedData
 from mtgraph.errors import UserError
 from mtgraph.graphs.topology import Topology
-from mtgraph.model.saved import SavedModel
 from mtgraph.model.transformer import Transformer
 
 log = logging.getLogger(__name__)
-TRAINER_KEYS: tuple[str, ...] = (
-    "batch_tokens",
-    "label_smoothing",
-    "clip_norm",
-    "clip_percentile",
-    "ema",
+TRAINER_KEYS = (
+    *("batch_tokens", "label_smoothing", "clip_norm", "clip_percentile"),
+    *("ema", "r_drop", "subword_sampling"),
 )
-TRAINER_KEYS += ("r_drop", "subword_sampling")
 FINGERPRINT, FILES = "dataset.fingerprint", "dataset.files"
 
 
@@ -63,16 +61,15 @@ def check_resumable(run_dir: Path, stored: dict[str, Any], wanted: dict[str, Any
         )
 
 
-def check_initial_model(config: RunConfig, initial: SavedModel) -> None:
+def check_initial_model(config: RunConfig, initial: dict[str, Any]) -> None:
     """Dropout, the graph and the context may change; the shape and the languages may not."""
 
-    def fixed(model: Any, languages: Any) -> dict[str, Any]:
+    def fixed(model: ModelConfig, languages: dict[str, Any]) -> dict[str, Any]:
         shape = {f"model.{k}": v for k, v in asdict(model).items() if not k.endswith("dropout")}
-        return shape | {
-            f"dataset.{k}": getattr(languages, k) for k in ("source_lang", "target_lang")
-        }
+        return shape | {f"dataset.{k}": languages[k] for k in ("source_lang", "target_lang")}
 
-    stored, wanted = fixed(initial.network.config, initial), fixed(config.model, config.dataset)
+    stored = fixed(ModelConfig(**initial["model"]), initial)
+    wanted = fixed(config.model, asdict(config.dataset))
     if changed := [key for key in stored if stored[key] != wanted[key]]:
         raise UserError(
             f"init_from={config.init_from} is another kind of model:\n"
@@ -80,11 +77,10 @@ def check_initial_model(config: RunConfig, initial: SavedModel) -> None:
         )
 
 
-def copy_initial_weights(initial: Transformer, network: Transformer) -> None:
-    weights = initial.state_dict()
+def copy_initial_weights(weights: dict[str, Tensor], graph: str, network: Transformer) -> None:
     own = network.state_dict()
     # A table of the same size still means other edges in another kind of graph.
-    same_kind = initial.topology.config["_target_"] == network.topology.config["_target_"]
+    same_kind = graph == network.topology.target
     fresh = [
         name
         for name in own

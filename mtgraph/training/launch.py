@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 from mtgraph.config.run import RunConfig
 from mtgraph.errors import UserError
+from mtgraph.model.folder import METRICS, note_failure
 from mtgraph.training.ranks import Rank, given_rank
 from mtgraph.training.signals import Signals, handled_by
 from mtgraph.training.supervisor import supervise
@@ -24,9 +26,17 @@ class Job:
 def run(config: RunConfig, job: Job) -> float | None:
     """Train or go on training, then score the test set. Returns the model's dev BLEU."""
     me = given_rank()
-    if me is None and (count := _process_count(config.trainer.nproc)) > 1:
+    count = 1 if me else _process_count(config.trainer.nproc)
+    # A sweep's job gets its own process: its peak memory is then its own, and so is a crash.
+    if me or (count == 1 and not job.name):
+        return _run_rank(config, job, me or Rank())
+    try:
         return supervise(partial(_run_rank, config, job), count)
-    return _run_rank(config, job, me or Rank())
+    except Exception as error:
+        # Rank 0 notes its own errors, but is killed if another rank fails.
+        if (Path(config.run_dir) / METRICS).exists():
+            note_failure(Path(config.run_dir), error)
+        raise
 
 
 def _run_rank(config: RunConfig, job: Job, me: Rank) -> float:

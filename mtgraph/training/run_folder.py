@@ -2,9 +2,8 @@
 
 import errno
 import logging
-import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import filelock
@@ -42,7 +41,7 @@ def own(run_dir: Path) -> Iterator[None]:
         (run_dir / stored.ERROR).unlink(missing_ok=True)
         yield
     except Exception as error:
-        _note_failure(run_dir, error)
+        stored.note_failure(run_dir, error)
         if not isinstance(error, OSError) or error.errno not in NO_ROOM:
             raise
         raise UserError(
@@ -54,8 +53,9 @@ def own(run_dir: Path) -> Iterator[None]:
 
 
 def find_checkpoint(run_dir: Path) -> str | None:
-    has_results = (run_dir / stored.RESULTS).exists() or (run_dir / "model").exists()
-    if has_results and not any((run_dir / "checkpoints").iterdir()):
+    has_model = (run_dir / "model").exists() and not any((run_dir / "checkpoints").iterdir())
+    is_finished = (run_dir / stored.RESULTS).exists()
+    if has_model or (is_finished and not any(map(checkpoints.is_whole, list_checkpoints(run_dir)))):
         raise UserError(
             f"{run_dir} holds a model but no checkpoint to go on from, and a new run would "
             "replace it. Set another run_dir, perhaps with init_from this one."
@@ -71,13 +71,6 @@ def _spare_foreign_files(run_dir: Path) -> None:
     if (run_dir / stored.PROVENANCE).exists() or list_checkpoints(run_dir):
         return
     tests = stored.TEST_SOURCES, stored.TEST_REFERENCES, stored.TEST_HYPOTHESES
-    for name in (stored.RUN_CONFIG, stored.METRICS, *tests):
+    for name in (stored.RUN_CONFIG, stored.METRICS, stored.RESULTS, "model", *tests):
         if (run_dir / name).exists():
             raise UserError(f"A run would replace {run_dir / name}. Set another run_dir.")
-
-
-def _note_failure(run_dir: Path, error: Exception) -> None:
-    """For `compare`, and for whoever looks into a sweep later."""
-    text = f"{error}\n" if isinstance(error, UserError) else traceback.format_exc()
-    with suppress(OSError):
-        storage.write_text(run_dir / stored.ERROR, text)

@@ -17,7 +17,7 @@ from mtgraph.data.subwords import Subwords
 from mtgraph.errors import UserError
 from mtgraph.graphs.topology import Topology
 from mtgraph.model import folder as files
-from mtgraph.model.saved import SavedModel, load_model
+from mtgraph.model.saved import SavedModel, read_weights
 from mtgraph.training import checkpoints, finish, gpu, identity, placement, provenance, run_folder
 from mtgraph.training.feed import Feed
 from mtgraph.training.launch import Job
@@ -83,14 +83,17 @@ def set_up(config: RunConfig, world: World, signals: Signals) -> Trainer:
 
 
 def _begin(config: RunConfig, world: World) -> Start:
-    initial = None
-    if config.init_from:
-        initial = load_model(config.init_from, trust=[config.graph["_target_"]])
+    # The earlier model is read but not built, so its graph is never imported.
+    folder = files.find_model(Path(config.init_from)) if config.init_from else None
+    if folder:
+        initial = storage.read_json(folder / files.CONFIG, files.FORMAT_VERSION)
         identity.check_initial_model(config, initial)
-    data = _prepare(config, world, initial.subwords if initial else None)
+    data = _prepare(config, world, Subwords.load(folder) if folder else None)
     state = State.fresh(config, data.subwords, world)
-    if initial:
-        identity.copy_initial_weights(initial.network, state.network)
+    if folder:
+        identity.copy_initial_weights(
+            read_weights(folder), initial["graph"]["_target_"], state.network
+        )
         state.published.load_state_dict(state.network.state_dict())
     return data, state, identity.identity_of(config, data)
 

@@ -54,7 +54,7 @@ def test_sdpa_equals_dgl(typed, graph):
 
 
 @pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize("max_distance", [1, 16])
+@pytest.mark.parametrize("max_distance", [0, 1, 16])
 def test_sdpa_in_chunks_equals_dgl(max_distance, causal, monkeypatch):
     monkeypatch.setattr(sdpa_backend, "CPU_CHUNK", 1)
     cases.assert_equals_dgl("sdpa", cases.blocks([390], causal=causal, max_distance=max_distance))

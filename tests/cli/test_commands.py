@@ -44,8 +44,8 @@ def test_toy_is_learnt_and_sacrebleu_gives_the_same_score(toy_run, capfd):
 )
 def test_a_file_is_translated_line_for_line(toy_run, pairs, source, capfd, saved):
     source.write_bytes(saved(source.read_text()))
-    call(capfd, "translate", toy_run / "model", "-i", source, "-o", source)
-    assert source.read_text("utf-8") == f"{pairs[1][0]}\n\n{pairs[1][1]}\n"
+    call(capfd, "translate", toy_run / "model", "-i", source, "-o", source.parent / "new/out")
+    assert (source.parent / "new/out").read_text("utf-8") == f"{pairs[1][0]}\n\n{pairs[1][1]}\n"
 
 
 def test_piped_input_is_answered_as_it_arrives(toy_run, pairs):
@@ -95,6 +95,9 @@ def test_n_best_sampling_and_scoring(toy_run, pairs, source, tmp_path, capfd):
         ("translate RUN -i source.txt --attention a.doc", ".png"),
         ("evaluate RUN --source source.txt --reference out", "has 3 lines, but out has 1"),
         ("evaluate RUN --source out --reference out", "both source and reference"),
+        ("translate RUN -i out -o out", "out is an input"),
+        ("evaluate RUN --source one.txt --reference out -o out", "out is an input"),
+        ("prepare --dataset=wmt", "no flag --dataset=wmt"),
         ("evaluate RUN --contrastive source.txt", "not valid JSON"),
         ("average RUN --last 99 -o new", "Use --last 4"),
         ("average RUN --last 2 -o out", "exists already"),
@@ -109,11 +112,12 @@ def test_bad_input_is_named_and_loses_nothing(
 ):
     monkeypatch.chdir(source.parent)
     (source.parent / "bad.txt").write_bytes(b"fine\n\xe4\n")
+    (source.parent / "one.txt").write_text("A dog.\n")
     (source.parent / "out").write_text("earlier work\n")
     words = [toy_run if word == "RUN" else word for word in arguments.split()]
     assert message in call(capfd, *words, expect=1).err
     assert (source.parent / "out").read_text() == "earlier work\n"
-    assert len(list(source.parent.iterdir())) == 3
+    assert len(list(source.parent.iterdir())) == 4
 
 
 def test_an_average_is_a_model_that_moves_alone(toy_run, pairs, tmp_path, capfd):

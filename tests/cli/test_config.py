@@ -82,6 +82,7 @@ def test_values_as_people_type_them(monkeypatch):
         ("model.dim=wide", "model.dim: Value 'wide'"),
         ("optimizer.warmup_steps=0", "optimizer.warmup_steps=0 is not possible"),
         ("seed=1,2", "Add -m"),
+        ("optimizer=muon optimizer.factor=2", "optimizer.factor has no effect"),
         ("graph=custom", "graph._target_ needs a value"),
         ("traslate", "Did you mean translate?"),
     ],
@@ -90,7 +91,7 @@ def test_a_wrong_override_is_refused_before_any_work(
     capfd, tmp_path, monkeypatch, override, message
 ):
     monkeypatch.chdir(tmp_path)
-    assert message in call(capfd, override, expect=1).err
+    assert message in call(capfd, *override.split(), expect=1).err
     assert not list(tmp_path.iterdir())
 
 
@@ -112,7 +113,10 @@ def test_help_and_config_need_no_torch():
 
 def test_the_folder_follows_what_defines_the_run():
     assert default_folder(["model=big", "dataset=wmt"], False) == "outputs/dataset-wmt_model-big"
-    same = [["dataset=wmt"], ["trainer.max_steps=9", "dataset=wmt", "cluster=slurm"]]
+    same = [
+        ["dataset=wmt"],
+        ["trainer.max_steps=9", "dataset=wmt", "cluster=slurm", "decoding.beam=8"],
+    ]
     assert len({default_folder(overrides, False) for overrides in same}) == 1
     different = [
         [],
@@ -126,6 +130,7 @@ def test_the_folder_follows_what_defines_the_run():
     assert all(len(folder) < 100 and folder.count("/") == 1 for folder in folders)
 
 
+@pytest.mark.slow
 def test_a_failing_job_loses_no_other_and_a_second_sweep_does_what_is_left(tmp_path, toy_run):
     late = tmp_path / "late"
     sweep = ["-m", f"init_from={late},{toy_run}", "trainer.max_steps=2", "wandb.mode=disabled"]
@@ -138,3 +143,15 @@ def test_a_failing_job_loses_no_other_and_a_second_sweep_does_what_is_left(tmp_p
     assert json.loads((tmp_path / "sweep/0/results.json").read_text())["steps"] == 2
     assert (tmp_path / "sweep/1/results.json").stat().st_mtime_ns == finished
     assert not (tmp_path / "sweep/0/error.txt").exists()
+
+
+@pytest.mark.slow
+def test_a_search_draws_its_settings_and_reports_the_best_dev_score(tmp_path):
+    search = ["-m", "experiment=search", "hydra.sweeper.n_trials=2", "trainer.max_steps=15"]
+    run(*search, "wandb.mode=disabled", "decoding.beam=1", "run_dir=search", cwd=tmp_path)
+    jobs = [tmp_path / "search" / name for name in "01"]
+    configs = [yaml.safe_load((job / "config.yaml").read_text()) for job in jobs]
+    assert configs[0]["optimizer"]["peak_rate"] != configs[1]["optimizer"]["peak_rate"]
+    scores = [json.loads((job / "results.json").read_text())["dev"]["bleu"] for job in jobs]
+    best = yaml.safe_load((tmp_path / "search/optimization_results.yaml").read_text())
+    assert best["best_value"] == max(scores)

@@ -31,6 +31,7 @@ def test_every_line_gets_one_line(caplog):
             assert not any("\n" in line or "\r" in line for line in found)
     assert "Line 5 has" in caplog.text
     assert translator.translate([]) == []
+    assert translator.score(["No.\r\n"], ["No.\n"]) == translator.score(["No."], ["No."])
     with pytest.raises(TypeError, match="list of lines"):
         translator.translate("No.")
 

@@ -120,3 +120,17 @@ def test_changed_translations_are_refused(add_run, tmp_path, capfd):
     add_run("a", 0.1)
     (tmp_path / "a/test.ref").write_text("one line\n")
     assert "test.ref is missing or was changed" in call(capfd, "compare", tmp_path, expect=1).err
+
+
+def test_other_corpora_are_not_seeds_and_a_baseline_is_named_as_typed(add_run, tmp_path, capfd):
+    add_run("unfinished")
+    for name in ("small", "large"):
+        add_run(name, 0.1)
+        path = tmp_path / name / "results.json"
+        more = {"checksums": {"train.en": name}, "overrides": [f"model={name}"]}
+        path.write_text(json.dumps(json.loads(path.read_text()) | more))
+    (table,) = compare(find_runs([tmp_path]), "model=small")
+    assert [len(row.runs) for row in table.rows] == [1, 1, 1]
+    assert [row.runs[0].folder.name for row in table.rows if row.is_baseline] == ["small"]
+    printed = call(capfd, "compare", tmp_path, "--baseline", tmp_path / "unfinished", expect=1)
+    assert "no finished run" in printed.err

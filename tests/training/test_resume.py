@@ -194,6 +194,21 @@ def test_init_from_takes_weights_and_vocabulary_with_a_fresh_schedule(
         torch.testing.assert_close(after[name], before[name])
 
 
+def test_finished_run_with_only_damaged_checkpoints_is_not_overwritten(copy, cache):
+    for path in copy.glob("checkpoints/*/training.safetensors"):
+        path.unlink()
+    with pytest.raises(UserError, match="no checkpoint"):
+        train(copy, cache, **SCHEDULE)
+
+
+def test_init_from_does_not_import_the_earlier_graph(copy, cache, tmp_path_factory):
+    config = copy / "model/config.json"
+    config.write_text(config.read_text().replace("mtgraph.graphs.bpt", "absent.graph"))
+    assert (
+        train(tmp_path_factory.mktemp("new"), cache, max_steps=1, init_from=str(copy))["steps"] == 1
+    )
+
+
 def test_init_from_refuses_another_shape(tmp_path, cache, finished):
     with pytest.raises(UserError, match=r"model\.heads was 2, and is now 4"):
         train(tmp_path, cache, init_from=str(finished), model__heads=4)

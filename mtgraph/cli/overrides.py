@@ -23,7 +23,7 @@ PLAIN_TEXT = re.compile(r"[A-Za-z_/.][\w./-]*", re.ASCII)
 
 def schema_keys(section: Any = RunConfig, prefix: str = "") -> dict[str, Any]:
     """Every dotted key, with its type."""
-    keys = {}
+    keys: dict[str, Any] = {}
     for field in fields(section):
         if is_dataclass(field.type):
             keys |= schema_keys(field.type, f"{prefix}{field.name}.")
@@ -35,7 +35,7 @@ def schema_keys(section: Any = RunConfig, prefix: str = "") -> dict[str, Any]:
 def split_arguments(arguments: list[str]) -> tuple[list[str], list[str]]:
     """Hydra's flags, which may stand anywhere, and the overrides, ready for its parser."""
     flags: list[str] = []
-    overrides = []
+    overrides: list[str] = []
     for previous, argument in zip(["", *arguments], arguments, strict=False):
         is_value = previous in FLAGS_WITH_VALUE and "=" not in argument
         (flags if argument.startswith("-") or is_value else overrides).append(argument)

@@ -34,7 +34,9 @@ def draw_attention(translator: Translator, document: list[str], path: Path, **op
     source = _labels(window.source, model.subwords.source, topology, causal=False)
     target = _labels(window.target, model.subwords.target, topology, causal=True)
     # A decoder row is named after the word that it predicts.
-    written = [p for ids in window.target for p in [*model.subwords.target.pieces(ids), "</s>"]]
+    written = [
+        p for ids in window.target for p in [*model.subwords.target.pieces(list(ids)), "</s>"]
+    ]
     encoder, decoder, cross = mean_weights(model.network, window)
     source_tokens = source[: len(encoder)]
     panels = [

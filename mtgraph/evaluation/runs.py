@@ -96,7 +96,7 @@ def _run_folders(path: Path, depth: int = 3) -> list[Path]:
 
 
 def _flatten(config: dict[str, Any]) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in config.items():
         is_section = isinstance(value, dict)
         flat |= {f"{name}.{key}": v for key, v in value.items()} if is_section else {name: value}

@@ -112,7 +112,8 @@ def as_csv(tables: list[Table]) -> str:
             records.append(record)
     names = list({name: None for r in records for name, value in r.items() if value is not None})
     sheet = io.StringIO()
-    for line in [names, *([record.get(name) for name in names] for record in records)]:
+    lines: list[list[Any]] = [names, *([r.get(name) for name in names] for r in records)]
+    for line in lines:
         csv.writer(sheet, lineterminator="\n").writerow(map(_not_a_formula, line))
     return sheet.getvalue().removesuffix("\n")
 

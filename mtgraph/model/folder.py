@@ -53,4 +53,5 @@ def note_failure(run_dir: Path, error: Exception) -> None:
     """For `compare`, and for whoever looks into a sweep later."""
     text = f"{error}\n" if isinstance(error, UserError) else traceback.format_exc()
     with suppress(OSError):
-        write_text(run_dir / ERROR, text)
+        if not (run_dir / RESULTS).exists():  # A refused command leaves a finished run as it is.
+            write_text(run_dir / ERROR, text)

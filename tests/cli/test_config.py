@@ -59,9 +59,8 @@ def test_values_as_people_type_them(monkeypatch):
         typed("dataset=custom", "dataset.path=.", "dataset.target_lang=no").dataset.target_lang
         == "no"
     )
-    assert (
-        typed("dataset=wmt", "dataset.checksums={new.tgz:ab}").dataset.checksums["new.tgz"] == "ab"
-    )
+    checksums = typed("dataset=wmt", f"dataset.checksums={{new.tgz:{'a' * 32}}}").dataset.checksums
+    assert checksums["new.tgz"] == "a" * 32
     flags, overrides = split_arguments(["seed=1,2", "-m", "model.norm=pre,post"])
     assert (flags, len(expand(overrides))) == (["-m"], 4)
 

@@ -22,7 +22,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from mtgraph.attention import attend
 from mtgraph.graphs.batching import pack
 from mtgraph.graphs.topology import Topology
-from mtgraph.training.placement import reuse_freed_memory
+from mtgraph.memory import reuse_freed_memory
 
 HEADS, SIZE, TOKENS = 8, 64, 4096
 OURS, DENSE = "bpt", "dense SDPA"

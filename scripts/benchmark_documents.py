@@ -20,9 +20,9 @@ import mtgraph
 from mtgraph.cli.compose import compose
 from mtgraph.data.windows import Window
 from mtgraph.graphs.topology import Topology
+from mtgraph.memory import peak_memory, reuse_freed_memory
 from mtgraph.model.batch import make_batch
 from mtgraph.model.transformer import Transformer
-from mtgraph.training import placement
 from mtgraph.training.optimizers import Optimizer
 from mtgraph.training.world import World
 
@@ -30,12 +30,12 @@ TOKENS, SENTENCE, VOCABULARY = 8192, 32, 8000
 
 
 def peak_gib() -> float:
-    return placement.peak_memory()["cpu"] / 2**30
+    return peak_memory()["cpu"] / 2**30
 
 
 def training_step(overrides: list[str], window: int) -> tuple[float, float]:
     """Seconds, and the memory that the step needs beyond the model and its optimizer."""
-    placement.reuse_freed_memory()
+    reuse_freed_memory()
     config, random = compose(overrides), np.random.default_rng(0)
     network = Transformer(config.model, Topology(config.graph), VOCABULARY, VOCABULARY)
     optimizer = Optimizer(config.optimizer, network, World())

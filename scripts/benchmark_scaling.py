@@ -18,7 +18,7 @@ import torch
 
 from mtgraph.cli.compose import compose
 from mtgraph.config.run import RunConfig
-from mtgraph.training.placement import reuse_freed_memory
+from mtgraph.memory import reuse_freed_memory
 from mtgraph.training.ranks import Rank
 from mtgraph.training.signals import Signals
 from mtgraph.training.supervisor import supervise

@@ -11,9 +11,9 @@ from statistics import median
 
 import torch
 
+from mtgraph import memory
 from mtgraph.config.run import RunConfig
 from mtgraph.data.prepare import PreparedData
-from mtgraph.training import placement
 from mtgraph.training.ranks import Rank
 from mtgraph.training.signals import Signals
 from mtgraph.training.worker import set_up
@@ -40,7 +40,7 @@ def ratios(ours: list[float], theirs: list[float]) -> str:
 
 def training_speed(config: RunConfig, warm_up: int, steps: int) -> float:
     """Real target tokens a second of the trainer's own steps, batch building included."""
-    placement.reuse_freed_memory()
+    memory.reuse_freed_memory()
     with tempfile.TemporaryDirectory() as config.run_dir, join(Rank()) as world:
         trainer = set_up(config, world, Signals(is_first=True))
         shards = trainer.feed.shards(0, 0)

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from mtgraph import storage
+from mtgraph import memory, storage
 from mtgraph.config.run import RunConfig
 from mtgraph.data.store import Split
 from mtgraph.decoding.translator import Translator
@@ -19,7 +19,7 @@ from mtgraph.model.folder import (
     TEST_SOURCES,
 )
 from mtgraph.model.saved import average_weights
-from mtgraph.training import checkpoints, placement
+from mtgraph.training import checkpoints
 from mtgraph.training.loop import Trainer
 from mtgraph.training.report import describe
 from mtgraph.training.state import merit
@@ -49,7 +49,7 @@ def finish(trainer: Trainer, command: str, overrides: list[str]) -> dict[str, An
     if path := data.contrastive:
         translator = Translator(trainer.saved)
         results["contrastive"] = world.first(lambda: evaluate_contrastive(translator, path))
-    results["peak_memory_bytes"] = int(world.max([placement.peak_memory()[world.device.type]])[0])
+    results["peak_memory_bytes"] = int(world.max([memory.peak_memory()[world.device.type]])[0])
     results |= {"command": command, "overrides": overrides, "checksums": data.checksums}
     results |= finishing_settings(trainer.config)
     world.first(lambda: storage.write_json(trainer.run_dir / RESULTS, results, FORMAT_VERSION))

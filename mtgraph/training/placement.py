@@ -1,18 +1,10 @@
-"""Where a rank computes: its cores, and how it gets its memory."""
+"""The cores on which a rank computes."""
 
-import ctypes
 import os
-import platform
-import resource
-import sys
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-
-import torch
-
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
 
 @dataclass(frozen=True, order=True)
@@ -60,20 +52,3 @@ def bind(cores: list[Core]) -> int:
                     os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
     asked = os.environ.get("OMP_NUM_THREADS", "")
     return min(len(cores), int(asked)) if asked.isdigit() and int(asked) else len(cores)
-
-
-def reuse_freed_memory() -> None:
-    """Stop glibc from returning each large tensor to the kernel, only to fault it in again."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(M_MMAP_MAX, 0)
-        libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
-
-
-def peak_memory() -> dict[str, int]:
-    """The most bytes that this process has held: under "cpu", and under "cuda" if it uses one."""
-    unit = 1 if sys.platform == "darwin" else 1024
-    peaks = {"cpu": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit}
-    return peaks | (
-        {"cuda": torch.cuda.max_memory_allocated()} if torch.cuda.is_initialized() else {}
-    )

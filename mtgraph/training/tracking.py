@@ -12,7 +12,7 @@ from urllib.parse import urlparse
 
 from mtgraph.config.run import RunConfig
 from mtgraph.errors import UserError
-from mtgraph.training.placement import peak_memory
+from mtgraph.memory import peak_memory
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from mtgraph import storage
+from mtgraph import memory, storage
 from mtgraph.config.run import RunConfig
 from mtgraph.data.plan import BatchPlan
 from mtgraph.data.prepare import PreparedData, prepare
@@ -18,7 +18,7 @@ from mtgraph.errors import UserError
 from mtgraph.graphs.topology import Topology
 from mtgraph.model import folder as files
 from mtgraph.model.saved import SavedModel, read_weights
-from mtgraph.training import checkpoints, finish, gpu, identity, placement, provenance, run_folder
+from mtgraph.training import checkpoints, finish, gpu, identity, provenance, run_folder
 from mtgraph.training.feed import Feed
 from mtgraph.training.launch import Job
 from mtgraph.training.lifeline import lifeline
@@ -38,7 +38,7 @@ Start = tuple[PreparedData, State, dict[str, Any]]
 def work(config: RunConfig, job: Job, me: Rank, signals: Signals) -> float:
     """Returns the dev BLEU of the final model."""
     run_dir = Path(config.run_dir)
-    placement.reuse_freed_memory()
+    memory.reuse_freed_memory()
     with ExitStack() as stack:
         stack.enter_context(gpu.state_logged_on_error())
         if config.trainer.deterministic:

@@ -1,0 +1,16 @@
+# @package _global_
+# Our best `tiny` on Multi30k en-de: the dataset's defaults with more noise and a decay to zero.
+# docs/experiments.md has its scores.
+defaults:
+  - override /dataset: multi30k
+  - _self_
+
+model:
+  dropout: 0.25
+
+optimizer:
+  decay_power: 1
+
+trainer:
+  max_epochs: 36
+  subword_sampling: 0.05

@@ -19,6 +19,7 @@ import mtgraph
 from mtgraph.cli.compose import validate
 from mtgraph.data.prepare import prepare
 from mtgraph.evaluation.scores import score
+from mtgraph.memory import reuse_freed_memory
 
 BEAM = 5
 
@@ -40,6 +41,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     flags = parser.parse_args()
     matmul_flops()
+    reuse_freed_memory()  # As the commands do.
     config = validate(OmegaConf.load(flags.run / "config.yaml"))
     data = prepare(config.dataset, Path(config.cache_dir))
     sources, subwords = data.test.source_text(), data.subwords

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import mtgraph
+from mtgraph import memory
 
 if TYPE_CHECKING:
     from mtgraph.decoding.translator import Translator
@@ -34,7 +35,11 @@ def model_parser(command: str, description: str | None) -> argparse.ArgumentPars
 
 def load(flags: argparse.Namespace) -> "Translator":
     """The flags take the place of the model's own settings."""
-    translator = mtgraph.load(*flags.runs, device=flags.device, int8=flags.int8, trust=flags.trust)
+    with memory.loading():
+        translator = mtgraph.load(
+            *flags.runs, device=flags.device, int8=flags.int8, trust=flags.trust
+        )
+    memory.reuse_freed_memory()
     given = {name: getattr(flags, name) for name in ("beam", "length_penalty", "batch_tokens")}
     changes = {name: value for name, value in given.items() if value is not None}
     translator.model.decoding = replace(translator.model.decoding, **changes)

@@ -1,5 +1,6 @@
 """The command line. Each command is a module with a `main(arguments)`, imported when called."""
 
+import io
 import logging
 import os
 import signal
@@ -20,6 +21,9 @@ def main() -> int:
     # As under `python -m`, so that the console script finds a user's own graph too.
     if "" not in sys.path:
         sys.path.append("")
+    # A table or a translation is UTF-8 in any locale, like the files that we write.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     show_messages()
     try:
         command = _take_command(arguments)

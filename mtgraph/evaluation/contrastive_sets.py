@@ -49,9 +49,11 @@ def _parse(entry: dict[str, Any], default_phenomenon: str) -> Iterator[Item]:
         if not isinstance(entry["dst"], list):
             raise ValueError("dst is not a list of candidates")
         candidates = [text.split(VOITA_SEPARATOR) for text in entry["dst"]]
-        if entry["true_ind"] not in range(len(candidates)):
+        # Table tools save a 1 as 1.0 or as "1".
+        index = str(entry["true_ind"]).removesuffix(".0")
+        if not index.isdecimal() or int(index) >= len(candidates):
             raise ValueError("true_ind is not the number of a candidate, counting from 0")
-        candidates.insert(0, candidates.pop(entry["true_ind"]))
+        candidates.insert(0, candidates.pop(int(index)))
         phenomenon = entry.get("phenomenon", default_phenomenon)
         source = entry["src"].split(VOITA_SEPARATOR)
         yield Item(source, candidates, phenomenon, entry.get("ctx_dist"))

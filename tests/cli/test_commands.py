@@ -1,11 +1,12 @@
 import gzip
 import json
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from command_line import MTGRAPH, call
+from command_line import MTGRAPH, call, run
 
 import mtgraph
 
@@ -157,3 +158,8 @@ def test_doctor_passes_and_names_the_remedy_for_a_fault(capfd, tmp_path, monkeyp
     (tmp_path / "file").touch()
     monkeypatch.setenv("MTGRAPH_CACHE", str(tmp_path / "file/cache"))
     assert "Set MTGRAPH_CACHE" in call(capfd, "doctor", expect=1).out
+
+
+def test_output_is_utf8_in_any_locale():
+    done = run("--cfg", "job", "run_dir='größe'", env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert "run_dir: größe" in done.stdout

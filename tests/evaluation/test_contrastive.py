@@ -92,6 +92,12 @@ def test_the_model_reads_the_context_asked_for(written, context, room, expected)
     assert " ".join("".join(source) for source in seen[::2]) == expected
 
 
+@pytest.mark.parametrize("index", [1, 1.0, "1"])
+def test_the_right_candidate_comes_first_however_its_number_is_saved(written, index):
+    (item,) = read_items(written([{"src": "a", "dst": ["b", "c"], "true_ind": index}]))
+    assert item.candidates == [["c"], ["b"]]
+
+
 @pytest.mark.parametrize(
     "entry",
     [

@@ -20,6 +20,8 @@ from mtgraph.training.world import World
 # Sockeye's optimizer, with no running average.
 ADAM = ["dataset=multi30k", "optimizer=noam", "trainer.ema=false"]
 WARM_UP = 4
+# Sockeye's default, and narrower ones that spare it most padding.
+BUCKET_WIDTHS = (8, 2)
 
 
 def flops_per_token(config: RunConfig, data: PreparedData) -> float:
@@ -49,22 +51,26 @@ def main() -> None:
     tiny = configs["tiny", "bpt"]
     data = prepare(tiny.dataset, Path(tiny.cache_dir))
 
-    speeds, sockeye = defaultdict(list), []
+    speeds, sockeye = defaultdict(list), defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
         task = peer_task(tiny, data, Path(folder)) | {"warm_up": WARM_UP, "steps": flags.steps}
         for _ in range(flags.rounds):
-            sockeye.append(run_peer(flags.peers, "sockeye", task)["tokens_per_second"])
+            for width in BUCKET_WIDTHS:
+                result = run_peer(flags.peers, "sockeye", task | {"bucket_width": width})
+                sockeye[width].append(result["tokens_per_second"])
             for graph in ("dense", "bpt"):
                 speed = training_speed(configs["tiny", graph], WARM_UP, flags.steps)
                 speeds["tiny", graph].append(speed)
     for graph in ("dense", "bpt"):
         speeds["base", graph].append(training_speed(configs["base", graph], 1, 2))
 
-    print(f"tiny, Sockeye: {spread(sockeye, ',.0f')} target tokens/s")
+    for width, theirs in sockeye.items():
+        print(f"tiny, Sockeye with buckets of {width}: {spread(theirs, ',.0f')} target tokens/s")
     for (model, graph), own in speeds.items():
         share = median(own) * flops_per_token(configs[model, graph], data) / limit
-        against = f", {ratios(own, sockeye)} times Sockeye" if model == "tiny" else ""
-        print(f"{model}, {graph}: {spread(own, ',.0f')}{against}, {share:.0%} of the matmul limit")
+        print(f"{model}, {graph}: {spread(own, ',.0f')}, {share:.0%} of the matmul limit")
+        for width, theirs in sockeye.items() if model == "tiny" else []:
+            print(f"  {ratios(own, theirs)} times Sockeye with buckets of {width}")
 
 
 if __name__ == "__main__":

@@ -28,8 +28,7 @@ def run_training(task: dict, output: str, updates: int) -> None:
         "transformer-dropout-act": shape["activation_dropout"],
         "batch-type": "word",
         "batch-size": task["batch_tokens"],
-        # With the default buckets of 8 it would compute more padding.
-        "bucket-width": 2,
+        "bucket-width": task.get("bucket_width", 8),
         "initial-learning-rate": 1e-6,
         "max-updates": updates,
         "decode-and-evaluate": 0,

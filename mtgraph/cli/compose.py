@@ -80,6 +80,8 @@ def short_errors() -> Iterator[None]:
         yield
     except MissingConfigException as error:
         group, _, choice = (error.missing_cfg_file or "").rpartition("/")
+        if (group, choice) == ("hydra/sweeper", "optuna"):
+            raise UserError('A search needs Optuna. Run pip install ".[search]".') from None
         if not error.options:
             raise UserError(str(error).partition("\n")[0]) from None
         raise UserError(f"There is no {group}={choice}. {suggest(choice, error.options)}") from None

@@ -6,7 +6,16 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import median
 
-from measuring import matmul_flops, peer_task, ratios, run_peer, spread, training_speed
+import torch
+from measuring import (
+    matmul_flops,
+    onednn_flops,
+    peer_task,
+    ratios,
+    run_peer,
+    spread,
+    training_speed,
+)
 from torch.utils.flop_counter import FlopCounterMode
 
 from mtgraph.cli.compose import compose
@@ -30,7 +39,8 @@ def flops_per_token(config: RunConfig, data: PreparedData) -> float:
     size = config.trainer.batch_tokens
     spans = BatchPlan(data.train, 0, size, size, config.seed).epoch(0)[0].micro_batches[0]
     batch = make_batch(data.train.windows(spans), network.topology)
-    with FlopCounterMode(display=False) as counter:
+    # The counter does not know oneDNN's product.
+    with torch.backends.mkldnn.flags(allow_tf32=None), FlopCounterMode(display=False) as counter:
         network(batch).total.backward()
     return counter.get_total_flops() / batch.target_tokens
 
@@ -42,7 +52,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=20)
     flags = parser.parse_args()
-    limit = matmul_flops()
+    limit = max(matmul_flops(), onednn_flops())
     configs = {
         (model, graph): compose([*ADAM, f"model={model}", f"graph={graph}", *flags.overrides])
         for model in ("tiny", "base")

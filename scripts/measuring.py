@@ -5,6 +5,7 @@ import subprocess
 import tempfile
 import time
 import timeit
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from statistics import median
@@ -14,6 +15,7 @@ import torch
 from mtgraph import memory
 from mtgraph.config.run import RunConfig
 from mtgraph.data.prepare import PreparedData
+from mtgraph.model.products import is_amd_with_avx512, onednn_product
 from mtgraph.training.ranks import Rank
 from mtgraph.training.signals import Signals
 from mtgraph.training.worker import set_up
@@ -24,9 +26,18 @@ PEER_SCRIPTS = Path(__file__).parent / "peers"
 
 def matmul_flops() -> float:
     """The machine's fp32 rate on a large product, which is also printed."""
+    return _flops(torch.mm, "fp32 matmul")
+
+
+def onednn_flops() -> float:
+    """The same by oneDNN, if training uses it on this machine."""
+    return _flops(onednn_product, "oneDNN's") if is_amd_with_avx512() else 0.0
+
+
+def _flops(product: Callable, name: str) -> float:
     matrix = torch.randn(2048, 2048)
-    rate = 2 * 2048**3 / min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=8))
-    print(f"{rate / 1e9:.0f} GFLOP/s of fp32 matmul on {torch.get_num_threads()} threads")
+    rate = 2 * 2048**3 / min(timeit.repeat(lambda: product(matrix, matrix), number=1, repeat=8))
+    print(f"{rate / 1e9:.0f} GFLOP/s of {name} on {torch.get_num_threads()} threads")
     return rate
 
 

@@ -12,5 +12,5 @@ optimizer:
   decay_power: 1
 
 trainer:
-  max_epochs: 36
+  max_epochs: 48
   subword_sampling: 0.05

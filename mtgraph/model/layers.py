@@ -11,6 +11,7 @@ from mtgraph.attention.dropout import dropout
 from mtgraph.config.model import ModelConfig
 from mtgraph.graphs.batching import Packed
 from mtgraph.graphs.edges import Blocks, Edges
+from mtgraph.model.products import Projection
 
 # Stores new keys and values, [nodes, 2, heads, head size], and returns all stored so far.
 Cache = Callable[[Tensor], Tensor]
@@ -62,9 +63,9 @@ class Sublayer(nn.Module):
 class SelfAttention(Sublayer):
     def __init__(self, config: ModelConfig, edge_types: int, backend: str) -> None:
         super().__init__(config)
-        self.qkv = _projection(config.dim, 3 * config.dim)
+        self.qkv = Projection(config.dim, 3 * config.dim)
         self.attention = Attention(config, backend)
-        self.output = _projection(config.dim, config.dim)
+        self.output = Projection(config.dim, config.dim)
         self.relative = None
         if config.positions != "absolute":
             table = torch.empty(edge_types, config.dim // config.heads)
@@ -95,10 +96,10 @@ class SelfAttention(Sublayer):
 class CrossAttention(Sublayer):
     def __init__(self, config: ModelConfig, backend: str) -> None:
         super().__init__(config)
-        self.query = _projection(config.dim, config.dim)
-        self.key_value = _projection(config.dim, 2 * config.dim)
+        self.query = Projection(config.dim, config.dim)
+        self.key_value = Projection(config.dim, 2 * config.dim)
         self.attention = Attention(config, backend)
-        self.output = _projection(config.dim, config.dim)
+        self.output = Projection(config.dim, config.dim)
 
     def read(self, encoded: Tensor) -> Tensor:
         """[source tokens, dim] -> [source tokens, 2, heads, head size]"""
@@ -113,8 +114,8 @@ class CrossAttention(Sublayer):
 class FeedForward(Sublayer):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
-        self.expand = _projection(config.dim, config.ff_dim)
-        self.output = _projection(config.ff_dim, config.dim)
+        self.expand = Projection(config.dim, config.ff_dim)
+        self.output = Projection(config.ff_dim, config.dim)
 
     def forward(self, states: Tensor) -> Tensor:
         hidden = self.expand(self.enter(states)).relu_()
@@ -149,9 +150,3 @@ class DecoderLayer(nn.Module):
             return self.feed_forward(self.cross_attention(states, source))
         tokens, spans = states.split([graph.tokens, graph.nodes - graph.tokens])
         return self.feed_forward(torch.cat([self.cross_attention(tokens, source), spans]))
-
-
-def _projection(inputs: int, outputs: int) -> nn.Linear:
-    linear = nn.Linear(inputs, outputs, bias=False)
-    nn.init.xavier_uniform_(linear.weight)
-    return linear

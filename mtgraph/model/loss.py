@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mtgraph.attention import cpu
 from mtgraph.attention.simd import exp
+from mtgraph.model.products import onednn_product, prefers_onednn
 
 # Logits held at once: a CPU wants them to stay in its cache, a GPU wants few, large launches.
 CPU_CHUNK = 2**21
@@ -51,7 +52,10 @@ class _ProjectedLoss(torch.autograd.Function):
         size = chunk_rows(len(matrix), states.device)
         for start in range(0, len(states), size):
             rows = slice(start, start + size)
-            logits = states[rows] @ matrix.T
+            # Only whole chunks, as they all have one shape.
+            is_whole = learn and start + size <= len(states)
+            product = onednn_product if is_whole and prefers_onednn(states) else torch.mm
+            logits = product(states[rows], matrix.T)
             if not learn:
                 correct += (logits.argmax(1) == labels[rows]).sum()
             is_fused = logits.is_cpu and logits.dtype == torch.float32
@@ -60,8 +64,8 @@ class _ProjectedLoss(torch.autograd.Function):
             )
             sums += chunk_sums
             if learn:
-                states_grad[rows] = grad @ matrix
-                matrix_grad += grad.T @ states[rows]
+                states_grad[rows] = product(grad, matrix)
+                matrix_grad += product(grad.T, states[rows])
         nll, spread = sums.unbind()
         ctx.save_for_backward(states_grad, matrix_grad)
         ctx.mark_non_differentiable(nll, correct)

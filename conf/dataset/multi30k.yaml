@@ -29,6 +29,9 @@ trainer:
   save_every: 500
   ema: true
 
+decoding:
+  batch_tokens: 4096 # a small model spends much of a step outside its products
+
 optimizer:
   warmup_steps: 200
   hold_steps: 300

@@ -34,7 +34,7 @@ def prefers_onednn(rows: Tensor) -> bool:
         and rows.dtype == torch.float32
         and len(rows) >= MIN_ROWS
         and not torch.is_autocast_enabled("cpu")
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
         and is_amd_with_avx512()
     )
 

@@ -1,0 +1,48 @@
+"""Today's code trains, resumes and translates as commit 30cee49 did."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+from command_line import call
+from release import record
+
+RECORDED = json.loads((record.HERE / "outcomes.json").read_text("utf-8"))
+# Another processor rounds differently. A changed dropout mask alone moves a loss by about 1e-2.
+TOLERANCE = 2e-4
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    record.lay_out(tmp_path)
+    shutil.copytree(record.HERE / "stopped", tmp_path / "stopped")
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def assert_as_recorded(run_dir):
+    found, recorded = record.outcome(run_dir), RECORDED[run_dir.name]
+    assert found["train"] == pytest.approx(recorded["train"], rel=TOLERANCE)
+    assert found["dev"] == pytest.approx(recorded["dev"], rel=TOLERANCE)
+    assert found["translations"] == recorded["translations"]
+
+
+@pytest.mark.parametrize("case", record.CASES)
+def test_the_loss_curve_and_translations_are_the_releases(folder, capfd, case):
+    call(capfd, *record.overrides(case))
+    assert_as_recorded(folder / case)
+
+
+def test_a_run_that_the_release_stopped_ends_as_it_would_have(folder, capfd):
+    (folder / "stopped").rename(folder / "muon")
+    assert "Resuming from step" in call(capfd, *record.overrides("muon")).err
+    assert_as_recorded(folder / "muon")
+
+
+@pytest.mark.slow
+def test_a_program_written_against_the_release_works(tmp_path):
+    copy = shutil.copytree(record.CORPUS.parent, tmp_path / "stored")
+    done = subprocess.run([sys.executable, record.HERE / "program.py"], cwd=copy, timeout=280)
+    assert done.returncode == 0

@@ -16,9 +16,9 @@ from measuring import matmul_flops, peer_task, ratios, run_peer, spread
 from omegaconf import OmegaConf
 
 import mtgraph
-from mtgraph.cli.compose import validate
+from mtgraph.cli.hydra.compose import validate
 from mtgraph.data.prepare import prepare
-from mtgraph.evaluation.scores import score
+from mtgraph.evaluation.metrics import score
 from mtgraph.memory import reuse_freed_memory
 
 BEAM = 5

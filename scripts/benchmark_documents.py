@@ -17,14 +17,14 @@ import torch
 from measuring import matmul_flops, ratios, spread
 
 import mtgraph
-from mtgraph.cli.compose import compose
+from mtgraph.cli.hydra.compose import compose
 from mtgraph.data.windows import Window
+from mtgraph.distributed.world import World
 from mtgraph.graphs.topology import Topology
 from mtgraph.memory import peak_memory, reuse_freed_memory
 from mtgraph.model.batch import make_batch
 from mtgraph.model.transformer import Transformer
 from mtgraph.training.optimizers import Optimizer
-from mtgraph.training.world import World
 
 TOKENS, SENTENCE, VOCABULARY = 8192, 32, 8000
 
@@ -67,7 +67,7 @@ def decoding(run: Path, sentences: int) -> tuple[float, float]:
 def measure(function: Callable, cases: dict[str, tuple], rounds: int) -> None:
     seconds, memory = defaultdict(list), defaultdict(list)
     for name, arguments in [*cases.items()] * rounds:
-        with multiprocessing.get_context("spawn").Pool(1) as process:
+        with multiprocessing.get_context("spawn").KVCache(1) as process:
             taken, held = process.apply(function, arguments)
         seconds[name].append(taken)
         memory[name].append(held)

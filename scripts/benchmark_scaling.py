@@ -16,14 +16,14 @@ from pathlib import Path
 
 import torch
 
-from mtgraph.cli.compose import compose
+from mtgraph.cli.hydra.compose import compose
 from mtgraph.config.run import RunConfig
+from mtgraph.distributed.launch import supervise
+from mtgraph.distributed.ranks import Rank
+from mtgraph.distributed.signals import Signals
+from mtgraph.distributed.world import World, join
 from mtgraph.memory import reuse_freed_memory
-from mtgraph.training.ranks import Rank
-from mtgraph.training.signals import Signals
-from mtgraph.training.supervisor import supervise
 from mtgraph.training.worker import set_up
-from mtgraph.training.world import World, join
 
 WARM_UP_STEPS = 2
 

@@ -18,13 +18,13 @@ from measuring import (
 )
 from torch.utils.flop_counter import FlopCounterMode
 
-from mtgraph.cli.compose import compose
+from mtgraph.cli.hydra.compose import compose
 from mtgraph.config.run import RunConfig
-from mtgraph.data.plan import BatchPlan
 from mtgraph.data.prepare import PreparedData, prepare
+from mtgraph.data.sampler import BatchPlan
+from mtgraph.distributed.world import World
 from mtgraph.model.batch import make_batch
 from mtgraph.training.state import State
-from mtgraph.training.world import World
 
 # Sockeye's optimizer, with no running average.
 ADAM = ["dataset=multi30k", "optimizer=noam", "trainer.ema=false"]

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from mtgraph import storage
-from mtgraph.data.lines import read_chunks
+from mtgraph.data.formats.lines import read_chunks
 from mtgraph.errors import UserError
 
 FILES = {"train": "train.json", "dev": "dev.json", "test": "test1_corpus-with_gold_references.json"}

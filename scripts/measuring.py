@@ -15,11 +15,11 @@ import torch
 from mtgraph import memory
 from mtgraph.config.run import RunConfig
 from mtgraph.data.prepare import PreparedData
-from mtgraph.model.products import is_amd_with_avx512, onednn_product
-from mtgraph.training.ranks import Rank
-from mtgraph.training.signals import Signals
+from mtgraph.distributed.ranks import Rank
+from mtgraph.distributed.signals import Signals
+from mtgraph.distributed.world import join
+from mtgraph.kernels.cpu.linear import is_amd_with_avx512, onednn_product
 from mtgraph.training.worker import set_up
-from mtgraph.training.world import join
 
 PEER_SCRIPTS = Path(__file__).parent / "peers"
 

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 
 from mtgraph.config.model import DecodingConfig, ModelConfig
-from mtgraph.data.subwords import train_subwords
 from mtgraph.data.windows import Window
 from mtgraph.graphs.topology import BUILT_IN, Topology
-from mtgraph.model.saved import SavedModel
+from mtgraph.model.stored import TranslationModel
 from mtgraph.model.transformer import Transformer
+from mtgraph.tokenizers.sentencepiece import train_subwords
 
 _TUTORIAL = (Path(__file__).parents[1] / "docs" / "graphs.md").read_text("utf-8")
 SENTENCE_GRAPH_CODE = re.search(r"```python\n(.*?)```", _TUTORIAL, re.DOTALL)[1]
@@ -65,4 +65,4 @@ def subwords():
 def saved_model(graph="bpt", context=0, seed=0, **decoding):
     random_network = network(graph, len(subwords().target), seed=seed, tie="none")
     settings = DecodingConfig(**{"max_length_ratio": 0.5, "max_length_extra": 3} | decoding)
-    return SavedModel(random_network, subwords(), "en", "de", context, settings)
+    return TranslationModel(random_network, subwords(), "en", "de", context, settings)

@@ -15,8 +15,8 @@ import yaml
 from small_models import SENTENCE_GRAPH_CODE
 
 from mtgraph.cli import COMMANDS
-from mtgraph.cli.compose import compose, expand
-from mtgraph.cli.overrides import schema_keys, split_arguments
+from mtgraph.cli.hydra.compose import compose, expand
+from mtgraph.cli.hydra.overrides import schema_keys, split_arguments
 from mtgraph.config.run import RunConfig
 
 ROOT = Path(__file__).parents[1]

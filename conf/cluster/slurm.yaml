@@ -9,7 +9,7 @@ cluster:
 
 hydra:
   launcher:
-    _target_: hydra_plugins.mtgraph.Launcher  # This is mtgraph/cli/slurm.py.
+    _target_: hydra_plugins.mtgraph.Launcher  # This is mtgraph/cli/hydra/slurm.py.
     nodes: ${cluster.nodes}
     gpus_per_node: ${cluster.gpus_per_node}
     cpus_per_task: ${cluster.cpus_per_task}

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from mtgraph.attention.backends import BACKENDS, choose, load
-from mtgraph.attention.noise import Noise
-from mtgraph.attention.torch_backend import edge_weights
+from mtgraph.attention.dispatch import BACKENDS, choose, load
+from mtgraph.attention.scatter import edge_weights
 from mtgraph.graphs.edges import Blocks, Edges
+from mtgraph.kernels.dropout_mask import DropoutMask
 
 __all__ = ["BACKENDS", "attend", "edge_weights"]
 
@@ -39,7 +39,7 @@ def attend(
         name = choose(backend, queries, edges, relative is not None or dropout > 0)
         if name != "sdpa" and isinstance(edges, Blocks):
             edges = edges.listed
-        result = load(name)(queries, keys, values, edges, relative, Noise.draw(dropout))
+        result = load(name)(queries, keys, values, edges, relative, DropoutMask.draw(dropout))
     return result.to(queries.dtype)
 
 

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from mtgraph import storage
-from mtgraph.cli.model_flags import positive
+from mtgraph.cli.flags import positive
 from mtgraph.errors import UserError
 from mtgraph.model.folder import list_checkpoints
 
@@ -20,7 +20,7 @@ def main(arguments: list[str]) -> None:
     if flags.output.exists() and (flags.output.is_file() or any(flags.output.iterdir())):
         raise UserError(f"{flags.output} exists already. Name a new or empty folder.")
 
-    from mtgraph.model.saved import average_weights, load_model, save_model
+    from mtgraph.model.stored import average_weights, load_model, save_model
 
     chosen = list_checkpoints(flags.run)[-flags.last :]
     if len(chosen) < flags.last:

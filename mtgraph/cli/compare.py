@@ -13,15 +13,15 @@ def main(arguments: list[str]) -> None:
     add("--html", type=Path, metavar="FILE", help="also write a page with curves and sentences")
     flags = parser.parse_intermixed_args(arguments)
 
+    from mtgraph.analysis.compare import compare
+    from mtgraph.analysis.runs import find_runs
+    from mtgraph.analysis.tables import FORMATS
     from mtgraph.cli.streams import output_lines
-    from mtgraph.evaluation.comparison import compare
-    from mtgraph.evaluation.runs import find_runs
-    from mtgraph.evaluation.tables import FORMATS
 
     tables = compare(find_runs(flags.folders), flags.baseline)
     print(FORMATS[flags.format](tables))
     if flags.html:
-        from mtgraph.evaluation.page import as_html
+        from mtgraph.analysis.page import as_html
 
         with output_lines(flags.html) as write:
             write([as_html(tables)])

@@ -34,7 +34,7 @@ def main(arguments: list[str]) -> None:
 
 
 def _versions() -> str:
-    from mtgraph.training.provenance import versions
+    from mtgraph.runs.provenance import versions
 
     return ", ".join(f"{name} {version}" for name, version in versions().items())
 
@@ -81,7 +81,7 @@ def _back_ends() -> str:
 
 
 def _cache() -> str:
-    from mtgraph.cli.compose import compose
+    from mtgraph.cli.hydra.compose import compose
 
     folder = Path(compose([]).cache_dir)
     folder.mkdir(parents=True, exist_ok=True)
@@ -100,7 +100,7 @@ def _slurm() -> str:
 
 
 def _wandb() -> str:
-    from mtgraph.training.tracking import choose_mode
+    from mtgraph.runs.tracking import choose_mode
 
     mode = choose_mode("auto")
     return f"runs are {mode}" + ("; `wandb login` puts them online" if mode == "offline" else "")

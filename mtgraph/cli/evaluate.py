@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mtgraph.cli import model_flags
+from mtgraph.cli import flags as model_flags
 from mtgraph.errors import UserError
 
 if TYPE_CHECKING:
@@ -25,7 +25,8 @@ def main(arguments: list[str]) -> None:
         parser.error("-o goes with --source, and --context-files with --contrastive")
     translator = model_flags.load(flags)
 
-    from mtgraph.evaluation import contrastive, scores
+    from mtgraph.evaluation import contrastive
+    from mtgraph.evaluation import metrics as scores
 
     if flags.contrastive:
         result = contrastive.evaluate_contrastive(
@@ -65,8 +66,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def _score_test_set(translator: "Translator", flags: argparse.Namespace) -> dict[str, Any]:
     from mtgraph.cli.streams import output_lines
-    from mtgraph.evaluation.scores import score
-    from mtgraph.evaluation.test_set import read_test_set, translate_in_context
+    from mtgraph.evaluation.metrics import score
+    from mtgraph.evaluation.test_sets import read_test_set, translate_in_context
 
     model = translator.model
     sources, references, starts = read_test_set(

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import yaml
 
-from mtgraph.cli.model_flags import positive
+from mtgraph.cli.flags import positive
 from mtgraph.errors import UserError, suggest
 
 MAX_DRAWN_TOKENS = 512
@@ -41,7 +41,7 @@ def main(arguments: list[str]) -> None:
         f"{live.nodes} nodes and {len(live.types)} edges are live"
     )
     if flags.output:
-        from mtgraph.evaluation.graph_picture import draw_graph
+        from mtgraph.analysis.graph_plot import draw_graph
 
         draw_graph(live, flags.causal, summary, flags.output)
     print(summary)

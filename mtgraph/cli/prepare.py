@@ -5,8 +5,8 @@ Download and encode a corpus, and print what is in it. The keys are those of tra
 
 from pathlib import Path
 
-from mtgraph.cli.compose import compose, expand
-from mtgraph.cli.overrides import split_arguments
+from mtgraph.cli.hydra.compose import compose, expand
+from mtgraph.cli.hydra.overrides import split_arguments
 from mtgraph.errors import UserError
 
 FLAGS = ("-m", "--multirun", "--config-dir", "-cd", "--config-name", "-cn")

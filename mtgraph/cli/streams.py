@@ -9,8 +9,8 @@ from itertools import islice, pairwise
 from pathlib import Path
 
 from mtgraph import storage
-from mtgraph.data.lines import stream_lines
-from mtgraph.data.readers import Text
+from mtgraph.data.formats.lines import stream_lines
+from mtgraph.data.formats.readers import Text
 from mtgraph.errors import UserError
 
 Document = list[str]

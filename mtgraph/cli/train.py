@@ -13,9 +13,17 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from mtgraph.cli import show_messages
-from mtgraph.cli.compose import CONF, absolute, compose, expand, is_search, short_errors, validate
-from mtgraph.cli.folders import default_folder
-from mtgraph.cli.overrides import is_sweep, key_of, quote, split_arguments
+from mtgraph.cli.hydra.compose import (
+    CONF,
+    absolute,
+    compose,
+    expand,
+    is_search,
+    short_errors,
+    validate,
+)
+from mtgraph.cli.hydra.folders import default_folder
+from mtgraph.cli.hydra.overrides import is_sweep, key_of, quote, split_arguments
 from mtgraph.config.run import RunConfig
 from mtgraph.errors import UserError
 
@@ -71,7 +79,7 @@ def _noting(failures: list[UserError], job: Callable, composed: DictConfig) -> f
 def run_job(composed: DictConfig, command: str, common_keys: set[str]) -> float | None:
     """One job, here or in a process that SLURM started. A search maximises what it returns."""
     from mtgraph.graphs.topology import Topology
-    from mtgraph.training.launch import Job, run
+    from mtgraph.training.job import Job, run
 
     show_messages()
     config, state = validate(composed), HydraConfig.get()
@@ -96,7 +104,7 @@ def _for_slurm(
     flags: list[str], overrides: list[str], configs: list[RunConfig]
 ) -> tuple[list[str], list[str]]:
     """Hydra launches only sweeps, so a single job goes as a sweep of one, in the same folder."""
-    from mtgraph.cli import slurm
+    from mtgraph.cli.hydra import slurm
 
     if any(config.cluster.name != "slurm" for config in configs):
         raise UserError("The jobs of a sweep must share their cluster. Start one sweep for each.")

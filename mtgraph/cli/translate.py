@@ -8,8 +8,8 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mtgraph.cli import model_flags
-from mtgraph.cli.model_flags import positive
+from mtgraph.cli import flags as model_flags
+from mtgraph.cli.flags import positive
 from mtgraph.errors import UserError
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ def _options(flags: argparse.Namespace) -> dict[str, Any]:
 
 def _read(flags: argparse.Namespace, language: str) -> Groups:
     from mtgraph.cli import streams
-    from mtgraph.data.readers import read_side
+    from mtgraph.data.formats.readers import read_side
 
     if flags.input and str(flags.input) != "-":
         text = read_side(flags.input, language, "source")
@@ -106,7 +106,7 @@ def _translate(
 def _score(
     groups: Groups, translator: "Translator", flags: argparse.Namespace
 ) -> Iterator[list[str]]:
-    from mtgraph.data.readers import read_side
+    from mtgraph.data.formats.readers import read_side
 
     sources = [document for group in groups for document in group]
     targets = read_side(flags.score, translator.model.target_lang, "target").lines
@@ -121,7 +121,7 @@ def _score(
 
 
 def _draw_first(groups: Groups, translator: "Translator", flags: argparse.Namespace) -> Groups:
-    from mtgraph.evaluation.attention_picture import draw_attention
+    from mtgraph.analysis.attention_plot import draw_attention
 
     is_drawn = False
     for group in groups:

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, pairwise, zip_longest
 from pathlib import Path
 
-from mtgraph.data.lines import read_lines
-from mtgraph.data.readers import file_format, read_rows, with_documents
-from mtgraph.data.rows import Layout, Row
+from mtgraph.data.formats.lines import read_lines
+from mtgraph.data.formats.readers import file_format, read_rows, with_documents
+from mtgraph.data.formats.rows import Layout, Row
 from mtgraph.errors import UserError
 
 Pair = tuple[str, str, bool]  # source, target, and whether it opens a document

@@ -11,11 +11,11 @@ from mtgraph.config.dataset import DatasetConfig
 from mtgraph.data import cache
 from mtgraph.data.corpus import Corpus
 from mtgraph.data.encode import encode_corpora
-from mtgraph.data.sources import Sources, find_sources
+from mtgraph.data.sources.resolve import Sources, find_sources
 from mtgraph.data.store import Split
-from mtgraph.data.subwords import Subwords
 from mtgraph.data.summary import format_table
 from mtgraph.errors import UserError
+from mtgraph.tokenizers.sentencepiece import Subwords
 
 # Part of the cache key: raise it whenever the same files and settings would give other data.
 FORMAT_VERSION = 1

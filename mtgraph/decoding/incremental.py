@@ -11,16 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mtgraph.data.subwords import BOS
 from mtgraph.graphs.batching import Packed, with_token_edges
 from mtgraph.graphs.canonical import Arrivals
 from mtgraph.graphs.edges import Edges, bounds, int32, ranges
 from mtgraph.model.batch import Sentences, make_side
 from mtgraph.model.layers import Source
 from mtgraph.model.transformer import Transformer
+from mtgraph.tokenizers.sentencepiece import BOS
 
 
-class Pool:
+class KVCache:
     """One layer's keys and values. Slots from `used` on are free."""
 
     def __init__(self, capacity: int) -> None:
@@ -90,7 +90,7 @@ class IncrementalDecoder:
         self.committed_slots = 0
         # Room for twice the source's length, which nearly always spares the pools a copy.
         longest = sum(max(map(len, window)) + 1 for window in windows)
-        self.pools = [Pool(2 * (longest * beam + len(source.ids))) for _ in self.encoded]
+        self.pools = [KVCache(2 * (longest * beam + len(source.ids))) for _ in self.encoded]
 
     def begin(self, windows: Sequence[int], limits: Sequence[int]) -> None:
         """Start one hypothesis, of at most `limits` steps, for each window's next sentence."""

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import torch
 
-from mtgraph.decoding.int8 import quantize
+from mtgraph.decoding.quantization import quantize
 from mtgraph.decoding.translator import Translator
 from mtgraph.errors import UserError
-from mtgraph.model.saved import load_model
+from mtgraph.model.stored import load_model
 
 
 def load_translator(

@@ -1,6 +1,6 @@
 """Cuts an over-long line into pieces that a model can translate."""
 
-from mtgraph.data.subwords import Vocabulary
+from mtgraph.tokenizers.sentencepiece import Vocabulary
 
 WORD_START = "▁"
 SENTENCE_ENDS = (".", "!", "?", "…")

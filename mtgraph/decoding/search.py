@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mtgraph.data.subwords import BOS, EOS
 from mtgraph.decoding.incremental import Ensemble
 from mtgraph.decoding.options import Options
-from mtgraph.decoding.top_k import best_log_probs
+from mtgraph.kernels.cpu.top_k import best_log_probs
+from mtgraph.tokenizers.sentencepiece import BOS, EOS
 
 
 class Hypothesis(NamedTuple):

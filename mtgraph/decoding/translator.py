@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from mtgraph.data.names import is_unspaced
+from mtgraph.data.formats.names import is_unspaced
 from mtgraph.data.windows import Window, window_spans
 from mtgraph.decoding import pieces
 from mtgraph.decoding.batches import in_batches
@@ -20,7 +20,7 @@ from mtgraph.decoding.options import Options
 from mtgraph.decoding.scoring import log_probs
 from mtgraph.decoding.search import Hypothesis, beam_search, sample
 from mtgraph.errors import UserError
-from mtgraph.model.saved import SavedModel
+from mtgraph.model.stored import TranslationModel
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class Translator:
     The keyword options are the fields of `Options`. Left out or None, they are the model's own.
     """
 
-    def __init__(self, model: SavedModel, *others: SavedModel) -> None:
+    def __init__(self, model: TranslationModel, *others: TranslationModel) -> None:
         for other in others:
             if _task(other) != _task(model):
                 raise UserError(
@@ -206,7 +206,7 @@ class Translator:
                 network.train()
 
 
-def _task(model: SavedModel) -> tuple:
+def _task(model: TranslationModel) -> tuple:
     return model.source_lang, model.target_lang, model.context, model.subwords.fingerprint
 
 

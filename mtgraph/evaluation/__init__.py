@@ -1,1 +1,1 @@
-"""Scores: sacreBLEU, contrastive tests, and comparisons of runs."""
+"""Scores: sacreBLEU's metrics, and contrastive tests."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from mtgraph.data.lines import read_chunks, read_lines
+from mtgraph.data.formats.lines import read_chunks, read_lines
 from mtgraph.errors import UserError
 
 VOITA_SEPARATOR = " _eos "

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mtgraph.data.subwords import BOS, EOS
 from mtgraph.data.windows import Window
 from mtgraph.graphs.batching import Packed, pack
 from mtgraph.graphs.edges import Blocks, bounds, ranges
 from mtgraph.graphs.topology import Topology
+from mtgraph.tokenizers.sentencepiece import BOS, EOS
 
 Sentences = Sequence[np.ndarray] | Sequence[list[int]]
 

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from mtgraph.attention import attend
-from mtgraph.attention.dropout import dropout
 from mtgraph.config.model import ModelConfig
 from mtgraph.graphs.batching import Packed
 from mtgraph.graphs.edges import Blocks, Edges
-from mtgraph.model.products import Projection
+from mtgraph.kernels.cpu.dropout import dropout
+from mtgraph.kernels.cpu.linear import Projection
 
 # Stores new keys and values, [nodes, 2, heads, head size], and returns all stored so far.
 Cache = Callable[[Tensor], Tensor]

@@ -7,9 +7,9 @@ import torch
 from numba.extending import register_jitable
 from torch import Tensor
 
-from mtgraph.attention import cpu
-from mtgraph.attention.simd import exp
-from mtgraph.model.products import onednn_product, prefers_onednn
+from mtgraph.kernels.cpu import threads as cpu
+from mtgraph.kernels.cpu.linear import onednn_product, prefers_onednn
+from mtgraph.kernels.cpu.simd import exp
 
 # Logits held at once: a CPU wants them to stay in its cache, a GPU wants few, large launches.
 CPU_CHUNK = 2**21

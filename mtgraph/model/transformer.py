@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from mtgraph.attention.dropout import dropout
 from mtgraph.config.model import ModelConfig
 from mtgraph.graphs.topology import Topology
+from mtgraph.kernels.cpu.dropout import dropout
 from mtgraph.model.batch import Batch, Side
 from mtgraph.model.layers import DecoderLayer, EncoderLayer, Source
 from mtgraph.model.loss import Loss, projected_loss

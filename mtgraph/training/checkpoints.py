@@ -12,7 +12,7 @@ import safetensors.torch
 from mtgraph import storage
 from mtgraph.config.training import TrainerConfig
 from mtgraph.model.folder import FORMAT_VERSION, TRAINING_RECORD, list_checkpoints
-from mtgraph.model.saved import SavedModel, read_weights, save_model
+from mtgraph.model.stored import TranslationModel, read_weights, save_model
 from mtgraph.training.state import State
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ def step_of(folder: Path) -> int:
     return int(folder.name.removeprefix("step-"))
 
 
-def save(run_dir: Path, state: State, saved: SavedModel, identity: dict[str, Any]) -> None:
+def save(run_dir: Path, state: State, saved: TranslationModel, identity: dict[str, Any]) -> None:
     with storage.atomic_folder(folder_of(run_dir, state.progress.step)) as folder:
         save_model(folder, saved)
         tensors = {name: tensor.cpu() for name, tensor in state.private_tensors().items()}

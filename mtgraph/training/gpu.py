@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
-from mtgraph.training.provenance import output_of
+from mtgraph.runs.provenance import output_of
 
 log = logging.getLogger(__name__)
 

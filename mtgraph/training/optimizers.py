@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from mtgraph.config.training import OptimizerConfig
-from mtgraph.training.world import World
+from mtgraph.distributed.world import World
 
 MUON_MOMENTUM = 0.95
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from mtgraph.config.run import RunConfig
-from mtgraph.data.subwords import Subwords
+from mtgraph.distributed.world import World
 from mtgraph.graphs.topology import Topology
 from mtgraph.model.transformer import Transformer
+from mtgraph.tokenizers.sentencepiece import Subwords
 from mtgraph.training.optimizers import Optimizer
 from mtgraph.training.stability import Stability
-from mtgraph.training.world import World
 
 # The running average moves by EMA_PACE / step, so it spans about the last tenth of the run.
 EMA_PACE = 10

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from mtgraph.config.run import RunConfig
+from mtgraph.distributed.all_reduce import Gradients
 from mtgraph.errors import UserError
-from mtgraph.training.feed import Feed, MicroBatch, Shard
-from mtgraph.training.gradients import Gradients
+from mtgraph.training.loader import Feed, MicroBatch, Shard
 from mtgraph.training.state import State, Tally
 
 log = logging.getLogger(__name__)

@@ -10,26 +10,30 @@ import yaml
 
 from mtgraph import memory, storage
 from mtgraph.config.run import RunConfig
-from mtgraph.data.plan import BatchPlan
 from mtgraph.data.prepare import PreparedData, prepare
-from mtgraph.data.subword_sampling import SubwordSampler
-from mtgraph.data.subwords import Subwords
+from mtgraph.data.sampler import BatchPlan
+from mtgraph.distributed.ranks import Rank
+from mtgraph.distributed.signals import Signals
+from mtgraph.distributed.watchdog import lifeline
+from mtgraph.distributed.world import World, join
 from mtgraph.errors import UserError
 from mtgraph.graphs.topology import Topology
 from mtgraph.model import folder as files
-from mtgraph.model.saved import SavedModel, read_weights
-from mtgraph.training import checkpoints, finish, gpu, identity, provenance, run_folder
-from mtgraph.training.feed import Feed
-from mtgraph.training.launch import Job
-from mtgraph.training.lifeline import lifeline
-from mtgraph.training.loop import Trainer
-from mtgraph.training.ranks import Rank
-from mtgraph.training.report import Reporter
-from mtgraph.training.signals import Signals
+from mtgraph.model.stored import TranslationModel, read_weights
+from mtgraph.runs import folder as run_folder
+from mtgraph.runs import provenance
+from mtgraph.runs import resume as identity
+from mtgraph.runs.metrics_log import Reporter
+from mtgraph.runs.tracking import Tracker, tensorboard_writer
+from mtgraph.tokenizers.sampling import SubwordSampler
+from mtgraph.tokenizers.sentencepiece import Subwords
+from mtgraph.training import checkpoints, gpu
+from mtgraph.training import final_evaluation as finish
+from mtgraph.training.job import Job
+from mtgraph.training.loader import Feed
 from mtgraph.training.stability import Stability
 from mtgraph.training.state import Progress, State
-from mtgraph.training.tracking import Tracker, tensorboard_writer
-from mtgraph.training.world import World, join
+from mtgraph.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 Start = tuple[PreparedData, State, dict[str, Any]]
@@ -73,7 +77,9 @@ def set_up(config: RunConfig, world: World, signals: Signals) -> Trainer:
     )
     world.copy_from_first((state.published.state_dict() | state.private_tensors()).values())
     languages = dataset.source_lang, dataset.target_lang
-    saved = SavedModel(state.published, data.subwords, *languages, dataset.context, config.decoding)
+    saved = TranslationModel(
+        state.published, data.subwords, *languages, dataset.context, config.decoding
+    )
     sizes = trainer.batch_tokens, trainer.micro_batch_tokens
     plan = BatchPlan(data.train, dataset.context, *sizes, config.seed)
     rate = trainer.subword_sampling

@@ -7,7 +7,7 @@ from attention import cases
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from mtgraph.attention import attend, backends, edge_weights, sdpa_backend, torch_backend
+from mtgraph.attention import attend, dispatch, edge_weights, scatter, sdpa
 from mtgraph.errors import UserError
 from mtgraph.graphs.edges import Edges, int32
 
@@ -43,7 +43,7 @@ def test_dgl_on_complete_blocks_equals_torchs_own_attention(causal):
 @pytest.mark.parametrize("typed", [False, True])
 @pytest.mark.parametrize("dropout", [0.0, 0.3])
 def test_edge_back_ends_equal_dgl(dropout, typed, backend, graph, monkeypatch):
-    monkeypatch.setattr(torch_backend, "CPU_CHUNK", 50_000)
+    monkeypatch.setattr(scatter, "CPU_CHUNK", 50_000)
     cases.assert_equals_dgl(backend, cases.GRAPHS[graph](), typed=typed, dropout=dropout)
 
 
@@ -56,12 +56,12 @@ def test_sdpa_equals_dgl(typed, graph):
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("max_distance", [0, 1, 16])
 def test_sdpa_in_chunks_equals_dgl(max_distance, causal, monkeypatch):
-    monkeypatch.setattr(sdpa_backend, "CPU_CHUNK", 1)
+    monkeypatch.setattr(sdpa, "CPU_CHUNK", 1)
     cases.assert_equals_dgl("sdpa", cases.blocks([390], causal=causal, max_distance=max_distance))
 
 
 def test_sdpa_differentiates_the_dropout_that_it_applied(monkeypatch):
-    monkeypatch.setattr(sdpa_backend, "CPU_CHUNK", 1)
+    monkeypatch.setattr(sdpa, "CPU_CHUNK", 1)
     edges = cases.blocks([130, 3], causal=True)
 
     def function(q, k, v, relative):
@@ -168,7 +168,7 @@ def test_other_devices_are_never_asked_for_a_value(graph, monkeypatch):
     ],
 )
 def test_choice_of_back_end(wish, edges, unfused, dtype, expected):
-    assert backends.choose(wish, torch.empty(1, 2, 16, dtype=dtype), edges, unfused) == expected
+    assert dispatch.choose(wish, torch.empty(1, 2, 16, dtype=dtype), edges, unfused) == expected
 
 
 def test_misspelt_back_end_is_refused_with_the_nearest_name():

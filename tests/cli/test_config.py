@@ -7,9 +7,9 @@ import pytest
 import yaml
 from command_line import call, run
 
-from mtgraph.cli.compose import CONF, compose, expand
-from mtgraph.cli.folders import default_folder
-from mtgraph.cli.overrides import GROUPS, split_arguments
+from mtgraph.cli.hydra.compose import CONF, compose, expand
+from mtgraph.cli.hydra.folders import default_folder
+from mtgraph.cli.hydra.overrides import GROUPS, split_arguments
 from mtgraph.graphs.topology import Topology
 
 NEEDS = {"graph=custom": "graph._target_=a.b", "experiment=documents": "init_from=a"}

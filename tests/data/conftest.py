@@ -7,10 +7,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from mtgraph.config.dataset import DatasetConfig
-from mtgraph.data import download
 from mtgraph.data.corpus import read_pairs
 from mtgraph.data.prepare import prepare
-from mtgraph.data.sources import find_sources
+from mtgraph.data.sources import download
+from mtgraph.data.sources.resolve import find_sources
 
 
 def as_bytes(content):

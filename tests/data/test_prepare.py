@@ -159,7 +159,8 @@ JOB = """
 import logging, os, sys
 from pathlib import Path
 from mtgraph.config.dataset import DatasetConfig
-from mtgraph.data import prepare, store
+from mtgraph.data import prepare
+from mtgraph.data import store
 logging.basicConfig(level="INFO", stream=sys.stdout)
 if sys.argv[3] == "die":
     store.SplitWriter.finish = lambda *_: os.kill(os.getpid(), 9)

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from mtgraph.cli.compose import compose
-from mtgraph.cli.overrides import split_arguments
+from mtgraph.cli.hydra.compose import compose
+from mtgraph.cli.hydra.overrides import split_arguments
 from mtgraph.data.corpus import read_pairs
 from mtgraph.data.prepare import prepare
-from mtgraph.data.sources import find_sources
+from mtgraph.data.sources.resolve import find_sources
 
 DATA = os.environ.get("MTGRAPH_TEST_DATA")
 pytestmark = pytest.mark.skipif(not DATA, reason="MTGRAPH_TEST_DATA is not set")

@@ -3,9 +3,9 @@ import pytest
 import torch
 from small_models import GRAPHS, network, windows
 
-from mtgraph.data.subwords import BOS
 from mtgraph.decoding.incremental import IncrementalDecoder
 from mtgraph.model.batch import make_batch
+from mtgraph.tokenizers.sentencepiece import BOS
 
 
 @pytest.mark.parametrize("graph", GRAPHS)

@@ -4,8 +4,8 @@ from small_models import GRAPHS, LINES, saved_model, subwords
 
 import mtgraph
 from mtgraph.decoding import pieces
-from mtgraph.decoding.int8 import Int8Linear, quantize
 from mtgraph.decoding.mbr import rank_by_agreement
+from mtgraph.decoding.quantization import Int8Linear, quantize
 from mtgraph.decoding.translator import Translator
 from mtgraph.errors import UserError
 

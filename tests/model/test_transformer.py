@@ -6,9 +6,9 @@ from small_models import GRAPHS, VOCABULARY, network, windows
 from torch import nn
 from torch.testing import assert_close
 
-from mtgraph.data.subwords import BOS, EOS
 from mtgraph.model.batch import make_batch
 from mtgraph.model.transformer import sinusoids
+from mtgraph.tokenizers.sentencepiece import BOS, EOS
 
 SHAPES = [[(5, 7), (9, 4), (2, 8)], [(1, 1)], [(18, 21)]]
 

@@ -3,7 +3,7 @@ import logging
 import pytest
 import torch
 
-from mtgraph.data import toy
+from mtgraph.data.synthetic import toy
 
 
 @pytest.fixture(scope="session")

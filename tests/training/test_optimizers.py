@@ -6,12 +6,12 @@ import torch
 from mtgraph.config.model import ModelConfig
 from mtgraph.config.run import RunConfig
 from mtgraph.config.training import OptimizerConfig, TrainerConfig
+from mtgraph.distributed.world import World
 from mtgraph.errors import UserError
 from mtgraph.graphs.topology import Topology
 from mtgraph.model.transformer import Transformer
 from mtgraph.training.optimizers import Optimizer, orthogonalise
 from mtgraph.training.schedule import last_step, learning_rate
-from mtgraph.training.world import World
 
 RATE, DECAY = 0.01, 0.1
 

@@ -1,7 +1,7 @@
 import pytest
 import yaml
 from command_line import run
-from training.runs import results, small
+from small_runs import results, small
 
 
 @pytest.mark.slow

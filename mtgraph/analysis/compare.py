@@ -1,0 +1,175 @@
+"""Groups runs into tables: one for each test set, with one row for each setting over its seeds."""
+
+import hashlib
+import logging
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any
+
+from sacrebleu.significance import PairedTest
+
+from mtgraph.analysis.runs import Run
+from mtgraph.errors import UserError
+from mtgraph.evaluation.metrics import bleu_metric
+
+# These change nothing that a table shows.
+BOOKKEEPING = re.compile(
+    r"seed|run_dir|cache_dir|wandb\..*|dataset\.(path|mirror)|trainer\.(log_every|tensorboard)"
+    r"|cluster\.(partition|account|minutes|memory_gb)"
+)
+RESAMPLES = 1000
+SIGNIFICANCE_LEVEL = 0.05
+
+
+@dataclass
+class Row:
+    """p_values: for each seed, the paired bootstrap of BLEU against the baseline's same seed."""
+
+    settings: dict[str, str]
+    runs: list[Run]
+    is_baseline: bool = False
+    p_values: list[float] = field(default_factory=list)
+    is_significant: bool = False
+
+    @property
+    def finished(self) -> list[Run]:
+        return [run for run in self.runs if run.status == "finished"]
+
+    @property
+    def name(self) -> str:
+        named = [f"{key}={value}" for key, value in self.settings.items() if value]
+        return " ".join(named) or str(self.runs[0].folder)
+
+    @property
+    def status(self) -> str:
+        unfinished = Counter(run.status for run in self.runs if run.status != "finished")
+        return ", ".join([str(len(self.finished)), *(f"{n} {s}" for s, n in unfinished.items())])
+
+    def statistic(self, read: Callable[[dict], Any]) -> tuple[float | None, float | None]:
+        """The mean over the finished runs, and their sample standard deviation."""
+        values = [value for run in self.finished if (value := read(run.results)) is not None]
+        return fmean(values) if values else None, stdev(values) if len(values) > 1 else None
+
+
+@dataclass
+class Table:
+    title: str
+    rows: list[Row]
+
+
+def compare(runs: list[Run], baseline: str | None = None) -> list[Table]:
+    """`baseline` is a run's folder or KEY=VALUE. By default it is each table's first run."""
+    named = _named(runs, baseline) if baseline else []
+    test_set_of_dataset = {_dataset(run): run.test_set for run in runs if run.test_set}
+    groups = defaultdict(list)
+    for run in runs:
+        groups[run.test_set or test_set_of_dataset.get(_dataset(run))].append(run)
+    return [_table(group, named) for group in groups.values()]
+
+
+def _table(runs: list[Run], baselines: list[Run]) -> Table:
+    shown = [_shown_settings(run) for run in runs]
+    if len({str(run.results["checksums"]) for run in runs if "checksums" in run.results}) > 1:
+        # Where a corpus lies does not matter, but other corpora are not seeds of one setting.
+        for run, own in zip(runs, shown, strict=True):
+            own["corpus"] = _corpus(run)
+    keys = dict.fromkeys(key for settings in shown for key in settings)
+    # A key that only some runs have, such as graph.k, counts only if those runs disagree.
+    differing = [key for key in keys if len({own[key] for own in shown if key in own}) > 1]
+    by_settings: dict[tuple[str, ...], Row] = {}
+    for run, own in zip(runs, shown, strict=True):
+        settings = {key: own.get(key, "") for key in differing}
+        identity = (*settings.values(), "" if own else str(run.folder))
+        by_settings.setdefault(identity, Row(settings, [])).runs.append(run)
+    rows = list(by_settings.values())
+
+    scored = [row for row in rows if any(run.test_set for run in row.runs)]
+    if not scored:
+        return Table("No test scores", rows)
+    named = [row for row in scored if any(run in baselines for run in row.runs)]
+    reference = (named or scored)[0]
+    reference.is_baseline = True
+    for row in scored:
+        if row is not reference:
+            _test_against(row, reference)
+    rows.sort(key=lambda row: -(row.statistic(test_score("bleu"))[0] or -1))
+    first = reference.finished[0]
+    languages = "-".join(str(first.settings.get(f"dataset.{s}_lang")) for s in ("source", "target"))
+    test = first.results["test"]
+    return Table(
+        f"{first.settings.get('dataset.name')} {languages}, {test['sentences']} test sentences, "
+        f"BLEU {test['signature']}",
+        rows,
+    )
+
+
+def test_score(name: str) -> Callable[[dict], float | None]:
+    return lambda results: (results["test"] or {}).get(name)
+
+
+def _test_against(row: Row, baseline: Row) -> None:
+    """Significant only if it is so for every seed, and all seeds differ in the same direction."""
+    by_seed = {run.settings.get("seed"): run for run in baseline.finished}
+    gains = []
+    for index, run in enumerate(row.finished):
+        stand_in = baseline.finished[index % len(baseline.finished)]
+        other = by_seed.get(run.settings.get("seed"), stand_in)
+        row.p_values.append(paired_bootstrap(run, other))
+        gains.append(run.results["test"]["bleu"] - other.results["test"]["bleu"])
+    is_consistent = min(gains) > 0 or max(gains) < 0
+    row.is_significant = is_consistent and max(row.p_values) < SIGNIFICANCE_LEVEL
+
+
+def paired_bootstrap(run: Run, baseline: Run) -> float:
+    assert run.test_set
+    # sacreBLEU counts the resamples that differ by more than the systems do. Where none can
+    # differ at all, it would report its smallest p-value.
+    if run.results["test"]["bleu"] == baseline.results["test"]["bleu"]:
+        return 1.0
+    logging.getLogger("sacrebleu").setLevel(logging.WARNING)
+    systems = [("baseline", baseline.hypotheses), ("system", run.hypotheses)]
+    metrics = {"BLEU": bleu_metric(run.settings["dataset.target_lang"])}
+    _, scores = PairedTest(systems, metrics, [run.test_set[1]], "bs", RESAMPLES)()  # type: ignore[arg-type]
+    return float(scores["BLEU"][1].p_value)  # type: ignore[union-attr,arg-type]
+
+
+def _shown_settings(run: Run) -> dict[str, str]:
+    return {
+        key.removesuffix("._target_"): _as_typed(value).removeprefix("mtgraph.graphs.")
+        for key, value in run.settings.items()
+        if not BOOKKEEPING.fullmatch(key)
+    }
+
+
+def _as_typed(value: Any) -> str:
+    return "null" if value is None else str(value).lower() if type(value) is bool else str(value)
+
+
+def _corpus(run: Run) -> str:
+    checksums = run.results.get("checksums")
+    digest = hashlib.sha256(str(checksums).encode()).hexdigest()[:6] if checksums else "?"
+    return f"{Path(run.settings.get('dataset.path') or '').name} ({digest})".strip()
+
+
+def _dataset(run: Run) -> tuple[str, ...]:
+    keys = ("name", "path", "test", "source_lang", "target_lang")
+    return tuple(str(run.settings.get(f"dataset.{key}")) for key in keys)
+
+
+def _named(runs: list[Run], name: str) -> list[Run]:
+    """By an override as it was typed, or else by a setting or a folder."""
+    key, _, value = name.partition("=")
+    scored = [run for run in runs if run.test_set]
+    typed = [r for r in scored if name in (o.lstrip("+") for o in r.results.get("overrides", []))]
+    found = typed or [
+        run
+        for run in scored
+        if _shown_settings(run).get(key) == value or run.folder.resolve() == Path(name).resolve()
+    ]
+    if not found:
+        raise UserError(f"--baseline {name} is no finished run here. Give a folder or KEY=VALUE.")
+    return found

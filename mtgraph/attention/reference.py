@@ -1,0 +1,36 @@
+"""Attention as DGL message passing: the reference that every other back end must equal."""
+
+from weakref import WeakKeyDictionary
+
+from torch import Tensor
+
+from mtgraph.attention.scatter import destinations, widened
+from mtgraph.graphs.dgl_import import dgl
+from mtgraph.graphs.edges import Edges
+from mtgraph.kernels.dropout_mask import DropoutMask
+
+# The layers of a stack share their edges.
+_graphs: WeakKeyDictionary[Edges, dgl.DGLGraph] = WeakKeyDictionary()
+
+
+def attend(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    edges: Edges,
+    relative: Tensor | None,
+    dropout_mask: DropoutMask,
+) -> Tensor:
+    if edges not in _graphs or _graphs[edges].num_nodes("key") != len(keys):
+        _graphs[edges] = dgl.heterograph(
+            {("key", "to", "query"): (edges.sources.long(), destinations(edges))},
+            {"key": len(keys), "query": len(queries)},
+        )
+    graph = _graphs[edges]
+    queries, keys, values = (widened(x).contiguous() for x in (queries, keys, values))
+    scores = dgl.ops.u_dot_v(graph, keys, queries)
+    if relative is not None:
+        table = queries @ relative.to(queries.dtype).T
+        scores = scores + table[graph.edges()[1], :, edges.types][..., None]
+    weights = dgl.ops.edge_softmax(graph, scores * queries.shape[-1] ** -0.5)
+    return dgl.ops.u_mul_e_sum(graph, values, dropout_mask.apply(weights[..., 0])[..., None])

@@ -1,0 +1,99 @@
+"""Attention in plain torch, for any device. It keeps a few numbers for each edge and head."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mtgraph.graphs.edges import Edges
+from mtgraph.kernels.dropout_mask import DropoutMask
+
+# Rows are gathered for this many numbers at a time: a CPU's cache, or enough to fill a GPU.
+CPU_CHUNK, DEVICE_CHUNK = 2**19, 2**25
+
+
+def attend(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    edges: Edges,
+    relative: Tensor | None,
+    dropout_mask: DropoutMask,
+) -> Tensor:
+    weights = dropout_mask.apply(edge_weights(queries, keys, edges, relative))
+    return EdgeSum.apply(weights, values, edges.sources.long(), destinations(edges), len(queries))
+
+
+def edge_weights(
+    queries: Tensor, keys: Tensor, edges: Edges, relative: Tensor | None = None
+) -> Tensor:
+    """The attention probability of each edge, [E, H]."""
+    targets = destinations(edges)
+    queries = widened(queries) * queries.shape[-1] ** -0.5
+    scores = EdgeDot.apply(queries, keys, targets, edges.sources.long())
+    if relative is not None and edges.types is not None:
+        table = (queries @ relative.to(queries.dtype).T).transpose(1, 2).flatten(0, 1)
+        scores = scores + table.index_select(0, targets * len(relative) + edges.types)
+    zeros = scores.new_zeros(queries.shape[:2])
+    index = targets[:, None].expand_as(scores)
+    peaks = zeros.scatter_reduce(0, index, scores.detach(), "amax", include_self=False)
+    weights = (scores - peaks.index_select(0, targets)).exp()
+    return weights / zeros.index_add(0, targets, weights).index_select(0, targets)
+
+
+def destinations(edges: Edges) -> Tensor:
+    """The query that each edge leads to, int64 [E]."""
+    return torch.repeat_interleave(edges.offsets.diff().long(), output_size=len(edges.sources))
+
+
+def widened(x: Tensor) -> Tensor:
+    """Sums over many edges need at least single precision."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def chunks(rows: Tensor, *per_edge: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    numbers = CPU_CHUNK if rows.is_cpu else DEVICE_CHUNK
+    size = max(1, numbers // rows.shape[1:].numel())
+    return zip(*(tensor.split(size) for tensor in per_edge), strict=True)
+
+
+class EdgeDot(torch.autograd.Function):
+    """result[e] = a[i[e]] . b[j[e]], for each head. Autograd would keep both gathers."""
+
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        ctx.save_for_backward(a, b, i, j)
+        result = widened(a.new_empty(len(i), a.shape[1]))
+        for part, left, right in chunks(a, result, i, j):
+            part.copy_(widened(a.index_select(0, left)).mul_(b.index_select(0, right)).sum(-1))
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        a, b, i, j = ctx.saved_tensors
+        return (
+            EdgeSum.apply(grad, b, j, i, len(a)),
+            EdgeSum.apply(grad, a, i, j, len(b)),
+            None,
+            None,
+        )
+
+
+class EdgeSum(torch.autograd.Function):
+    """result[j[e]] += weights[e] * x[i[e]], for each head, in a result of `size` rows."""
+
+    @staticmethod
+    def forward(ctx: Any, weights: Tensor, x: Tensor, i: Tensor, j: Tensor, size: int) -> Tensor:
+        ctx.save_for_backward(weights, x, i, j)
+        result = weights.new_zeros(size, *x.shape[1:])
+        for part, read, write in chunks(x, weights, i, j):
+            rows = x.index_select(0, read).to(weights.dtype)
+            result.index_add_(0, write, rows.mul_(part[..., None]))
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        weights, x, i, j = ctx.saved_tensors
+        grad_x = EdgeSum.apply(weights, grad, j, i, len(x))
+        return EdgeDot.apply(grad, x, j, i), grad_x, None, None, None

@@ -1,0 +1,1 @@
+"""The glue to Hydra, which no other package imports."""

@@ -1,0 +1,1 @@
+"""Where a corpus's files are: found, downloaded and unpacked."""

@@ -1,0 +1,1 @@
+"""Generated corpora, which need no download."""

@@ -1,0 +1,132 @@
+"""The processes of one run, and the few ways in which they talk."""
+
+import functools
+import itertools
+import json
+import os
+import socket
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mtgraph.distributed import affinity as placement
+from mtgraph.distributed.ranks import Rank
+from mtgraph.errors import UserError
+
+T = TypeVar("T")
+MEETING_TIMEOUT = timedelta(minutes=10)
+STEP_TIMEOUT = timedelta(minutes=30)
+# The others wait while rank 0 downloads and encodes a corpus. Deaths are noticed elsewhere.
+WAITING_TIMEOUT = timedelta(days=1)
+_meetings = itertools.count()
+
+
+@dataclass
+class World:
+    rank: int = 0
+    size: int = 1
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    tensor_group: Any = None
+    message_group: Any = None
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def shard(self, items: list[T]) -> list[T]:
+        return items[self.rank :: self.size]
+
+    def start_sum(self, tensor: Tensor) -> dist.Work:
+        return dist.all_reduce(tensor, group=self.tensor_group, async_op=True)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        if self.size > 1:
+            self.start_sum(tensor).wait()
+        return tensor
+
+    def max(self, values: list[float]) -> list[float]:
+        if self.size == 1:
+            return values
+        tensor = torch.tensor(values, dtype=torch.float64, device=self.device)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.tensor_group)
+        return tensor.tolist()
+
+    def map(self, function: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
+        """`function(rows)`, which keeps their shape and treats each alone, a share on each rank."""
+        if self.size == 1:
+            return function(rows)
+        shares = rows.new_zeros(self.size, -(-len(rows) // self.size), *rows.shape[1:])
+        mine = rows[self.rank * shares.shape[1] :][: shares.shape[1]]
+        shares[self.rank, : len(mine)] = function(mine)
+        dist.all_gather(list(shares), shares[self.rank].clone(), group=self.tensor_group)
+        return shares.flatten(0, 1)[: len(rows)]
+
+    def copy_from_first(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors if self.size > 1 else []:
+            dist.broadcast(tensor, 0, group=self.tensor_group)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's `value`, on every rank. It travels as JSON, so nothing is unpickled."""
+        if self.size == 1:
+            return [value]
+        message = json.dumps(value).encode()
+        longest = torch.tensor(len(message))
+        dist.all_reduce(longest, dist.ReduceOp.MAX, group=self.message_group)
+        padded = torch.frombuffer(bytearray(message.ljust(int(longest))), dtype=torch.uint8)
+        messages = [torch.empty_like(padded) for _ in range(self.size)]
+        dist.all_gather(messages, padded, group=self.message_group)
+        return [json.loads(received.numpy().tobytes()) for received in messages]
+
+    def first(self, action: Callable[[], T]) -> T:
+        """Do something on rank 0 alone. The others wait, and get its result."""
+        results: list[Any] = self.gather(action() if self.is_first else None)
+        return results[0]
+
+
+@contextmanager
+def join(me: Rank) -> Iterator[World]:
+    """Meet the other ranks, and take a device and a share of the cores."""
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        device = torch.device("cuda", me.local % torch.cuda.device_count())
+        torch.cuda.set_device(device)
+    if me.size == 1:
+        yield World(device=device)
+        return
+    try:
+        # The store outlives the jobs of a sweep and torchrun's restarts, so each has its own keys.
+        attempt = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_meetings)}"
+        store = dist.PrefixStore(attempt, _store(me))
+        dist.init_process_group("gloo", None, MEETING_TIMEOUT, me.size, me.number, store)
+    except dist.DistError as error:
+        raise UserError(
+            f"Rank {me.number} could not meet the others at {me.host}:{me.port}: {error}. Check "
+            "that all ranks started, or set MASTER_ADDR and MASTER_PORT."
+        ) from error
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    tensor_group = dist.new_group(timeout=STEP_TIMEOUT, backend=backend)
+    world = World(me.number, me.size, device, tensor_group, dist.new_group(timeout=WAITING_TIMEOUT))
+    _take_cores(world)
+    yield world
+    # Not after an error: it would wait for transfers that the other ranks never finish.
+    dist.destroy_process_group()
+
+
+@functools.cache
+def _store(me: Rank) -> dist.Store:
+    return next(dist.rendezvous(me.meeting_url, me.number, me.size, timeout=MEETING_TIMEOUT))[0]
+
+
+def _take_cores(world: World) -> None:
+    """Ranks that were given the same cores of one machine divide them."""
+    allowed = placement.allowed_cpus()
+    places = world.gather([socket.gethostname(), allowed])
+    sharers = [rank for rank, place in enumerate(places) if place == places[world.rank]]
+    cores = placement.share(placement.cores_of(allowed), sharers.index(world.rank), len(sharers))
+    torch.set_num_threads(placement.bind(cores))

@@ -1,0 +1,92 @@
+"""Attention by the fused CPU kernel."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from mtgraph.graphs.edges import Edges
+from mtgraph.kernels.cpu import attention_kernel
+from mtgraph.kernels.cpu import threads as cpu
+from mtgraph.kernels.cpu.attention_plan import Plan
+from mtgraph.kernels.dropout_mask import DropoutMask
+
+# The layers of a stack share their edges.
+_plans: WeakKeyDictionary[Edges, Plan] = WeakKeyDictionary()
+
+
+def attend(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    edges: Edges,
+    relative: Tensor | None,
+    dropout_mask: DropoutMask,
+) -> Tensor:
+    if edges.key_bounds is None and torch.is_grad_enabled():
+        edges = replace(
+            edges,
+            query_bounds=np.array([[0, len(queries)]]),
+            key_bounds=np.array([[0, len(keys)]]),
+        )
+    if edges not in _plans:
+        _plans[edges] = Plan(edges)
+    plan = _plans[edges]
+    if plan.key_count > len(keys) or (relative is not None and plan.type_count > len(relative)):
+        raise IndexError("An edge has a source or a type for which there is no row.")
+    relative = queries.new_empty(0, queries.shape[2]) if relative is None else relative.contiguous()
+    return Fused.apply(queries, keys, values, relative, plan, dropout_mask)
+
+
+def common_arguments(plan: Plan, tensors: Sequence[Tensor], buffers: int) -> tuple[int, tuple]:
+    """The number of threads, and the arguments with which both kernels begin."""
+    q, k, v, relative = map(cpu.array, tensors)
+    _, heads, size = q.shape
+    threads = cpu.thread_count(len(plan.sources) * heads * size)
+    by_type = np.zeros((threads, len(relative) + 32), np.float32)  # Threads share no cache line.
+    shared = np.zeros(1, np.int64), cpu.scratch(threads, buffers, plan.longest, size), by_type
+    type_counts = plan.type_counts if len(relative) else np.zeros_like(plan.type_counts)
+    graph = plan.offsets, plan.sources, plan.types, type_counts
+    blocks = plan.query_bounds, plan.key_rows, plan.key_bounds
+    return threads, (*shared, *graph, *blocks, q, k, v, relative)
+
+
+class Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        relative: Tensor,
+        plan: Plan,
+        dropout_mask: DropoutMask,
+    ) -> Tensor:
+        count, heads, size = q.shape
+        threads, common = common_arguments(plan, (q, k, v, relative), buffers=2)
+        weights, norms = cpu.empty(heads, len(plan.sources)), cpu.empty(heads, count)
+        out, boost = cpu.empty(*q.shape), np.float32(dropout_mask.scale)
+        args = boost, weights, norms, dropout_mask.seed, dropout_mask.threshold, out
+        cpu.run(attention_kernel.forward, threads, size, *common, *args)
+        ctx.save_for_backward(q, k, v, relative, torch.from_numpy(weights), torch.from_numpy(norms))
+        ctx.plan, ctx.boost = plan, boost
+        return torch.from_numpy(out)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, relative, weights, norms = ctx.saved_tensors
+        plan, (_, heads, size) = ctx.plan, q.shape
+        threads, common = common_arguments(plan, (q, k, v, relative), buffers=4)
+        inputs = ctx.boost, weights.numpy(), norms.numpy(), *plan.readers, cpu.array(grad)
+        dscores = cpu.empty(threads, len(plan.sources))
+        grads = [cpu.empty(*x.shape) for x in (q, k, v)]
+        parts = cpu.empty(len(plan.key_bounds) - 1, heads, *relative.shape)
+        parts.fill(0)
+        cpu.run(attention_kernel.backward, threads, size, *common, *inputs, dscores, *grads, parts)
+        return *map(torch.from_numpy, (*grads, parts.sum((0, 1)))), None, None

@@ -1,0 +1,190 @@
+"""The fused CPU kernel. Threads claim tasks, each a block's share of heads, until none is left.
+
+Every row of a result is summed by one task, in an order that the graph alone fixes.
+
+queries, keys, values, out and their gradients: [rows, H, D]. relative: [types, D].
+weights: [H, E], exp(score - the query's best), negative if dropped.
+norms: [H, Q], one over the sum of a query's weights.
+scratch: [threads, buffers, rows, D]. by_type: zeros [threads, types]. `Plan` explains the rest.
+"""
+
+# mypy: allow-untyped-defs
+import numpy as np
+
+from mtgraph.kernels.cpu.simd import ZERO, claim, exp, load, prefetch, store, total, zeros
+from mtgraph.kernels.cpu.threads import jitable
+from mtgraph.kernels.dropout_mask import scramble
+
+AHEAD = 4  # Rows of one head lie too far apart for the processor to fetch them in time itself.
+LOWEST = np.float32(-np.inf)
+index = np.uint64  # Numba tests every signed index for wrapping around.
+
+
+@jitable
+def next_task(counter, threads, blocks, heads):
+    """A block and a range of heads, which is empty at the end. Few blocks are cut finer."""
+    shares = min(heads, 1 + 8 * threads // blocks)
+    task = claim(counter)
+    share = task // blocks
+    return task % blocks, share * heads // shares, min(heads, (share + 1) * heads // shares)
+
+
+@jitable
+def forward(
+    thread, threads, size, counter, scratch, by_type, offsets, sources, types, type_counts,
+    query_bounds, key_rows, key_bounds, queries, keys, values, relative, boost, weights, norms,
+    seed, threshold, out,
+):  # fmt: skip
+    while True:
+        block, low, high = next_task(counter, threads, query_bounds.shape[1] - 1, out.shape[1])
+        if low >= high:
+            return
+        for head in range(low, high):
+            k, v, w = keys[:, head], values[:, head], weights[head]
+            if len(key_rows):
+                rows = key_rows[key_bounds[block] : key_bounds[block + 1]]
+                k = gather(size, k, rows, scratch[thread, 0])
+                v = gather(size, v, rows, scratch[thread, 1])
+            for run in range(len(query_bounds)):
+                first, stop = query_bounds[run, block], query_bounds[run, block + 1]
+                ends, counts, q = (
+                    offsets[first : stop + 1],
+                    type_counts[first:],
+                    queries[first:, head],
+                )
+                score(size, ends, sources, types, counts, q, k, relative, by_type[thread], w)
+                weigh(w[ends[0] : ends[-1]], head * len(w) + ends[0], seed, threshold)
+                mix(size, ends, sources, v, w, boost, norms[head, first:], out[first:, head])
+
+
+@jitable
+def gather(size, x, rows, copy):
+    """One head's rows side by side. A whole row apart, they would evict each other from cache."""
+    for i in range(len(rows)):
+        prefetch(x, rows[i] + 2 * AHEAD, size)
+        store(copy, i, load(x, rows[i], size))
+    return copy
+
+
+@jitable
+def score(size, ends, sources, types, type_counts, q, k, relative, table, w):
+    scale = np.float32(q.shape[1] ** -0.5)
+    for i in range(len(ends) - 1):
+        prefetch(q, i + AHEAD, size)
+        query, count, best = load(q, i, size) * scale, type_counts[i], LOWEST
+        # The query meets `relative` once a type or once an edge, whichever are fewer.
+        has_table = 0 < count < ends[i + 1] - ends[i]
+        if has_table:
+            for kind in range(count):
+                table[kind] = total(query * load(relative, kind, size))
+        for e in range(index(ends[i]), index(ends[i + 1])):
+            key = load(k, sources[e], size)
+            if has_table:
+                value = total(query * key) + table[index(types[e])]
+            elif count:
+                value = total(query * (key + load(relative, types[e], size)))
+            else:
+                value = total(query * key)
+            w[e], best = value, at_least(best, value)
+        for e in range(index(ends[i]), index(ends[i + 1])):
+            w[e] -= best
+
+
+@jitable
+def weigh(w, counter, seed, threshold):
+    for e in range(len(w)):
+        w[e] = exp(w[e])
+    if threshold:
+        for e in range(len(w)):
+            w[e] = w[e] if scramble(counter + e, seed) >= threshold else -w[e]
+
+
+@jitable
+def mix(size, ends, sources, v, w, boost, norms, out):
+    for i in range(len(ends) - 1):
+        prefetch(out, i + AHEAD, size)
+        mixed, mass = zeros(size), ZERO
+        for e in range(index(ends[i]), index(ends[i + 1])):
+            mass += abs(w[e])
+            mixed += load(v, sources[e], size) * at_least(ZERO, w[e])
+        norms[i] = 1 / mass
+        store(out, i, mixed * (norms[i] * boost))
+
+
+@jitable
+def at_least(floor, x):
+    return floor if x < floor else x
+
+
+@jitable
+def backward(
+    thread, threads, size, counter, scratch, by_type, offsets, sources, types, type_counts,
+    query_bounds, key_rows, key_bounds, queries, keys, values, relative, boost, weights, norms,
+    reader_offsets, readers, grad, dscores, dqueries, dkeys, dvalues, drelative,
+):  # fmt: skip
+    """drelative: zeros [blocks, H, types, D], so that the order of its sum is not the threads'."""
+    k, v, q, g = scratch[thread, 0], scratch[thread, 1], scratch[thread, 2], scratch[thread, 3]
+    ds = dscores[thread]
+    while True:
+        block, low, high = next_task(counter, threads, len(drelative), grad.shape[1])
+        if low >= high:
+            return
+        rows = key_rows[key_bounds[block] : key_bounds[block + 1]]
+        for head in range(low, high):
+            gather(size, keys[:, head], rows, k)
+            gather(size, values[:, head], rows, v)
+            done = 0
+            for run in range(len(query_bounds)):
+                first, stop = query_bounds[run, block], query_bounds[run, block + 1]
+                differentiate(
+                    size, offsets[first : stop + 1], sources, types, type_counts[first:], k, v,
+                    relative, weights[head], boost, norms[head, first:], queries[first:, head],
+                    grad[first:, head], q[done:], g[done:], by_type[thread], ds,
+                    dqueries[first:, head], drelative[block, head],
+                )  # fmt: skip
+                done += stop - first
+            collect(size, reader_offsets, readers, rows, weights[head], ZERO, g, dvalues[:, head])
+            collect(size, reader_offsets, readers, rows, ds, LOWEST, q, dkeys[:, head])
+
+
+@jitable
+def differentiate(
+    size, ends, sources, types, type_counts, k, v, relative, w, boost, norms, queries, grad,
+    q, g, shares, ds, dq, dr,
+):  # fmt: skip
+    """The gradients of the scores, the queries and `relative`. Gathers q and g on the way."""
+    scale = np.float32(k.shape[1] ** -0.5)
+    for i in range(len(ends) - 1):
+        prefetch(grad, i + AHEAD, size)
+        dmixed, mean = load(grad, i, size) * (norms[i] * boost), ZERO
+        store(g, i, dmixed)
+        for e in range(index(ends[i]), index(ends[i + 1])):
+            ds[e] = change = total(dmixed * load(v, sources[e], size)) * at_least(ZERO, w[e])
+            mean += change
+        prefetch(queries, i + AHEAD, size)
+        store(q, i, load(queries, i, size))
+        dquery, mean, count = zeros(size), mean * norms[i], type_counts[i]
+        for e in range(index(ends[i]), index(ends[i + 1])):
+            ds[e] = dscore = (ds[e] - abs(w[e]) * mean) * scale
+            dquery += load(k, sources[e], size) * dscore
+            if count:
+                shares[index(types[e])] += dscore
+        for kind in range(count):
+            share, shares[kind] = shares[kind], ZERO
+            if share != 0:
+                dquery += load(relative, kind, size) * share
+                store(dr, kind, load(dr, kind, size) + load(q, i, size) * share)
+        prefetch(dq, i + AHEAD, size)
+        store(dq, i, dquery)
+
+
+@jitable
+def collect(size, offsets, readers, rows, factors, floor, x, out):
+    """out[row] = the sum, over the edges that read it, of the edge's factor times x[its query]."""
+    edges, queries = readers[0], readers[1]
+    for row in rows:
+        prefetch(out, row + AHEAD, size)
+        result = zeros(size)
+        for j in range(index(offsets[row]), index(offsets[row + 1])):
+            result += load(x, queries[j], size) * at_least(floor, factors[edges[j]])
+        store(out, row, result)

@@ -1,0 +1,114 @@
+"""What a run tells: metrics.jsonl, wandb, and a progress bar or plain lines."""
+
+import json
+import logging
+import math
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from mtgraph import storage
+from mtgraph.runs.tracking import Tracker, by_split
+from mtgraph.training.state import Progress
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Reporter:
+    """Only rank 0 has a `path` and a `tracker`; on the other ranks this does nothing."""
+
+    path: Path | None = None
+    tracker: Tracker | None = None
+    board: Any = None
+    bar: Any = None
+
+    def rewind(self, rows: int) -> None:
+        """Drop what was written after the checkpoint, since those steps will be taken again."""
+        if self.path:
+            lines = (
+                self.path.read_text("utf-8", "replace").split("\n") if self.path.exists() else []
+            )
+            storage.write_text(self.path, "".join(f"{line}\n" for line in lines[:-1][:rows]))
+
+    def write(self, row: dict[str, Any]) -> None:
+        # JSON has no word for a number that is not finite.
+        row = {k: v if isinstance(v, str) or math.isfinite(v) else None for k, v in row.items()}
+        if self.path:
+            with self.path.open("a") as file:
+                file.write(json.dumps(row) + "\n")
+        if self.tracker:
+            self.tracker.log(row)
+        if self.board:
+            for name, value in by_split(row).items():
+                self.board.add_scalar(name, value, row["step"])
+
+    def sync(self) -> None:
+        if self.path:
+            with self.path.open("a") as file:
+                os.fsync(file.fileno())
+
+    def train_row(self, progress: Progress, seconds_left: float, **values: float) -> None:
+        """The mean since the last scheduled row."""
+        tally = progress.unlogged
+        tokens = tally.tokens or math.nan
+        row = {"step": progress.step, "split": "train", "loss": tally.loss / tokens}
+        row |= {"nll": tally.nll / tokens, "tokens_per_second": tally.tokens_per_second}
+        self.write(row | {"tokens": tally.tokens, "seconds": progress.seconds, **values})
+        if self.bar is None:
+            log.info(_status(progress, seconds_left))
+
+    def dev_row(self, scores: dict[str, Any], is_best: bool) -> None:
+        self.write({"step": scores["step"], "split": "dev"} | scores)
+        log.info("step %d  %s%s", scores["step"], describe(scores), "  (best)" * is_best)
+
+    def show(self, progress: Progress, seconds_left: float) -> None:
+        if self.bar is not None:
+            self.bar.set_description_str(_status(progress, seconds_left), refresh=False)
+            self.bar.update(progress.seconds / (progress.seconds + seconds_left) - self.bar.n)
+
+    @contextmanager
+    def progress_bar(self) -> Iterator[None]:
+        if not (self.path and sys.stderr.isatty()):
+            yield
+            return
+        tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which a killed rank would leak.
+        layout = "{percentage:3.0f}% |{bar:20}| {desc}"
+        self.bar = tqdm(total=1, bar_format=layout, leave=False, miniters=0, dynamic_ncols=True)
+        handlers = [*logging.getLogger().handlers, *logging.getLogger("mtgraph").handlers]
+        for handler in handlers:
+            handler.addFilter(self._clear_bar)
+        try:
+            yield
+        finally:
+            for handler in handlers:
+                handler.removeFilter(self._clear_bar)
+            self.bar.close()
+            self.bar = None
+
+    def _clear_bar(self, _record: logging.LogRecord) -> bool:
+        self.bar.clear()
+        return True
+
+
+def describe(scores: dict[str, Any]) -> str:
+    return (
+        "dev loss {loss:.3f}  perplexity {perplexity:.5g}  accuracy {accuracy:.1%}  "
+        "greedy BLEU {bleu:.2f}".format(**scores)
+    )
+
+
+def _status(progress: Progress, seconds_left: float) -> str:
+    tally = progress.unlogged
+    left = f"  {tqdm.format_interval(seconds_left)} left" if math.isfinite(seconds_left) else ""
+    return (
+        f"step {progress.step}  loss {tally.loss / (tally.tokens or math.nan):.3f}  "
+        f"{tally.tokens_per_second:,.0f} tokens/s{left}"
+    )

@@ -1,0 +1,122 @@
+"""On the cluster of scripts/slurm-cluster."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from small_runs import end, losses, results, rows, small, start, train, wait_for
+
+pytestmark = pytest.mark.slurm
+TEMPLATE = Path(__file__).parents[2] / "scripts/train.sbatch"
+STEPS = 60
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory, cache):
+    folder = tmp_path_factory.mktemp("alone")
+    train(folder, cache, max_steps=STEPS)
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def empty_queue():
+    assert "ClusterName=mtgraph" in Path(os.environ["SLURM_CONF"]).read_text()
+    yield
+    for job in slurm("squeue", "--noheader", "--format=%i").split():
+        slurm("scancel", job)
+
+
+def slurm(*command, **options):
+    return subprocess.check_output(command, text=True, timeout=60, **options).strip()
+
+
+def submit(run_dir, cache, *overrides, **options):
+    steps = f"trainer.max_steps={STEPS}"
+    return start(run_dir, cache, "cluster=slurm", steps, *overrides, **options)
+
+
+def job_of(run_dir):
+    return next(path.name for path in run_dir.glob(".submitit/[0-9]*"))
+
+
+def log_of(run_dir):
+    return next(run_dir.glob(".submitit/*/*_0_log.out")).read_text()
+
+
+def with_path(folder):
+    return os.environ | {"PATH": f"{folder}:{os.environ['PATH']}"}
+
+
+def test_sweep_gives_each_job_its_own_nodes(tmp_path, cache, alone):
+    code, messages = end(submit(tmp_path, cache, "-m", "cluster.nodes=1,2"))
+    assert code == 0, messages
+    for nodes, folder in enumerate([tmp_path / "0", tmp_path / "1"], 1):
+        assert results(folder)["processes"] == nodes
+        assert losses(folder) == pytest.approx(losses(alone), rel=1e-4)
+
+
+def test_preempted_job_is_requeued_and_matches_the_uninterrupted_one(tmp_path, cache, alone):
+    process = submit(tmp_path, cache, "cluster.nodes=2", "trainer.nproc=2")
+    wait_for(lambda: rows(tmp_path))
+    slurm("srun", "--partition=high", "--nodes=2", "--exclusive", "true")
+    code, messages = end(process, timeout=240)
+    assert code == 0, messages
+    assert "Stopped by SIGTERM" in log_of(tmp_path) and "Resuming from step" in log_of(tmp_path)
+    assert results(tmp_path)["processes"] == 4
+    assert losses(tmp_path) == pytest.approx(losses(alone), rel=1e-4)
+    assert (tmp_path / "test.hyp").read_text() == (alone / "test.hyp").read_text()
+
+
+def test_failing_rank_fails_the_job(tmp_path, cache):
+    env = os.environ | {"FAULT_AFTER": str(tmp_path / "metrics.jsonl")}
+    overrides = "cluster.nodes=2", "graph._target_=faulty_graph.window"
+    process = submit(
+        tmp_path, cache, *overrides, env=env | {"PYTHONPATH": str(Path(__file__).parent)}
+    )
+    code, messages = end(process)
+    assert code == 1 and "Rank 1 on" in messages and "the fault on rank 1" in messages, messages
+    assert "JobState=FAILED" in slurm("scontrol", "show", "job", job_of(tmp_path))
+
+
+def test_cancelled_job_saves_and_is_not_requeued(tmp_path, cache):
+    process = submit(tmp_path, cache, "trainer.max_steps=1000000")
+    wait_for(lambda: rows(tmp_path))
+    slurm("scancel", job_of(tmp_path))
+    code, messages = end(process)
+    assert code == 1 and f"goes on from step {len(rows(tmp_path))}" in messages, messages
+
+
+def test_job_in_a_container_is_requeued_from_outside(tmp_path, cache):
+    """The stand-in for Apptainer has what matters here: no SLURM commands inside."""
+    inside = f'shift 5; PATH=/nowhere exec {sys.executable} "$@"'
+    (tmp_path / "apptainer").write_text(f"#!/bin/sh\n{inside}\n")
+    (tmp_path / "apptainer").chmod(0o755)
+    overrides = "cluster.container=image.sif", "trainer.max_steps=200"
+    process = submit(tmp_path, cache, *overrides, env=with_path(tmp_path))
+    wait_for(lambda: rows(tmp_path))
+    slurm("scancel", "--signal=USR2", job_of(tmp_path))
+    code, messages = end(process)
+    assert code == 0, messages
+    assert "its batch script must" in log_of(tmp_path) and "Resuming from" in log_of(tmp_path)
+
+
+def test_time_warning_requeues_a_job_of_the_sbatch_template(tmp_path, cache, alone):
+    lines = TEMPLATE.read_text().splitlines(keepends=True)
+    (tmp_path / "job").write_text("".join(line for line in lines if "gpus" not in line))
+    sbatch = ["sbatch", "--parsable", "--ntasks-per-node=1", "--cpus-per-task=1", "--output=log"]
+    overrides = small(cache, [f"run_dir={tmp_path}", f"trainer.max_steps={STEPS}"])
+    job = slurm(
+        *sbatch, "job", *overrides, cwd=tmp_path, env=with_path(Path(sys.executable).parent)
+    )
+    wait_for(lambda: rows(tmp_path))
+    slurm("scancel", "--signal=USR2", job)
+    wait_for((tmp_path / "results.json").exists)
+    assert "Stopped by SIGUSR2" in (tmp_path / "log").read_text()
+    assert losses(tmp_path) == pytest.approx(losses(alone), rel=1e-4)
+
+
+def test_refused_request_is_explained(tmp_path, cache):
+    code, messages = end(submit(tmp_path, cache, "cluster.partition=missing"))
+    assert code == 1 and "nvalid partition" in messages and "Traceback" not in messages, messages

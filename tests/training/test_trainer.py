@@ -1,0 +1,208 @@
+import contextlib
+import itertools
+import math
+import shutil
+from dataclasses import replace
+
+import pytest
+import sacrebleu
+import torch
+import yaml
+from safetensors.torch import load_file
+from small_runs import (
+    checkpoint,
+    limit_memory,
+    losses,
+    rows,
+    saved_steps,
+    train,
+    trainer_for,
+    weights,
+)
+
+from mtgraph.distributed.world import World
+from mtgraph.errors import UserError
+from mtgraph.model.batch import make_batch
+from mtgraph.model.transformer import Transformer
+from mtgraph.training.validation import Scorer
+
+NO_DROPOUT = {"model__dropout": 0.0, "model__attention_dropout": 0.0}
+
+
+def first_gradient(trainer):
+    trainer.stepper.compute_gradients(next(trainer.feed.shards(0, 0)), 1, 1.0)
+    return trainer.stepper.gradients.flat
+
+
+def script_bleu(monkeypatch, scores):
+    evaluate, scores = Scorer.evaluate, iter(scores)
+    monkeypatch.setattr(Scorer, "evaluate", lambda *a: evaluate(*a) | {"bleu": next(scores)})
+
+
+def spoil_steps(monkeypatch, is_spoilt):
+    forward, calls = Transformer.forward, itertools.count(1)
+
+    def spoilt(network, *arguments):
+        loss = forward(network, *arguments)
+        is_bad = network.training and is_spoilt(next(calls))
+        return loss._replace(total=loss.total * math.nan) if is_bad else loss
+
+    monkeypatch.setattr(Transformer, "forward", spoilt)
+
+
+def test_run_learns_and_leaves_a_whole_folder(tmp_path, cache, messages):
+    results = train(tmp_path, cache, max_steps=60, eval_every=30, micro_batch_tokens=192)
+    assert losses(tmp_path)[-1] < losses(tmp_path)[0] - 2
+    assert yaml.safe_load((tmp_path / "config.yaml").read_text())["trainer"]["max_steps"] == 60
+    references = trainer_for(tmp_path, cache).data.test.reference_text()
+    lines = (tmp_path / "test.hyp").read_text().splitlines()
+    assert results["test"]["bleu"] == pytest.approx(
+        sacrebleu.corpus_bleu(lines, [references]).score, abs=0.005
+    )
+    steps = rows(tmp_path)
+    seconds = sum(row["tokens"] / row["tokens_per_second"] for row in steps)
+    assert results["tokens_per_second"] == pytest.approx(sum(r["tokens"] for r in steps) / seconds)
+    assert f"mtgraph translate {tmp_path}" in messages.text
+
+
+def test_dev_scores_equal_their_formulas(tmp_path, cache):
+    trainer = trainer_for(tmp_path, cache)
+    dev, network = trainer.data.dev, trainer.state.network.eval()
+    batch = make_batch(dev.windows([(n, n + 1) for n in range(len(dev))]), network.topology)
+    logits = network.logits(network.decode(batch)).detach()
+    scores = trainer.score_dev()
+    nll = torch.nn.functional.cross_entropy(logits, batch.labels)
+    assert scores["perplexity"] == pytest.approx(math.exp(nll), rel=1e-4)
+    assert scores["accuracy"] == pytest.approx((logits.argmax(1) == batch.labels).double().mean())
+
+
+def test_accumulated_gradient_is_that_of_the_whole_batch(tmp_path, cache):
+    trainer = trainer_for(tmp_path, cache, micro_batch_tokens=192, **NO_DROPOUT)
+    (whole,) = next(trainer.feed.shards(0, 0)).micro_batches
+    loss = trainer.state.network(whole.batch, 0.1).total / whole.batch.target_tokens
+    loss.backward()
+    parts = first_gradient(trainer_for(tmp_path, cache, **NO_DROPOUT))
+    torch.testing.assert_close(parts, trainer.stepper.gradients.flat)
+
+
+def test_recomputing_activations_keeps_the_gradient_with_dropout(tmp_path, cache):
+    recomputed = first_gradient(trainer_for(tmp_path, cache, recompute=True))
+    torch.testing.assert_close(recomputed, first_gradient(trainer_for(tmp_path, cache)))
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_half_precision_follows_full_precision(tmp_path, cache, precision):
+    found = {}
+    for name in ("fp32", precision):
+        trainer = trainer_for(tmp_path, cache, precision=name, clip_norm=None, **NO_DROPOUT)
+        trainer.stepper.step(next(trainer.feed.shards(0, 0)), 0.01)
+        found[name] = trainer.stepper.gradients.flat
+    assert 0 < (found[precision] - found["fp32"]).norm() < 0.1 * found["fp32"].norm()
+
+
+def test_gradient_is_clipped_to_the_norm(tmp_path, cache):
+    trainer = trainer_for(tmp_path, cache, clip_norm=0.01)
+    trainer.stepper.step(next(trainer.feed.shards(0, 0)), 0.01)
+    assert trainer.stepper.gradients.flat.norm().item() == pytest.approx(0.01, rel=1e-4)
+
+
+def test_out_of_memory_splits_micro_batches_and_keeps_the_gradient(tmp_path, cache, messages):
+    def limited(most_tokens):
+        trainer = trainer_for(tmp_path, cache, **NO_DROPOUT)
+        limit_memory(trainer.state.network, most_tokens)
+        return trainer
+
+    expected = first_gradient(limited(1000))
+    torch.testing.assert_close(first_gradient(limited(25)), expected)
+    assert messages.text.count("splitting micro-batches") == 1
+    with pytest.raises(UserError, match="Out of memory on a single window"):
+        first_gradient(limited(1))
+
+
+def test_non_finite_gradient_skips_its_step(tmp_path, cache, monkeypatch):
+    spoil_steps(monkeypatch, lambda step: step == 2)
+    results = train(tmp_path, cache, max_steps=3, save_every=1, micro_batch_tokens=192)
+    assert (results["skipped_steps"], losses(tmp_path)[1]) == (1, None)
+    stored = [(checkpoint(tmp_path, n) / "training.safetensors").read_bytes() for n in (1, 2, 3)]
+    assert stored[0] == stored[1] != stored[2]
+
+
+@pytest.mark.parametrize("max_steps", [6, 100])
+def test_run_of_non_finite_gradients_stops_unsaved(tmp_path, cache, monkeypatch, max_steps):
+    spoil_steps(monkeypatch, lambda step: step > 2)
+    with pytest.raises(UserError, match="non-finite gradients in a row"):
+        train(tmp_path, cache, max_steps=max_steps, save_every=2, micro_batch_tokens=192)
+    assert saved_steps(tmp_path) == [2]
+    assert not (tmp_path / "results.json").exists()
+
+
+def test_patience_stops_and_the_best_checkpoint_is_kept_and_chosen(tmp_path, cache, monkeypatch):
+    script_bleu(monkeypatch, [1, 5, 2, 3, 4, 4.5])
+    results = train(tmp_path, cache, eval_every=1, save_every=1, patience=3, keep_last=2)
+    assert (results["steps"], results["ended_by"]) == (5, "trainer.patience")
+    assert (saved_steps(tmp_path), results["dev"]["bleu"]) == ([2, 4, 5], 5)
+    torch.testing.assert_close(weights(tmp_path / "model"), weights(checkpoint(tmp_path, 2)))
+
+
+def test_average_of_the_scheduled_checkpoints_is_chosen_if_better(tmp_path, cache, monkeypatch):
+    script_bleu(monkeypatch, [1, 2])
+    settings = {"max_steps": 7, "save_every": 2, "average_last": 3, "save_minutes": 1e-9}
+    assert train(tmp_path, cache, **settings)["model_steps"] == [4, 6, 7]
+    parts = [weights(checkpoint(tmp_path, step)) for step in (4, 6, 7)]
+    mean = {name: sum(part[name] for part in parts) / 3 for name in parts[0]}
+    torch.testing.assert_close(weights(tmp_path / "model"), mean)
+
+
+def test_checkpoints_are_also_saved_by_the_clock(tmp_path, cache):
+    train(tmp_path, cache, max_steps=5, save_minutes=1e-9)
+    assert saved_steps(tmp_path) == [4, 5]
+
+
+def test_minutes_count_across_resumes(tmp_path, cache):
+    first = train(tmp_path, cache, max_steps=4)
+    second = train(tmp_path, cache, max_minutes=(first["seconds"] + 1e-6) / 60)
+    assert (second["steps"], second["ended_by"]) == (5, "trainer.max_minutes")
+
+
+def test_checkpoint_holds_the_running_average_beside_the_raw_weights(tmp_path, cache):
+    train(tmp_path, cache, ema=True, max_steps=12, save_every=1)
+    before, after = (weights(checkpoint(tmp_path, step)) for step in (11, 12))
+    raw = load_file(checkpoint(tmp_path, 12) / "training.safetensors")
+    torch.testing.assert_close(
+        after, {k: v.lerp(raw[f"raw/{k}"], 10 / 12) for k, v in before.items()}
+    )
+    assert not torch.equal(after["target_embedding"], raw["raw/target_embedding"])
+
+
+@pytest.mark.slow
+def test_documents_are_translated_in_windows_and_their_contrastive_set_scored(tmp_path, cache):
+    results = train(tmp_path, cache, "dataset=toy_documents", max_steps=1, micro_batch_tokens=999)
+    test = trainer_for(tmp_path, cache, "dataset=toy_documents").data.test
+    assert len((tmp_path / "test.hyp").read_text().split("\n")) == len(test) + 1
+    assert results["contrastive"]["items"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("c++"), reason="torch.compile needs a C++ compiler")
+def test_compiled_layers_give_the_same_gradient(tmp_path, cache):
+    compiled = first_gradient(trainer_for(tmp_path, cache, compile=True, **NO_DROPOUT))
+    torch.testing.assert_close(compiled, first_gradient(trainer_for(tmp_path, cache, **NO_DROPOUT)))
+
+
+def test_micro_batches_never_read_a_value_back_from_the_device(tmp_path, cache, monkeypatch):
+    """A tensor on the meta device has no values, so whatever would wait for a GPU raises."""
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
+    trainer = trainer_for(
+        tmp_path, cache, world=World(device=torch.device("meta")), attention="torch"
+    )
+    assert first_gradient(trainer).is_meta
+    with pytest.raises(NotImplementedError, match="meta"):
+        trainer.stepper.step(next(trainer.feed.shards(0, 0)), 0.1)
+
+
+def test_batches_built_ahead_come_in_the_order_of_the_plan(tmp_path, cache):
+    feed = trainer_for(tmp_path, cache).feed
+    ahead = replace(feed, world=World(device=torch.device("meta"))).shards(1, 3)
+    for step in [*feed.plan.epoch(1)[3:], *feed.plan.epoch(2)]:
+        found = [micro_batch.spans.tolist() for micro_batch in next(ahead).micro_batches]
+        assert found == [spans.tolist() for spans in step.micro_batches]

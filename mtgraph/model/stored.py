@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -19,12 +20,20 @@ from mtgraph.tokenizers.sentencepiece import Subwords
 
 @dataclass
 class TranslationModel:
+    """A Transformer with all else that translation needs: tokenizers, languages and search.
+
+    sentence_tokens: the source length that 99% of its training lines stay within, if known.
+    origin: the pretrained model that it was imported from, with its name and revision.
+    """
+
     network: Transformer
     subwords: Subwords
     source_lang: str
     target_lang: str
     context: int
     decoding: DecodingConfig
+    sentence_tokens: int | None = None
+    origin: dict[str, Any] | None = None
 
 
 def save_model(
@@ -44,6 +53,8 @@ def save_model(
         "model": asdict(saved.network.config),
         "graph": saved.network.topology.config,
         "decoding": asdict(saved.decoding),
+        "sentence_tokens": saved.sentence_tokens,
+        "origin": saved.origin,
     }
     storage.write_json(folder / CONFIG, description, FORMAT_VERSION)
 
@@ -71,6 +82,8 @@ def load_model(path: Path | str, trust: Collection[str] = ()) -> TranslationMode
             description["target_lang"],
             description["context"],
             DecodingConfig(**description["decoding"]),
+            description.get("sentence_tokens"),
+            description.get("origin"),
         )
         saved.network.load_state_dict(read_weights(folder))
     except (KeyError, TypeError, RuntimeError) as error:

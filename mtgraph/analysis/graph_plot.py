@@ -10,7 +10,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from mtgraph.analysis.figures import picture
-from mtgraph.graphs.canonical import Graph
+from mtgraph.graphs.sequence import Graph
 
 ACCENT, GREY = "#d1495b", "#c9ced6"
 

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mtgraph.graphs.batching import Packed, with_token_edges
-from mtgraph.graphs.canonical import Arrivals
+from mtgraph.graphs.batching import BatchedGraph, with_token_edges
 from mtgraph.graphs.edges import Edges, bounds, int32, ranges
+from mtgraph.graphs.sequence import DecodingOrder
 from mtgraph.model.batch import Sentences, make_side
 from mtgraph.model.layers import Source
 from mtgraph.model.transformer import Transformer
@@ -42,7 +42,7 @@ class KVCache:
 
 @dataclass(frozen=True)
 class Timetable:
-    """The `Arrivals` of several sentences, end to end.
+    """The `DecodingOrder` of several sentences, end to end.
 
     node_bounds, positions: for each position, its nodes and its place in its window.
     is_token, columns, offsets: for each node. A column is its number in its window's graph.
@@ -57,7 +57,7 @@ class Timetable:
     types: np.ndarray
 
     @staticmethod
-    def join(parts: Sequence[Arrivals], first_positions: Sequence[int]) -> "Timetable":
+    def join(parts: Sequence[DecodingOrder], first_positions: Sequence[int]) -> "Timetable":
         node_bounds = bounds(np.concatenate([np.diff(part.node_bounds) for part in parts]))
         is_token = np.zeros(node_bounds[-1], dtype=bool)
         is_token[node_bounds[:-1]] = True
@@ -98,7 +98,7 @@ class IncrementalDecoder:
         steps: dict[tuple[int, ...], int] = {}
         for key, limit in zip(starts, limits, strict=True):
             steps[key] = max(limit, steps.get(key, 0))
-        parts = [self.network.topology.arrivals(key, key[-1] + steps[key]) for key in steps]
+        parts = [self.network.topology.decoding_order(key, key[-1] + steps[key]) for key in steps]
         self.timetable = Timetable.join(parts, [key[-1] for key in steps])
 
         first_cursors = dict(zip(steps, bounds(list(steps.values())), strict=False))
@@ -149,7 +149,7 @@ class IncrementalDecoder:
         self.cursors = self.cursors + counts
         return network.decoder_norm(states)
 
-    def _add_nodes(self, counts: np.ndarray) -> Packed:
+    def _add_nodes(self, counts: np.ndarray) -> BatchedGraph:
         """Give the next positions' nodes their slots, and return the edges into them."""
         table = self.timetable
         first = table.node_bounds[self.cursors]

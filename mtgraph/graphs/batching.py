@@ -13,7 +13,7 @@ from mtgraph.graphs.topology import Topology
 
 
 @dataclass(frozen=True)
-class Packed:
+class BatchedGraph:
     """A batched graph whose rows are the tokens of all sequences, then all their spans.
 
     token_edges: only the edges into tokens, which is all that the last layer needs.
@@ -24,20 +24,22 @@ class Packed:
     edges: Edges | Blocks
     token_edges: Edges | Blocks
 
-    def to(self, device: torch.device) -> "Packed":
+    def to(self, device: torch.device) -> "BatchedGraph":
         edges = self.edges.to(device)
         token_edges = edges if self.token_edges is self.edges else self.token_edges.to(device)
         return replace(self, edges=edges, token_edges=token_edges)
 
 
-def pack(topology: Topology, sentence_lengths: Sequence[Sequence[int]], causal: bool) -> Packed:
+def pack(
+    topology: Topology, sentence_lengths: Sequence[Sequence[int]], causal: bool
+) -> BatchedGraph:
     """Batch one graph for each sequence, given as the lengths of its sentences."""
     lengths = np.array([sum(sentences) for sentences in sentence_lengths])
     token_bounds = bounds(lengths)
     tokens = int(token_bounds[-1])
     if topology.is_complete:
         blocks = Blocks(token_bounds, token_bounds, causal, topology.settings["max_distance"])
-        return Packed(tokens, tokens, blocks, blocks)
+        return BatchedGraph(tokens, tokens, blocks, blocks)
 
     batched = dgl.batch(
         [
@@ -59,10 +61,10 @@ def pack(topology: Topology, sentence_lengths: Sequence[Sequence[int]], causal: 
     return with_token_edges(edges, tokens, int(offsets[tokens]))
 
 
-def with_token_edges(edges: Edges, tokens: int, token_edge_count: int) -> Packed:
+def with_token_edges(edges: Edges, tokens: int, token_edge_count: int) -> BatchedGraph:
     nodes = len(edges.offsets) - 1
     if nodes == tokens:
-        return Packed(tokens, nodes, edges, edges)
+        return BatchedGraph(tokens, nodes, edges, edges)
     token_edges = Edges(
         edges.offsets[: tokens + 1],
         edges.sources[:token_edge_count],
@@ -70,4 +72,4 @@ def with_token_edges(edges: Edges, tokens: int, token_edge_count: int) -> Packed
         None if edges.query_bounds is None else edges.query_bounds[:1],
         edges.key_bounds,
     )
-    return Packed(tokens, nodes, edges, token_edges)
+    return BatchedGraph(tokens, nodes, edges, token_edges)

@@ -13,9 +13,9 @@ import numpy as np
 
 from mtgraph.errors import UserError, suggest
 from mtgraph.graphs import builtin
-from mtgraph.graphs.canonical import Arrivals, Graph, InvalidGraphError, canonical
 from mtgraph.graphs.dgl_import import dgl
 from mtgraph.graphs.edges import bounds, distance_types, ranges
+from mtgraph.graphs.sequence import DecodingOrder, Graph, InvalidGraphError, canonical
 
 BUILT_IN = {name: f"mtgraph.graphs.{name}" for name in ("bpt", "dense", "window", "strided")}
 SEQUENCE_ARGUMENTS = ("length", "causal", "sentence_starts")
@@ -82,13 +82,13 @@ class Topology:
             self._cache.move_to_end(key)
             return self._cache[key]
 
-    def arrivals(self, starts: Sequence[int], stop: int) -> Arrivals:
+    def decoding_order(self, starts: Sequence[int], stop: int) -> DecodingOrder:
         """What the decoder adds from the start of its current sentence up to position `stop`."""
         if self.is_complete:
             return _complete_arrivals(starts[-1], stop, self.settings["max_distance"])
         # A decoder graph is a prefix of every longer one, so a few lengths serve for all.
         length = stop if self.reads_sentences else 1 << int(stop - 1).bit_length()
-        return self.graph(length, True, starts).arrivals.between(starts[-1], stop)
+        return self.graph(length, True, starts).decoding_order.between(starts[-1], stop)
 
     def check(self) -> None:
         """Try short sequences, and refuse a topology that could not be trained and decoded."""
@@ -97,7 +97,7 @@ class Topology:
             for length in range(1, 3 if self.target in BUILT_IN.values() else CHECK_LENGTH):
                 begun = [start for start in starts if start < length]
                 self.graph(length, False, begun)
-                longer = self.graph(length, True, begun).arrivals
+                longer = self.graph(length, True, begun).decoding_order
                 if shorter and not _are_equal(shorter, longer.between(0, length - 1)):
                     raise self._error(
                         length,
@@ -167,13 +167,13 @@ def _settings(
     return settings
 
 
-def _complete_arrivals(start: int, stop: int, max_distance: int) -> Arrivals:
+def _complete_arrivals(start: int, stop: int, max_distance: int) -> DecodingOrder:
     """The dense graph's part, without the cost of the whole."""
     positions = np.arange(start, stop)
     sources = ranges(np.zeros_like(positions), positions + 1)
     types = distance_types(np.repeat(positions, positions + 1) - sources, max_distance)
-    return Arrivals(np.arange(stop - start + 1), bounds(positions + 1), sources, types, start)
+    return DecodingOrder(np.arange(stop - start + 1), bounds(positions + 1), sources, types, start)
 
 
-def _are_equal(one: Arrivals, other: Arrivals) -> bool:
+def _are_equal(one: DecodingOrder, other: DecodingOrder) -> bool:
     return all(map(np.array_equal, vars(one).values(), vars(other).values()))

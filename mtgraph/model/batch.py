@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mtgraph.data.windows import Window
-from mtgraph.graphs.batching import Packed, pack
+from mtgraph.graphs.batching import BatchedGraph, pack
 from mtgraph.graphs.edges import Blocks, bounds, ranges
 from mtgraph.graphs.topology import Topology
 from mtgraph.tokenizers.sentencepiece import BOS, EOS
@@ -22,7 +22,7 @@ class Side:
 
     ids: Tensor
     positions: Tensor
-    graph: Packed
+    graph: BatchedGraph
     sentence_bounds: np.ndarray
 
     def to(self, device: torch.device) -> "Side":

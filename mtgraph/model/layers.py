@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from mtgraph.attention import attend
 from mtgraph.config.model import ModelConfig
-from mtgraph.graphs.batching import Packed
+from mtgraph.graphs.batching import BatchedGraph
 from mtgraph.graphs.edges import Blocks, Edges
 from mtgraph.kernels.cpu.dropout import dropout
 from mtgraph.kernels.cpu.linear import Projection
@@ -71,7 +71,9 @@ class SelfAttention(Sublayer):
             table = torch.empty(edge_types, config.dim // config.heads)
             self.relative = nn.Parameter(nn.init.normal_(table, std=0.5))
 
-    def forward(self, states: Tensor, graph: Packed, is_last: bool, cache: Cache | None) -> Tensor:
+    def forward(
+        self, states: Tensor, graph: BatchedGraph, is_last: bool, cache: Cache | None
+    ) -> Tensor:
         new_spans = graph.nodes - len(states)
         if new_spans:
             # Spans start at zero, so in the first layer one row stands for them all.
@@ -130,7 +132,7 @@ class EncoderLayer(nn.Module):
         self.self_attention = SelfAttention(config, edge_types, backend)
         self.feed_forward = FeedForward(config)
 
-    def forward(self, states: Tensor, graph: Packed) -> Tensor:
+    def forward(self, states: Tensor, graph: BatchedGraph) -> Tensor:
         return self.feed_forward(self.self_attention(states, graph, self.is_last, None))
 
 
@@ -143,7 +145,7 @@ class DecoderLayer(nn.Module):
         self.feed_forward = FeedForward(config)
 
     def forward(
-        self, states: Tensor, graph: Packed, source: Source, cache: Cache | None = None
+        self, states: Tensor, graph: BatchedGraph, source: Source, cache: Cache | None = None
     ) -> Tensor:
         states = self.self_attention(states, graph, self.is_last, cache)
         if len(states) == graph.tokens:

@@ -3,7 +3,7 @@ import pytest
 
 from mtgraph.errors import UserError
 from mtgraph.graphs import bpt, dense, strided, window
-from mtgraph.graphs.canonical import canonical
+from mtgraph.graphs.sequence import canonical
 
 
 def edge_list(graph):

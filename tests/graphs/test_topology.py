@@ -66,7 +66,10 @@ def test_every_decoder_graph_only_grows(name, monkeypatch):
     monkeypatch.setattr(topology_module, "BUILT_IN", {})  # So that they get the whole check.
     topology = Topology(GRAPHS[name])
     topology.check()
-    part, whole = topology.arrivals([0, 5], 13), topology.graph(13, True, [0, 5]).arrivals
+    part, whole = (
+        topology.decoding_order([0, 5], 13),
+        topology.graph(13, True, [0, 5]).decoding_order,
+    )
     for key, value in vars(whole.between(5, 13)).items():
         assert np.array_equal(getattr(part, key), value), key
 

@@ -15,7 +15,7 @@ class InvalidGraphError(Exception):
 
 
 @dataclass(frozen=True)
-class Arrivals:
+class DecodingOrder:
     """A decoder graph in the order of decoding: each token, then the spans it is first to need.
 
     Position p brings the nodes node_bounds[p] : node_bounds[p + 1]. Node n has the edges
@@ -29,11 +29,11 @@ class Arrivals:
     types: np.ndarray
     earlier_nodes: int = 0
 
-    def between(self, start: int, stop: int) -> "Arrivals":
+    def between(self, start: int, stop: int) -> "DecodingOrder":
         node_bounds = self.node_bounds[start : stop + 1]
         offsets = self.offsets[node_bounds[0] : node_bounds[-1] + 1]
         edges = slice(offsets[0], offsets[-1])
-        return Arrivals(
+        return DecodingOrder(
             node_bounds - node_bounds[0],
             offsets - offsets[0],
             self.sources[edges],
@@ -76,11 +76,11 @@ class Graph:
         return typed_graph(self.sources, self.destinations, self.types, self.nodes, type_count)
 
     @cached_property
-    def arrivals(self) -> Arrivals:
+    def decoding_order(self) -> DecodingOrder:
         rank = np.argsort(np.argsort(self.first_reader, kind="stable"))
         sources, destinations = rank[self.sources], rank[self.destinations]
         order = np.lexsort((self.types, sources, destinations))
-        return Arrivals(
+        return DecodingOrder(
             bounds(np.bincount(self.first_reader)),
             bounds(np.bincount(destinations)),
             sources[order],

@@ -12,7 +12,7 @@ from mtgraph.data.windows import Window
 from mtgraph.graphs.topology import BUILT_IN, Topology
 from mtgraph.model.stored import TranslationModel
 from mtgraph.model.transformer import Transformer
-from mtgraph.tokenizers.sentencepiece import train_subwords
+from mtgraph.tokenizers.subwords import train_subwords
 
 _TUTORIAL = (Path(__file__).parents[1] / "docs" / "graphs.md").read_text("utf-8")
 SENTENCE_GRAPH_CODE = re.search(r"```python\n(.*?)```", _TUTORIAL, re.DOTALL)[1]

@@ -19,7 +19,7 @@ from mtgraph.graphs.topology import Topology
 from mtgraph.model.batch import make_batch
 from mtgraph.model.layers import Attention
 from mtgraph.model.transformer import Transformer
-from mtgraph.tokenizers.sentencepiece import Vocabulary
+from mtgraph.tokenizers.protocol import Tokenizer
 
 # More tokens than this would leave the labels unreadable.
 MAX_TOKENS = 96
@@ -103,7 +103,7 @@ def _first_window(translator: Translator, document: list[str], options: dict[str
 
 
 def _labels(
-    sentences: list[np.ndarray], vocabulary: Vocabulary, topology: Topology, causal: bool
+    sentences: list[np.ndarray], vocabulary: Tokenizer, topology: Topology, causal: bool
 ) -> list[str]:
     """A name for each node: a token's piece, or a span's first and last piece."""
     pieces = [vocabulary.pieces(ids.tolist()) for ids in sentences]

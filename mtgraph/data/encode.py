@@ -18,7 +18,7 @@ from mtgraph.data.corpus import Corpus, Pair, read_pairs
 from mtgraph.data.store import SplitWriter
 from mtgraph.data.summary import describe, find_shift
 from mtgraph.errors import UserError
-from mtgraph.tokenizers.sentencepiece import Subwords, train_subwords
+from mtgraph.tokenizers.subwords import Subwords, train_subwords
 
 _CHUNK = 10_000  # pairs
 

@@ -15,7 +15,7 @@ from mtgraph.data.sources.resolve import Sources, find_sources
 from mtgraph.data.store import Split
 from mtgraph.data.summary import format_table
 from mtgraph.errors import UserError
-from mtgraph.tokenizers.sentencepiece import Subwords
+from mtgraph.tokenizers.subwords import Subwords
 
 # Part of the cache key: raise it whenever the same files and settings would give other data.
 FORMAT_VERSION = 1

@@ -17,7 +17,7 @@ from mtgraph.graphs.sequence import DecodingOrder
 from mtgraph.model.batch import Sentences, make_side
 from mtgraph.model.layers import Source
 from mtgraph.model.transformer import Transformer
-from mtgraph.tokenizers.sentencepiece import BOS
+from mtgraph.tokenizers.protocol import BOS
 
 
 class KVCache:

@@ -1,6 +1,6 @@
 """Cuts an over-long line into pieces that a model can translate."""
 
-from mtgraph.tokenizers.sentencepiece import Vocabulary
+from mtgraph.tokenizers.protocol import Tokenizer
 
 WORD_START = "▁"
 SENTENCE_ENDS = (".", "!", "?", "…")
@@ -8,7 +8,7 @@ SENTENCE_ENDS = (".", "!", "?", "…")
 WIDE_SENTENCE_ENDS = ("。", "！", "？")
 
 
-def cut(ids: list[int], limit: int, vocabulary: Vocabulary) -> list[list[int]]:
+def cut(ids: list[int], limit: int, vocabulary: Tokenizer) -> list[list[int]]:
     """Pieces of at most `limit` tokens: whole sentences where possible, else whole words."""
     if len(ids) <= limit:
         return [ids]

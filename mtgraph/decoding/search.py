@@ -11,7 +11,7 @@ from torch import Tensor
 from mtgraph.decoding.incremental import Ensemble
 from mtgraph.decoding.options import Options
 from mtgraph.kernels.cpu.top_k import best_log_probs
-from mtgraph.tokenizers.sentencepiece import BOS, EOS
+from mtgraph.tokenizers.protocol import BOS, EOS
 
 
 class Hypothesis(NamedTuple):

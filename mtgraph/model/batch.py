@@ -11,7 +11,7 @@ from mtgraph.data.windows import Window
 from mtgraph.graphs.batching import BatchedGraph, pack
 from mtgraph.graphs.edges import Blocks, bounds, ranges
 from mtgraph.graphs.topology import Topology
-from mtgraph.tokenizers.sentencepiece import BOS, EOS
+from mtgraph.tokenizers.protocol import BOS, EOS
 
 Sentences = Sequence[np.ndarray] | Sequence[list[int]]
 

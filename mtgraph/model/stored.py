@@ -15,7 +15,7 @@ from mtgraph.errors import UserError
 from mtgraph.graphs.topology import BUILT_IN, Topology
 from mtgraph.model.folder import CONFIG, FORMAT_VERSION, WEIGHTS, damaged_weights, find_model
 from mtgraph.model.transformer import Transformer
-from mtgraph.tokenizers.sentencepiece import Subwords
+from mtgraph.tokenizers.subwords import Subwords
 
 
 @dataclass

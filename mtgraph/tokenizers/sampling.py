@@ -2,13 +2,20 @@
 
 import numpy as np
 
-from mtgraph.tokenizers.sentencepiece import RESERVED, Vocabulary
+from mtgraph.errors import UserError
+from mtgraph.tokenizers.protocol import Tokenizer
+from mtgraph.tokenizers.sentencepiece import RESERVED, SentencePieceTokenizer
 
 
 class SubwordSampler:
-    """Splits each piece with probability `rate` into two earlier pieces, and those again."""
+    """A random re-segmenter: with probability `rate` it halves a piece, and then each half."""
 
-    def __init__(self, vocabulary: Vocabulary, rate: float) -> None:
+    def __init__(self, vocabulary: Tokenizer, rate: float) -> None:
+        if not isinstance(vocabulary, SentencePieceTokenizer):
+            raise UserError(
+                "trainer.subword_sampling needs a vocabulary that mtgraph trained, and this one "
+                "was imported. Set trainer.subword_sampling=0."
+            )
         self.rate = rate
         learnt = range(RESERVED, len(vocabulary))
         ids = dict(zip(vocabulary.pieces(learnt), learnt, strict=True))

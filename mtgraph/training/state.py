@@ -11,7 +11,7 @@ from mtgraph.config.run import RunConfig
 from mtgraph.distributed.world import World
 from mtgraph.graphs.topology import Topology
 from mtgraph.model.transformer import Transformer
-from mtgraph.tokenizers.sentencepiece import Subwords
+from mtgraph.tokenizers.subwords import Subwords
 from mtgraph.training.optimizers import Optimizer
 from mtgraph.training.stability import Stability
 

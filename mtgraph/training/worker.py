@@ -26,7 +26,7 @@ from mtgraph.runs import resume as identity
 from mtgraph.runs.metrics_log import Reporter
 from mtgraph.runs.tracking import Tracker, tensorboard_writer
 from mtgraph.tokenizers.sampling import SubwordSampler
-from mtgraph.tokenizers.sentencepiece import Subwords
+from mtgraph.tokenizers.subwords import Subwords
 from mtgraph.training import checkpoints, gpu
 from mtgraph.training import final_evaluation as finish
 from mtgraph.training.job import Job

@@ -5,7 +5,7 @@ from small_models import GRAPHS, network, windows
 
 from mtgraph.decoding.incremental import IncrementalDecoder
 from mtgraph.model.batch import make_batch
-from mtgraph.tokenizers.sentencepiece import BOS
+from mtgraph.tokenizers.protocol import BOS
 
 
 @pytest.mark.parametrize("graph", GRAPHS)

@@ -11,7 +11,7 @@ from mtgraph.decoding.incremental import Ensemble, IncrementalDecoder
 from mtgraph.decoding.options import Options
 from mtgraph.decoding.scoring import log_probs
 from mtgraph.decoding.search import beam_search, sample
-from mtgraph.tokenizers.sentencepiece import EOS
+from mtgraph.tokenizers.protocol import EOS
 
 SOURCES = [[4, 5, 6, 4], [6], [5, 5]]
 FORBIDDEN = torch.arange(7) < EOS

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from mtgraph.model.batch import make_batch
 from mtgraph.model.transformer import sinusoids
-from mtgraph.tokenizers.sentencepiece import BOS, EOS
+from mtgraph.tokenizers.protocol import BOS, EOS
 
 SHAPES = [[(5, 7), (9, 4), (2, 8)], [(1, 1)], [(18, 21)]]
 

@@ -12,7 +12,7 @@ from small_runs import checkpoint, outcome, rows, saved_steps, train, weights
 from mtgraph.distributed.signals import Stopped
 from mtgraph.errors import UserError
 from mtgraph.runs import folder as run_folder
-from mtgraph.tokenizers.sentencepiece import Subwords
+from mtgraph.tokenizers.subwords import Subwords
 from mtgraph.training import worker
 from mtgraph.training.step import Stepper
 from mtgraph.training.validation import Scorer

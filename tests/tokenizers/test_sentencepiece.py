@@ -5,7 +5,8 @@ import pytest
 from mtgraph.data.synthetic import toy
 from mtgraph.storage import DamagedError
 from mtgraph.tokenizers import sentencepiece as module
-from mtgraph.tokenizers.sentencepiece import BOS, EOS, PAD, UNK, Subwords, train_subwords
+from mtgraph.tokenizers.protocol import BOS, EOS, PAD, UNK
+from mtgraph.tokenizers.subwords import Subwords, train_subwords
 
 
 @pytest.fixture(scope="module")
@@ -64,3 +65,7 @@ def test_saved_subwords_load_and_damage_is_noticed(text, tmp_path, joint):
     model.write_bytes(model.read_bytes()[:-9])
     with pytest.raises(DamagedError, match=model.name):
         Subwords.load(tmp_path)
+
+
+def test_a_character_is_known_unless_it_is_spelt_in_bytes(vocabulary):
+    assert [vocabulary.knows(character) for character in "e 😀\u2581"] == [True, True, False, False]

@@ -1,0 +1,48 @@
+"""What the rest of mtgraph asks of a tokenizer, whether we trained it or imported it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+PAD, UNK, BOS, EOS = 0, 1, 2, 3  # in our own vocabularies
+SPACE_MARK = "\u2581"  # sentencepiece's sign for a space
+
+
+class Tokenizer(Protocol):
+    """A two-way mapping between the text of one language and token ids."""
+
+    def __len__(self) -> int:
+        """The rows of the model's embedding table."""
+
+    def encode(self, lines: Sequence[str]) -> list[list[int]]:
+        """The ids of the text alone, without those of the `Framing`."""
+
+    def decode(self, sentences: Sequence[Sequence[int]]) -> list[str]: ...
+
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        """The name of each token. SPACE_MARK stands for a space."""
+
+    def knows(self, character: str) -> bool:
+        """False if `character` would be spelt in bytes, or become the unknown token."""
+
+    @property
+    def forbidden(self) -> list[int]:
+        """Ids that a decoder must never choose."""
+
+
+@dataclass(frozen=True)
+class Framing:
+    """The special ids that a model expects around a sentence. The defaults are our own.
+
+    The encoder reads    source_prefix + source + source_suffix,
+    the decoder reads    start + target_prefix + target,
+    and it predicts      target_prefix + target + end.
+
+    A prefix is T5's task, a language tag or BART's <s>. In a search, `target_prefix` is given.
+    """
+
+    source_prefix: tuple[int, ...] = ()
+    source_suffix: tuple[int, ...] = (EOS,)
+    start: int = BOS
+    target_prefix: tuple[int, ...] = ()
+    end: int = EOS

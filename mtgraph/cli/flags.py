@@ -1,14 +1,47 @@
-"""The flags that `translate` and `evaluate` share."""
+"""The parser of every command with flags, and the flags that several commands share."""
 
 import argparse
+import logging
+import textwrap
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import mtgraph
 from mtgraph import memory
+from mtgraph.config.model import DECODING_LIMITS
 
 if TYPE_CHECKING:
     from mtgraph.decoding.translator import Translator
+
+log = logging.getLogger(__name__)
+
+
+class Parser(argparse.ArgumentParser):
+    """An argument parser that refuses a repeated flag, and shows examples in its help."""
+
+    def __init__(self, command: str, description: str | None, examples: Sequence[str]) -> None:
+        super().__init__(
+            f"mtgraph {command}",
+            description=description,
+            epilog="examples:\n" + textwrap.indent("\n".join(examples), "  "),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        for name in (None, "store"):
+            self.register("action", name, _StoreOnce)
+
+
+class _StoreOnce(argparse.Action):
+    """The action of a flag with a value. argparse's own keeps the last value and drops the rest."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, flags: Any, value: Any, name: str | None = None
+    ) -> None:
+        given = vars(flags).setdefault("_given", set())
+        if name and self.dest in given and getattr(flags, self.dest) != value:
+            raise argparse.ArgumentError(self, "it is given twice, with two values. Keep one.")
+        given.add(self.dest)
+        setattr(flags, self.dest, value)
 
 
 def positive(text: str) -> int:
@@ -17,24 +50,55 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def model_parser(command: str, description: str | None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(f"mtgraph {command}", description=description)
+def up_to(limit: int) -> Callable[[str], int]:
+    """The type of a flag that takes a whole number from 1 to `limit`."""
+
+    def number(text: str) -> int:
+        if positive(text) > limit:
+            raise argparse.ArgumentTypeError(f"{text} is not possible. The limit is {limit:,}.")
+        return int(text)
+
+    return number
+
+
+beam_size = up_to(DECODING_LIMITS["beam"])
+
+
+def add_trust(parser: Parser) -> None:
+    parser.add_argument(
+        "--trust",
+        action="append",
+        default=[],
+        metavar="TARGET",
+        help="allow the import of a graph or layer from outside mtgraph; repeat it for each",
+    )
+
+
+def model_parser(command: str, description: str | None, examples: Sequence[str] = ()) -> Parser:
+    """A parser with the flags that `translate` and `evaluate` share."""
+    parser = Parser(command, description, examples)
     add = parser.add_argument
     add(
         "runs", nargs="+", metavar="RUN", help="a run, checkpoint or model; several are an ensemble"
     )
     add("--documents", action="store_true", help="use context; blank lines separate documents")
-    add("--beam", type=positive, metavar="N", help="beam size (default: the model's)")
+    add = parser.add_argument_group("model and search").add_argument
+    add("--beam", type=beam_size, metavar="N", help="beam size (default: the model's)")
     add("--length-penalty", type=float, metavar="ALPHA", help="higher gives longer translations")
-    add("--batch-tokens", type=positive, metavar="N", help="source tokens decoded at once")
+    add(
+        "--batch-tokens",
+        type=up_to(DECODING_LIMITS["batch_tokens"]),
+        metavar="N",
+        help="source tokens decoded at once",
+    )
     add("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     add("--int8", action="store_true", help="multiply in 8 bits, on the CPU")
-    add("--trust", action="append", default=[], metavar="TARGET", help="import this custom graph")
+    add_trust(parser)
     return parser
 
 
 def load(flags: argparse.Namespace) -> "Translator":
-    """The flags take the place of the model's own settings."""
+    """Load the runs. The flags take the place of the model's own settings."""
     with memory.loading():
         translator = mtgraph.load(
             *flags.runs, device=flags.device, int8=flags.int8, trust=flags.trust

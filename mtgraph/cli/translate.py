@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mtgraph.cli import flags as model_flags
-from mtgraph.cli.flags import positive
+from mtgraph.cli.flags import beam_size, positive
 from mtgraph.errors import UserError
 
 if TYPE_CHECKING:
@@ -45,8 +45,8 @@ def _parser() -> argparse.ArgumentParser:
     add("-o", "--output", type=Path, metavar="FILE", help="default: standard output")
     add("--attention", type=Path, metavar="FILE", help="draw the first translation's attention")
     add = parser.add_mutually_exclusive_group().add_argument
-    add("--n-best", type=positive, metavar="N", help="print N of: line number, score, translation")
-    add("--mbr", type=positive, metavar="N", help="of N candidates, print the most typical by chrF")
+    add("--n-best", type=beam_size, metavar="N", help="print N of: line number, score, translation")
+    add("--mbr", type=beam_size, metavar="N", help="of N candidates, print the most typical by chrF")
     add("--score", type=Path, metavar="FILE", help="print the log-probability of these targets")
     add = parser.add_argument_group("sampling").add_argument
     add("--sample", action="store_true", help="draw translations at random instead of searching")

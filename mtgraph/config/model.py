@@ -34,8 +34,20 @@ class ModelConfig:
         check.fraction("attention_dropout", "classifier_dropout")
 
 
+DECODING_LIMITS = {
+    "beam": 5000,
+    "length_penalty": 20,
+    "max_length_ratio": 20,
+    "max_length_extra": 5000,
+    "max_source_tokens": 100_000,
+    "batch_tokens": 1_000_000,
+}
+
+
 @dataclass
 class DecodingConfig:
+    """The settings of beam search, which are stored with a model."""
+
     beam: int = 5
     # A hypothesis's log-probability is divided by ((offset + length) / (offset + 1)) ^ penalty.
     length_penalty: float = 1.0
@@ -51,3 +63,5 @@ class DecodingConfig:
         check = Checks("decoding", self)
         check.at_least(1, "beam", "batch_tokens", "max_length_extra", "max_source_tokens")
         check.at_least(0, "length_penalty", "length_offset", "max_length_ratio")
+        for key, limit in DECODING_LIMITS.items():
+            check.that(key, getattr(self, key) <= limit, f"The limit is {limit:,}.")

@@ -24,6 +24,7 @@ class TranslationModel:
 
     sentence_tokens: the source length that 99% of its training lines stay within, if known.
     origin: the pretrained model that it was imported from, with its name and revision.
+    reads_letterless: whether many training sources had no letters, as in a task on numbers.
     """
 
     network: Transformer
@@ -34,6 +35,7 @@ class TranslationModel:
     decoding: DecodingConfig
     sentence_tokens: int | None = None
     origin: dict[str, Any] | None = None
+    reads_letterless: bool = False
 
 
 def save_model(
@@ -55,6 +57,7 @@ def save_model(
         "decoding": asdict(saved.decoding),
         "sentence_tokens": saved.sentence_tokens,
         "origin": saved.origin,
+        "reads_letterless": saved.reads_letterless,
     }
     storage.write_json(folder / CONFIG, description, FORMAT_VERSION)
 
@@ -84,6 +87,7 @@ def load_model(path: Path | str, trust: Collection[str] = ()) -> TranslationMode
             DecodingConfig(**description["decoding"]),
             description.get("sentence_tokens"),
             description.get("origin"),
+            description.get("reads_letterless", False),
         )
         saved.network.load_state_dict(read_weights(folder))
     except (KeyError, TypeError, RuntimeError) as error:

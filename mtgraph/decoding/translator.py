@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from mtgraph.data.formats.names import is_unspaced
+from mtgraph.data.languages import is_unspaced
 from mtgraph.data.windows import Window, window_spans
 from mtgraph.decoding import pieces
 from mtgraph.decoding.batches import in_batches

@@ -6,7 +6,7 @@ from typing import Any
 
 from sacrebleu.metrics import BLEU, CHRF
 
-from mtgraph.data.formats.names import code_of, is_unspaced
+from mtgraph.data.languages import code_of, is_unspaced
 from mtgraph.errors import UserError
 
 

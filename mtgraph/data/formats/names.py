@@ -30,15 +30,6 @@ def is_language(word: str) -> bool:
     return word in _CODES
 
 
-def code_of(lang: str) -> str:
-    """The two-letter code where we know one: zho-CN is zh."""
-    return (_language_words(lang) or [lang])[0]
-
-
-def is_unspaced(lang: str) -> bool:
-    return code_of(lang) in ("zh", "yue", "ja", "th")
-
-
 def role_of(word: str) -> str | None:
     return _ROLES.get(word)
 

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from matplotlib import colormaps
 from matplotlib.colors import PowerNorm
-from torch import nn
 
 from mtgraph.analysis.figures import picture
 from mtgraph.attention import edge_weights
@@ -66,10 +65,12 @@ def mean_weights(network: Transformer, window: Window) -> list[np.ndarray]:
     calls: dict[str, list[np.ndarray]] = {}
 
     def record(kind: str, tokens: int) -> Any:
-        def hook(_module: nn.Module, inputs: tuple) -> None:
-            queries, keys, _, edges, relative = inputs
+        def hook(module: Attention, inputs: tuple) -> None:
+            queries, keys, _, edges, *tables = inputs
             edges = edges.listed if isinstance(edges, Blocks) else edges
-            weights = edge_weights(queries, keys, edges, relative).mean(1).cpu().numpy()
+            weights = (
+                edge_weights(queries, keys, edges, *tables, module.scale).mean(1).cpu().numpy()
+            )
             readers = np.repeat(np.arange(len(queries)), edges.offsets.diff().cpu().numpy())
             matrix = np.full((len(queries), len(keys)), np.nan)
             matrix[readers, edges.sources.cpu().numpy()] = weights

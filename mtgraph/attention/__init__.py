@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from mtgraph.attention.dispatch import BACKENDS, choose, load
-from mtgraph.attention.scatter import edge_weights
+from mtgraph.attention.scatter import edge_weights, rescaled
 from mtgraph.graphs.edges import Blocks, Edges
 from mtgraph.kernels.dropout_mask import DropoutMask
 
@@ -19,34 +19,44 @@ def attend(
     relative: Tensor | None = None,
     dropout: float = 0.0,
     backend: str = "auto",
+    bias: Tensor | None = None,
+    scale: float | None = None,
 ) -> Tensor:
     """Each query's mean of the values it has edges from, weighted by a softmax of their scores.
 
-    The score of the edge u -> v is queries[v] . (keys[u] + relative[type]) / sqrt(D).
+    The score of the edge u -> v is queries[v] . (keys[u] + relative[type]) * scale + bias[type],
+    and the scale is 1 / sqrt(D) unless given.
 
     queries: [Q, H, D]. keys, values: [K, H, D]. The result is [Q, H, D], of the queries' dtype.
-    relative: [types, D], shared by the heads. Without it, the edges' types are ignored.
+    relative: [types, D], shared by the heads. bias: [types, H]. Edges without types use neither.
     dropout: the share of the weights to drop.
     """
     if torch.compiler.is_compiling():
         # Not a decorator, which would cost every start the import of torch's compiler.
         eager = torch.compiler.disable(attend)
-        return eager(queries, keys, values, edges, relative, dropout, backend)
-    check_shapes(queries, keys, values, edges, relative)
+        return eager(queries, keys, values, edges, relative, dropout, backend, bias, scale)
+    check_shapes(queries, keys, values, edges, relative, bias)
     if (edges.types if isinstance(edges, Edges) else edges.max_distance) is None:
-        relative = None
+        relative = bias = None
+    queries = rescaled(queries, scale)
     with torch.autocast(queries.device.type, enabled=False):
-        name = choose(backend, queries, edges, relative is not None or dropout > 0)
+        unfused = relative is not None or bias is not None or dropout > 0
+        name = choose(backend, queries, edges, unfused)
         if name != "sdpa" and isinstance(edges, Blocks):
             edges = edges.listed
-        result = load(name)(queries, keys, values, edges, relative, DropoutMask.draw(dropout))
+        result = load(name)(queries, keys, values, edges, relative, bias, DropoutMask.draw(dropout))
     return result.to(queries.dtype)
 
 
 def check_shapes(
-    queries: Tensor, keys: Tensor, values: Tensor, edges: Edges | Blocks, relative: Tensor | None
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    edges: Edges | Blocks,
+    relative: Tensor | None,
+    bias: Tensor | None,
 ) -> None:
-    """The kernels take these on trust, and would read outside their tensors."""
+    """The kernels do not check shapes, and would read outside their tensors."""
     rows = len(edges.offsets) - 1 if isinstance(edges, Edges) else edges.query_bounds[-1]
     key_rows = len(keys) if edges.key_bounds is None else edges.key_bounds.flat[-1]
     if not (
@@ -54,8 +64,10 @@ def check_shapes(
         and len(queries) == rows
         and keys.shape == values.shape == (key_rows, *queries.shape[1:])
         and (relative is None or relative.shape[1:] == queries.shape[2:])
+        and (bias is None or bias.shape[1:] == queries.shape[1:2])
+        and (bias is None or relative is None or len(bias) == len(relative))
     ):
-        shapes = [list(x.shape) for x in (queries, keys, values, relative) if x is not None]
+        shapes = [list(x.shape) for x in (queries, keys, values, relative, bias) if x is not None]
         raise ValueError(
             f"Shapes {shapes} do not fit edges from {key_rows} keys to {rows} queries."
         )

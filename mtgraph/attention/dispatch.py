@@ -39,7 +39,7 @@ def load(name: str) -> Callable[..., Tensor]:
 def choose(wish: str, queries: Tensor, edges: Edges | Blocks, unfused: bool) -> str:
     """The back end wished for if it can take the call, or else the fastest that can.
 
-    unfused: the call has relative positions or dropout.
+    unfused: the call has relative positions, a bias or dropout.
     """
     if wish not in BACKENDS:
         raise UserError(f"There is no attention back end {wish!r}. {suggest(wish, BACKENDS)}")
@@ -103,9 +103,9 @@ def trial(
     with torch.inference_mode(False), torch.enable_grad(), hooks:
         edges = Blocks(bounds([2, 3]), bounds([3, 37]), False, 2, device).listed
         generator = torch.Generator().manual_seed(0)
-        shapes = [(rows, heads, size) for rows in (5, 5, 40, 40)] + [(5, size)] * typed
+        shapes = [(rows, heads, size) for rows in (5, 5, 40, 40)] + [(5, size), (5, heads)] * typed
         grad, *inputs = (torch.randn(s, generator=generator).to(device, dtype) for s in shapes)
-        q, k, v, *relative = (x.requires_grad_() for x in inputs)
+        q, k, v, *tables = (x.requires_grad_() for x in inputs)
         dropout_mask = DropoutMask(seed=12345, threshold=2**29, scale=4 / 3)
-        out = load(name)(q, k, v, edges, relative[0] if typed else None, dropout_mask).to(dtype)
+        out = load(name)(q, k, v, edges, *(tables or (None, None)), dropout_mask).to(dtype)
         return [out.detach(), *torch.autograd.grad(out, inputs, grad)]

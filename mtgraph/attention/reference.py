@@ -4,7 +4,7 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
-from mtgraph.attention.scatter import destinations, widened
+from mtgraph.attention.scatter import widened
 from mtgraph.graphs.dgl_import import dgl
 from mtgraph.graphs.edges import Edges
 from mtgraph.kernels.dropout_mask import DropoutMask
@@ -19,11 +19,12 @@ def attend(
     values: Tensor,
     edges: Edges,
     relative: Tensor | None,
+    bias: Tensor | None,
     dropout_mask: DropoutMask,
 ) -> Tensor:
     if edges not in _graphs or _graphs[edges].num_nodes("key") != len(keys):
         _graphs[edges] = dgl.heterograph(
-            {("key", "to", "query"): (edges.sources.long(), destinations(edges))},
+            {("key", "to", "query"): (edges.sources.long(), edges.destinations())},
             {"key": len(keys), "query": len(queries)},
         )
     graph = _graphs[edges]
@@ -32,5 +33,8 @@ def attend(
     if relative is not None:
         table = queries @ relative.to(queries.dtype).T
         scores = scores + table[graph.edges()[1], :, edges.types][..., None]
-    weights = dgl.ops.edge_softmax(graph, scores * queries.shape[-1] ** -0.5)
+    scores = scores * queries.shape[-1] ** -0.5
+    if bias is not None:
+        scores = scores + bias[edges.types][..., None]
+    weights = dgl.ops.edge_softmax(graph, scores)
     return dgl.ops.u_mul_e_sum(graph, values, dropout_mask.apply(weights[..., 0])[..., None])

@@ -19,22 +19,30 @@ def attend(
     values: Tensor,
     edges: Edges,
     relative: Tensor | None,
+    bias: Tensor | None,
     dropout_mask: DropoutMask,
 ) -> Tensor:
-    weights = dropout_mask.apply(edge_weights(queries, keys, edges, relative))
-    return EdgeSum.apply(weights, values, edges.sources.long(), destinations(edges), len(queries))
+    weights = dropout_mask.apply(edge_weights(queries, keys, edges, relative, bias))
+    return EdgeSum.apply(weights, values, edges.sources.long(), edges.destinations(), len(queries))
 
 
 def edge_weights(
-    queries: Tensor, keys: Tensor, edges: Edges, relative: Tensor | None = None
+    queries: Tensor,
+    keys: Tensor,
+    edges: Edges,
+    relative: Tensor | None = None,
+    bias: Tensor | None = None,
+    scale: float | None = None,
 ) -> Tensor:
     """The attention probability of each edge, [E, H]."""
-    targets = destinations(edges)
-    queries = widened(queries) * queries.shape[-1] ** -0.5
+    targets = edges.destinations()
+    queries = widened(rescaled(queries, scale)) * queries.shape[-1] ** -0.5
     scores = EdgeDot.apply(queries, keys, targets, edges.sources.long())
     if relative is not None and edges.types is not None:
         table = (queries @ relative.to(queries.dtype).T).transpose(1, 2).flatten(0, 1)
         scores = scores + table.index_select(0, targets * len(relative) + edges.types)
+    if bias is not None and edges.types is not None:
+        scores = scores + bias.index_select(0, edges.types)
     zeros = scores.new_zeros(queries.shape[:2])
     index = targets[:, None].expand_as(scores)
     peaks = zeros.scatter_reduce(0, index, scores.detach(), "amax", include_self=False)
@@ -42,9 +50,9 @@ def edge_weights(
     return weights / zeros.index_add(0, targets, weights).index_select(0, targets)
 
 
-def destinations(edges: Edges) -> Tensor:
-    """The query that each edge leads to, int64 [E]."""
-    return torch.repeat_interleave(edges.offsets.diff().long(), output_size=len(edges.sources))
+def rescaled(queries: Tensor, scale: float | None) -> Tensor:
+    """Queries whose scores have this scale after the 1 / sqrt(D) that every back end applies."""
+    return queries if scale is None else queries * (scale * queries.shape[-1] ** 0.5)
 
 
 def widened(x: Tensor) -> Tensor:

@@ -25,6 +25,7 @@ def attend(
     values: Tensor,
     blocks: Blocks,
     relative: Tensor | None,
+    bias: Tensor | None,
     dropout_mask: DropoutMask,
 ) -> Tensor:
     """Ragged blocks are padded or taken one by one, whichever wastes less."""
@@ -35,11 +36,14 @@ def attend(
         mask = None if real_keys is None else real_keys[:, None, None]
         rate = 1 - 1 / dropout_mask.scale
         # Torch's own would keep every score for the gradient of a bias, or for dropout on a CPU.
-        if relative is not None or (rate and q.is_cpu):
+        if relative is not None or bias is not None or (rate and q.is_cpu):
             q, k, v = widened(q), widened(k), widened(v)
             q = q * q.shape[-1] ** -0.5
             table = None if relative is None else q @ relative.to(q.dtype).T
-            out = Chunked.apply(q, k, v, table, mask, blocks, DropoutMask.draw(rate))
+            if bias is not None:
+                by_head = bias.to(q.dtype).T[:, None].expand(*q.shape[:3], -1)
+                table = by_head if table is None else table + by_head
+            out = ChunkedAttention.apply(q, k, v, table, mask, blocks, DropoutMask.draw(rate))
         else:
             out = scaled_dot_product_attention(q, k, v, mask, rate, is_causal=blocks.causal)
         return out.transpose(1, 2).flatten(0, 1)
@@ -71,10 +75,10 @@ def padded(x: Tensor, rows: Tensor, sizes: np.ndarray) -> Tensor:
     return result.index_copy_(0, rows, x).unflatten(0, (len(sizes), -1))
 
 
-class Chunked(torch.autograd.Function):
+class ChunkedAttention(torch.autograd.Function):
     """Attention for a few queries at a time, with the weights computed again in backward.
 
-    q (already scaled), k, v: [B, H, length, D]. table: q . relative, [B, H, queries, types].
+    q (already scaled), k, v: [B, H, length, D]. table: q . relative + bias, [B, H, queries, types].
     """
 
     @staticmethod
@@ -101,7 +105,7 @@ class Chunked(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, table, mask, out = ctx.saved_tensors
         dq, dk, dv = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
-        dtable = None if table is None else torch.zeros_like(table)
+        dtable = None if table is None else table.new_zeros(table.shape)
         means = (grad * out).sum(-1, keepdim=True)
         with torch.autocast(q.device.type, enabled=False):
             chunks = chunk_weights(q, k, table, mask, ctx.blocks, ctx.dropout_mask)

@@ -1,13 +1,31 @@
 """The shape of the model, and how it searches for translations."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from mtgraph.config.checks import Checks
+
+# Each is well above the largest published translation model: T5-11B has a feed-forward width of
+# 65,536 and 128 heads, mT5-XXL a width of 4,096.
+MODEL_LIMITS = {
+    "encoder_layers": 1024,
+    "decoder_layers": 1024,
+    "dim": 16_384,
+    "ff_dim": 262_144,
+    "heads": 1024,
+    "head_dim": 2048,
+    "max_positions": 262_144,
+    "buckets": 4096,
+    "bucket_distance": 262_144,
+}
 
 
 @dataclass
 class ModelConfig:
-    """The defaults are the `base` of Vaswani et al., with pre-norm and relative positions."""
+    """The shape of the Transformer.
+
+    The defaults are the `base` of Vaswani et al., with pre-norm and relative positions.
+    """
 
     encoder_layers: int = 6
     decoder_layers: int = 6
@@ -23,15 +41,93 @@ class ModelConfig:
     attention_dropout: float = 0.0
     classifier_dropout: float = 0.0
 
+    # The ways in which Marian, M2M100, BART and T5 differ from this model and from each other.
+    head_dim: int | None = None
+    bias: bool = False
+    output_bias: bool = False
+    activation: str = "relu"
+    gated: bool = False
+    norm_type: str = "layer"
+    norm_eps: float = 1e-5
+    embedding_norm: bool = True
+    scale_embedding: bool = True
+    scale_attention: bool = True
+    scale_output: bool = False
+    absolute: str = "sinusoids"
+    max_positions: int = 1024
+    relative: str = "vectors"
+    buckets: int = 32
+    bucket_distance: int = 128
+
+    # A user's own layer: its `_target_`, and its settings.
+    encoder_layer: dict[str, Any] | None = None
+    decoder_layer: dict[str, Any] | None = None
+
     def __post_init__(self) -> None:
         check = Checks("model", self)
-        check.at_least(1, "encoder_layers", "decoder_layers", "dim", "ff_dim", "heads")
-        check.that("heads", self.dim % self.heads == 0, f"It must divide model.dim={self.dim}.")
+        check.at_least(1, *MODEL_LIMITS)
+        for key, limit in MODEL_LIMITS.items():
+            check.that(key, (getattr(self, key) or 0) <= limit, f"The limit is {limit:,}.")
+        if self.head_dim is None:
+            check.that("heads", self.dim % self.heads == 0, f"It must divide model.dim={self.dim}.")
+            remedy = f"A head may have {MODEL_LIMITS['head_dim']:,} numbers. Use more heads."
+            check.that("heads", self.head_size <= MODEL_LIMITS["head_dim"], remedy)
         check.one_of("norm", ("pre", "post"))
-        check.one_of("positions", ("relative", "absolute", "both"))
-        check.one_of("tie", ("all", "target", "none"))
+        check.one_of("norm_type", ("layer", "rms"))
+        check.positive("norm_eps")
+        check.one_of("activation", ("relu", "gelu", "gelu_tanh", "silu"))
+        check.one_of("tie", ("all", "target", "inputs", "none"))
         check.fraction("dropout", "input_dropout", "activation_dropout")
         check.fraction("attention_dropout", "classifier_dropout")
+
+        check.one_of("positions", ("relative", "absolute", "both"))
+        check.one_of("absolute", ("sinusoids", "fairseq", "learned"))
+        check.one_of("relative", ("vectors", "buckets"))
+        for kind, default in ("absolute", "sinusoids"), ("relative", "vectors"):
+            is_used = self.positions in (kind, "both") or getattr(self, kind) == default
+            check.that(kind, is_used, f"It needs model.positions={kind} or model.positions=both.")
+        if self.absolute == "fairseq":
+            remedy = "model.absolute=fairseq needs an even number, 4 or more."
+            check.that("dim", self.dim % 2 == 0 and self.dim >= 4, remedy)
+        check.at_least(4, "buckets")
+        check.at_least(self.buckets // 2 + 1, "bucket_distance")
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.dim // self.heads
+
+    @property
+    def absolute_positions(self) -> str | None:
+        """The kind of absolute positions, if the model has any."""
+        return None if self.positions == "relative" else self.absolute
+
+    @property
+    def relative_positions(self) -> str | None:
+        """The kind of relative positions, if the model has any."""
+        return None if self.positions == "absolute" else self.relative
+
+    @property
+    def targets(self) -> list[str]:
+        """The users' code that building this model would import."""
+        layers = self.encoder_layer, self.decoder_layer
+        return [str(layer["_target_"]) for layer in layers if layer and layer.get("_target_")]
+
+    def parameter_count(self, source_vocab: int, target_vocab: int, edge_types: int = 0) -> int:
+        """The number of weights, without allocating them. A user's layer counts as one of ours."""
+        dim, width, bias = self.dim, self.heads * self.head_size, int(self.bias)
+        norm = dim * (2 if self.norm_type == "layer" else 1)
+        attention = norm + 3 * (dim + bias) * width + (width + bias) * dim
+        hidden = (1 + self.gated) * (dim + bias) * self.ff_dim
+        layer = attention + norm + hidden + (self.ff_dim + bias) * dim
+        layer += (self.relative_positions == "vectors") * edge_types * self.head_size
+        layers = self.encoder_layers * layer + self.decoder_layers * (layer + attention)
+
+        rows = target_vocab * (2 if self.tie in ("inputs", "none") else 1)
+        rows += source_vocab * (self.tie in ("target", "none"))
+        side = norm * (self.embedding_norm + (self.norm == "pre"))
+        side += (self.absolute_positions == "learned") * self.max_positions * dim
+        side += (self.relative_positions == "buckets") * self.buckets * self.heads
+        return layers + rows * dim + 2 * side + self.output_bias * target_vocab
 
 
 DECODING_LIMITS = {

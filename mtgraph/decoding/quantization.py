@@ -16,8 +16,9 @@ class Int8Linear(nn.Module):
     translation depend on its neighbours.
     """
 
-    def __init__(self, weight: Tensor) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
+        weight, self.bias = weight.detach(), None if bias is None else bias.detach()
         scales = weight.abs().amax(1).clamp_min(1e-12) / 127
         zeros = torch.zeros(len(weight), dtype=torch.long)
         with warnings.catch_warnings():
@@ -33,7 +34,8 @@ class Int8Linear(nn.Module):
         # One more row pins the batch's range to [-1, 1].
         scaled[-1], scaled[-1, 0] = 1, -1
         # Seven bits for the inputs, since AVX2's 16-bit sums of pairs would saturate with eight.
-        return torch.ops.quantized.linear_dynamic(scaled, self.packed, True)[:-1].mul_(scales)
+        product = torch.ops.quantized.linear_dynamic(scaled, self.packed, True)[:-1].mul_(scales)
+        return product if self.bias is None else product.add_(self.bias)
 
 
 def quantize(network: Transformer) -> None:
@@ -45,5 +47,5 @@ def quantize(network: Transformer) -> None:
     for module in list(network.modules()):
         for name, child in module.named_children():
             if isinstance(child, nn.Linear):
-                setattr(module, name, Int8Linear(child.weight.detach()))
-    network.logits = Int8Linear(network.output_matrix.detach()).forward  # type: ignore[method-assign,assignment]
+                setattr(module, name, Int8Linear(child.weight, child.bias))
+    network.logits = Int8Linear(network.output_matrix, network.output_bias).forward  # type: ignore[method-assign,assignment]

@@ -8,20 +8,33 @@ import torch
 from mtgraph.data.windows import Window
 from mtgraph.decoding.batches import in_batches
 from mtgraph.decoding.incremental import mix
-from mtgraph.model.batch import make_batch
+from mtgraph.graphs.edges import bounds
+from mtgraph.model.batch import OUR_FRAMING, make_batch
 from mtgraph.model.loss import chunk_rows
 from mtgraph.model.transformer import Transformer
+from mtgraph.tokenizers.protocol import Framing
 
 
-def log_probs(networks: Sequence[Transformer], windows: list[Window], tokens: int) -> list[float]:
-    """The log-probability of each target sentence with its EOS, about `tokens` at a time."""
+def log_probs(
+    networks: Sequence[Transformer],
+    windows: list[Window],
+    tokens: int,
+    framing: Framing = OUR_FRAMING,
+) -> list[float]:
+    """The log-probability of each target sentence with its end token, about `tokens` at a time."""
     costs = [sum(map(len, window.source + window.target)) // 2 + 1 for window in windows]
-    scores = in_batches(lambda batch: _window_log_probs(networks, batch), windows, costs, tokens)
+    scores = in_batches(
+        lambda batch: _window_log_probs(networks, batch, framing), windows, costs, tokens
+    )
     return [float(score) for window in scores for score in window]
 
 
-def _window_log_probs(networks: Sequence[Transformer], windows: list[Window]) -> list[np.ndarray]:
-    batches = [make_batch(windows, network.topology).to(network.device) for network in networks]
+def _window_log_probs(
+    networks: Sequence[Transformer], windows: list[Window], framing: Framing
+) -> list[np.ndarray]:
+    batches = [
+        make_batch(windows, network.topology, framing).to(network.device) for network in networks
+    ]
     states = [network.decode(batch) for network, batch in zip(networks, batches, strict=True)]
     labels = batches[0].labels[:, None]
     size = chunk_rows(len(networks[0].output_matrix), labels.device)
@@ -31,5 +44,6 @@ def _window_log_probs(networks: Sequence[Transformer], windows: list[Window]) ->
         logits = mix([net.logits(own[rows]) for net, own in zip(networks, states, strict=True)])
         parts.append(logits.log_softmax(1, dtype=torch.float32).gather(1, labels[rows]))
     of_tokens = torch.cat(parts)[:, 0].cpu().double().numpy()
-    of_sentences = np.add.reduceat(of_tokens, batches[0].target.sentence_bounds[:-1])
+    starts = bounds([len(ids) + 1 for window in windows for ids in window.target])[:-1]
+    of_sentences = np.add.reduceat(of_tokens, starts)
     return np.split(of_sentences, np.cumsum([len(window.target) for window in windows])[:-1])

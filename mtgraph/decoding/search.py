@@ -11,11 +11,10 @@ from torch import Tensor
 from mtgraph.decoding.incremental import Ensemble
 from mtgraph.decoding.options import Options
 from mtgraph.kernels.cpu.top_k import best_log_probs
-from mtgraph.tokenizers.protocol import BOS, EOS
 
 
 class Hypothesis(NamedTuple):
-    """ids: without BOS and EOS. score: the log-probability over the length penalty."""
+    """ids: without special tokens. score: the log-probability over the length penalty."""
 
     ids: list[int]
     score: float
@@ -33,22 +32,23 @@ def beam_search(
     places = np.full(len(limits), options.width)
     score_to_beat = np.full(len(limits), -np.inf)
     sentences, totals = np.arange(len(limits)), np.zeros(len(limits))
-    prefixes = np.full((len(limits), 1), BOS)
+    prefixes = np.full((len(limits), 1), decoder.first_token)
     k = min(options.width, len(forbidden))
+    end = decoder.end_token
     for length in count(1):
         logits = decoder.step(prefixes[:, -1])
-        best = best_log_probs(logits, k, _forbidden_at(length, forbidden))
+        best = best_log_probs(logits, k, _forbidden_at(length, forbidden, end))
         log_probs, tokens = (part.cpu().numpy() for part in best)
         if (must_end := np.flatnonzero(limits[sentences] == length)).size:
-            log_probs[must_end], tokens[must_end] = -np.inf, EOS
-            log_probs[must_end, 0] = logits[must_end].float().log_softmax(1)[:, EOS].cpu().numpy()
+            log_probs[must_end], tokens[must_end] = -np.inf, end
+            log_probs[must_end, 0] = logits[must_end].float().log_softmax(1)[:, end].cpu().numpy()
 
         totals = (totals[:, None] + log_probs).ravel()
         chosen = _best_of_each(totals, np.repeat(sentences, k), places)
         parents, tokens, totals = chosen // k, tokens.ravel()[chosen], totals[chosen]
         sentences = sentences[parents]
 
-        for row in np.flatnonzero(tokens == EOS):
+        for row in np.flatnonzero(tokens == end):
             sentence, score = sentences[row], float(totals[row] / options.penalty(length))
             found = finished[sentence]
             found.append(Hypothesis(prefixes[parents[row], 1:].tolist(), score))
@@ -59,7 +59,7 @@ def beam_search(
 
         # Totals only fall, so this is the most that a hypothesis can still score.
         can_win = totals / options.penalty(limits[sentences]) > score_to_beat[sentences]
-        alive = (tokens != EOS) & can_win
+        alive = (tokens != end) & can_win
         if not alive.any():
             break
         decoder.select(parents[alive])
@@ -86,17 +86,18 @@ def sample(
     finished = {}
     samples = np.arange(len(draws))
     decoder.select(samples // options.n_best)
-    prefixes, totals = np.full((len(samples), 1), BOS), np.zeros(len(samples))
+    prefixes, totals = np.full((len(samples), 1), decoder.first_token), np.zeros(len(samples))
+    end = decoder.end_token
     for length in count(1):
         log_probs = decoder.step(prefixes[:, -1]).log_softmax(1, dtype=torch.float32)
-        allowed = log_probs.masked_fill(_forbidden_at(length, forbidden), -torch.inf)
+        allowed = log_probs.masked_fill(_forbidden_at(length, forbidden, end), -torch.inf)
         tokens = _draw(allowed, draws[samples, length - 1], options)
-        tokens[limits[samples // options.n_best] == length] = EOS
+        tokens[limits[samples // options.n_best] == length] = end
         totals = totals + log_probs[np.arange(len(tokens)), tokens].cpu().numpy()
-        for row in np.flatnonzero(tokens == EOS):
+        for row in np.flatnonzero(tokens == end):
             score = float(totals[row] / options.penalty(length))
             finished[samples[row]] = Hypothesis(prefixes[row, 1:].tolist(), score)
-        alive = np.flatnonzero(tokens != EOS)
+        alive = np.flatnonzero(tokens != end)
         if not alive.size:
             break
         decoder.select(alive)
@@ -106,11 +107,11 @@ def sample(
     return [[finished[index] for index in indices] for indices in by_sentence]
 
 
-def _forbidden_at(length: int, forbidden: Tensor) -> Tensor:
+def _forbidden_at(length: int, forbidden: Tensor, end: int) -> Tensor:
     """A sentence may not be translated as nothing."""
     if length == 1:
         forbidden = forbidden.clone()
-        forbidden[EOS] = True
+        forbidden[end] = True
     return forbidden
 
 

@@ -117,7 +117,8 @@ class Translator:
             for sides in zip(source_windows, target_windows, strict=True)
         ]
         with self._inference():
-            scores = iter(log_probs(self.networks, windows, self.model.decoding.batch_tokens))
+            tokens = self.model.decoding.batch_tokens
+            scores = iter(log_probs(self.networks, windows, tokens, subwords.framing))
         return [[next(scores) if line.strip() else None for line in d] for d in sources]
 
     def _encode(
@@ -148,7 +149,10 @@ class Translator:
         self, windows: list[SourceWindow], options: Options
     ) -> list[list[list[Hypothesis]]]:
         """The first sentences of all windows together, then the second ones, and so on."""
-        decoder = Ensemble([IncrementalDecoder(n, windows, options.width) for n in self.networks])
+        framing = self.model.subwords.framing
+        decoder = Ensemble(
+            [IncrementalDecoder(n, windows, options.width, framing) for n in self.networks]
+        )
         vocabulary = self.model.subwords.target
         forbidden = torch.zeros(len(vocabulary), dtype=torch.bool, device=self.networks[0].device)
         forbidden[vocabulary.forbidden] = True

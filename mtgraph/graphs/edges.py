@@ -29,6 +29,10 @@ class Edges:
     query_bounds: np.ndarray | None = None
     key_bounds: np.ndarray | None = None
 
+    def destinations(self) -> Tensor:
+        """The query that each edge leads to, int64 [edges]."""
+        return torch.repeat_interleave(self.offsets.diff().long(), output_size=len(self.sources))
+
     def to(self, device: torch.device) -> "Edges":
         return replace(
             self,

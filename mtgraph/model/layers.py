@@ -1,10 +1,12 @@
-"""One layer of the encoder or the decoder. States are [nodes, dim]: tokens first, then spans."""
+"""The layers of the encoder and the decoder. States are [nodes, dim]: tokens first, then spans."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from mtgraph.attention import attend
 from mtgraph.config.model import ModelConfig
@@ -16,20 +18,175 @@ from mtgraph.kernels.cpu.linear import Projection
 # Stores new keys and values, [nodes, 2, heads, head size], and returns all stored so far.
 Cache = Callable[[Tensor], Tensor]
 
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": torch.relu_,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "silu": functional.silu,
+}
 
-class Source(NamedTuple):
-    """What cross-attention reads. keys_values: [source tokens, 2, heads, head size]."""
 
-    keys_values: Tensor
-    edges: Edges | Blocks
+@dataclass
+class LayerConfig(ModelConfig):
+    """The model's settings, as one layer gets them. `index` is its place in its stack, from 0."""
+
+    index: int = 0
+    edge_types: int = 1
+    backend: str = "auto"
+
+
+@dataclass(frozen=True)
+class LayerContext:
+    """All that a layer's attention reads besides the states.
+
+    position_bias: [edge types, heads], added to the scores of self-attention.
+    drops_spans: no later layer reads the spans, so they need not be computed.
+    sources: for each cross-attention of the layer, [source tokens, 2, heads, head size].
+    caches: one for each self-attention of the layer in incremental decoding, and else none.
+    """
+
+    graph: BatchedGraph
+    position_bias: Tensor | None
+    drops_spans: bool
+    cross_edges: Edges | Blocks | None = None
+    sources: Sequence[Tensor] = ()
+    caches: Sequence[Cache] = ()
+
+
+class EncoderLayer(nn.Module):
+    """An encoder layer: self-attention over the graph, then the feed-forward network."""
+
+    def __init__(self, config: LayerConfig) -> None:
+        super().__init__()
+        self.self_attention = SelfAttention(config)
+        self.feed_forward = FeedForward(config)
+
+    def forward(self, states: Tensor, context: LayerContext) -> Tensor:
+        return self.feed_forward(self.self_attention(states, context))
+
+
+class DecoderLayer(nn.Module):
+    """A decoder layer: self-attention, attention to the source, then the feed-forward network."""
+
+    def __init__(self, config: LayerConfig) -> None:
+        super().__init__()
+        self.self_attention = SelfAttention(config)
+        self.cross_attention = CrossAttention(config)
+        self.feed_forward = FeedForward(config)
+
+    def forward(self, states: Tensor, context: LayerContext) -> Tensor:
+        states = self.self_attention(states, context)
+        return self.feed_forward(self.cross_attention(states, context))
+
+
+class Sublayer(nn.Module):
+    """A residual connection with dropout, and with its norm before or after."""
+
+    def __init__(self, config: LayerConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.norm = make_norm(config)
+
+    def pre_norm(self, states: Tensor) -> Tensor:
+        return self.norm(states) if self.config.norm == "pre" else states
+
+    def add(self, states: Tensor, update: Tensor) -> Tensor:
+        states = dropout(update, self.config.dropout if self.training else 0.0, residual=states)
+        return states if self.config.norm == "pre" else self.norm(states)
+
+
+class SelfAttention(Sublayer):
+    """The sublayer in which each node attends to the nodes that it has edges from."""
+
+    slot = 0  # Its number among the self-attentions of its layer.
+
+    def __init__(self, config: LayerConfig) -> None:
+        super().__init__(config)
+        width = config.heads * config.head_size
+        self.qkv = Projection(config.dim, 3 * width, config.bias)
+        self.attention = Attention(config)
+        self.output = Projection(width, config.dim, config.bias)
+        self.relative = None
+        if config.relative_positions == "vectors":
+            table = torch.empty(config.edge_types, config.head_size)
+            self.relative = nn.Parameter(nn.init.normal_(table, std=0.5))
+
+    def forward(self, states: Tensor, context: LayerContext) -> Tensor:
+        graph = context.graph
+        if new_spans := graph.nodes - len(states):
+            # Spans start at zero, so in the first layer one row stands for them all.
+            projected = self.qkv(self.pre_norm(functional.pad(states, (0, 0, 0, 1))))
+            of_tokens, of_span = projected.split([graph.tokens, 1])
+            projected = torch.cat([of_tokens, of_span.expand(new_spans, -1)])
+            states = functional.pad(states, (0, 0, 0, new_spans))
+        else:
+            projected = self.qkv(self.pre_norm(states))
+        projected = projected.unflatten(1, (3, self.config.heads, -1))
+        queries, keys, values = projected.unbind(1)
+        if context.caches:
+            keys, values = context.caches[self.slot](projected[:, 1:]).unbind(1)
+        edges = graph.edges
+        if context.drops_spans and graph.nodes > graph.tokens:
+            states, queries = states[: graph.tokens], queries[: graph.tokens]
+            edges = graph.token_edges
+        mixed = self.attention(queries, keys, values, edges, self.relative, context.position_bias)
+        return self.add(states, self.output(mixed))
+
+
+class CrossAttention(Sublayer):
+    """The sublayer in which each target token attends to its source sentence. Spans skip it."""
+
+    slot = 0  # Its number among the cross-attentions of its layer.
+
+    def __init__(self, config: LayerConfig) -> None:
+        super().__init__(config)
+        width = config.heads * config.head_size
+        self.query = Projection(config.dim, width, config.bias)
+        self.key_value = Projection(config.dim, 2 * width, config.bias)
+        self.attention = Attention(config)
+        self.output = Projection(width, config.dim, config.bias)
+
+    def read(self, encoded: Tensor) -> Tensor:
+        """The keys and values: [source tokens, dim] -> [source tokens, 2, heads, head size]"""
+        return self.key_value(encoded).unflatten(1, (2, self.config.heads, -1))
+
+    def forward(self, states: Tensor, context: LayerContext) -> Tensor:
+        tokens, spans = states, None
+        if span_count := len(states) - context.graph.tokens:
+            tokens, spans = states.split([context.graph.tokens, span_count])
+        queries = self.query(self.pre_norm(tokens)).unflatten(1, (self.config.heads, -1))
+        keys, values = context.sources[self.slot].unbind(1)
+        mixed = self.attention(queries, keys, values, context.cross_edges, None, None)
+        tokens = self.add(tokens, self.output(mixed))
+        return tokens if spans is None else torch.cat([tokens, spans])
+
+
+class FeedForward(Sublayer):
+    """The sublayer that passes each node through a network of one hidden layer."""
+
+    def __init__(self, config: LayerConfig) -> None:
+        super().__init__(config)
+        self.expand = Projection(config.dim, config.ff_dim, config.bias)
+        self.output = Projection(config.ff_dim, config.dim, config.bias)
+        self.gate = Projection(config.dim, config.ff_dim, config.bias) if config.gated else None
+
+    def forward(self, states: Tensor) -> Tensor:
+        inputs, activation = self.pre_norm(states), ACTIVATIONS[self.config.activation]
+        if self.gate is None:
+            hidden = activation(self.expand(inputs))
+        else:
+            hidden = activation(self.gate(inputs)) * self.expand(inputs)
+        hidden = dropout(hidden, self.config.activation_dropout if self.training else 0.0)
+        return self.add(states, self.output(hidden))
 
 
 class Attention(nn.Module):
     """`attend` as a module, so that it follows train and eval mode and can be hooked."""
 
-    def __init__(self, config: ModelConfig, backend: str) -> None:
+    def __init__(self, config: LayerConfig) -> None:
         super().__init__()
-        self.rate, self.backend = config.attention_dropout, backend
+        self.rate, self.backend = config.attention_dropout, config.backend
+        self.scale = None if config.scale_attention else 1.0
 
     def forward(
         self,
@@ -38,117 +195,15 @@ class Attention(nn.Module):
         values: Tensor,
         edges: Edges | Blocks,
         relative: Tensor | None,
+        bias: Tensor | None,
     ) -> Tensor:
-        """queries, keys, values: [rows, heads, head size]. Returns [queries, dim]."""
+        """queries, keys, values: [rows, heads, head size]. Returns [queries, heads * head size]."""
         rate = self.rate if self.training else 0.0
-        return attend(queries, keys, values, edges, relative, rate, self.backend).flatten(1)
+        return attend(
+            queries, keys, values, edges, relative, rate, self.backend, bias, self.scale
+        ).flatten(1)
 
 
-class Sublayer(nn.Module):
-    """The residual connection, with its layer norm before or after."""
-
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        self.config = config
-        self.norm = nn.LayerNorm(config.dim)
-
-    def enter(self, states: Tensor) -> Tensor:
-        return self.norm(states) if self.config.norm == "pre" else states
-
-    def leave(self, states: Tensor, update: Tensor) -> Tensor:
-        states = dropout(update, self.config.dropout if self.training else 0.0, residual=states)
-        return states if self.config.norm == "pre" else self.norm(states)
-
-
-class SelfAttention(Sublayer):
-    def __init__(self, config: ModelConfig, edge_types: int, backend: str) -> None:
-        super().__init__(config)
-        self.qkv = Projection(config.dim, 3 * config.dim)
-        self.attention = Attention(config, backend)
-        self.output = Projection(config.dim, config.dim)
-        self.relative = None
-        if config.positions != "absolute":
-            table = torch.empty(edge_types, config.dim // config.heads)
-            self.relative = nn.Parameter(nn.init.normal_(table, std=0.5))
-
-    def forward(
-        self, states: Tensor, graph: BatchedGraph, is_last: bool, cache: Cache | None
-    ) -> Tensor:
-        new_spans = graph.nodes - len(states)
-        if new_spans:
-            # Spans start at zero, so in the first layer one row stands for them all.
-            projected = self.qkv(self.enter(nn.functional.pad(states, (0, 0, 0, 1))))
-            of_tokens, of_span = projected.split([graph.tokens, 1])
-            projected = torch.cat([of_tokens, of_span.expand(new_spans, -1)])
-            states = nn.functional.pad(states, (0, 0, 0, new_spans))
-        else:
-            projected = self.qkv(self.enter(states))
-        projected = projected.unflatten(1, (3, self.config.heads, -1))
-        queries, keys, values = projected.unbind(1)
-        if cache:
-            keys, values = cache(projected[:, 1:]).unbind(1)
-        edges = graph.edges
-        if is_last and graph.nodes > graph.tokens:
-            states, queries = states[: graph.tokens], queries[: graph.tokens]
-            edges = graph.token_edges
-        attended = self.attention(queries, keys, values, edges, self.relative)
-        return self.leave(states, self.output(attended))
-
-
-class CrossAttention(Sublayer):
-    def __init__(self, config: ModelConfig, backend: str) -> None:
-        super().__init__(config)
-        self.query = Projection(config.dim, config.dim)
-        self.key_value = Projection(config.dim, 2 * config.dim)
-        self.attention = Attention(config, backend)
-        self.output = Projection(config.dim, config.dim)
-
-    def read(self, encoded: Tensor) -> Tensor:
-        """[source tokens, dim] -> [source tokens, 2, heads, head size]"""
-        return self.key_value(encoded).unflatten(1, (2, self.config.heads, -1))
-
-    def forward(self, tokens: Tensor, source: Source) -> Tensor:
-        queries = self.query(self.enter(tokens)).unflatten(1, (self.config.heads, -1))
-        attended = self.attention(queries, *source.keys_values.unbind(1), source.edges, None)
-        return self.leave(tokens, self.output(attended))
-
-
-class FeedForward(Sublayer):
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__(config)
-        self.expand = Projection(config.dim, config.ff_dim)
-        self.output = Projection(config.ff_dim, config.dim)
-
-    def forward(self, states: Tensor) -> Tensor:
-        hidden = self.expand(self.enter(states)).relu_()
-        hidden = dropout(hidden, self.config.activation_dropout if self.training else 0.0)
-        return self.leave(states, self.output(hidden))
-
-
-class EncoderLayer(nn.Module):
-    def __init__(self, config: ModelConfig, edge_types: int, backend: str, is_last: bool) -> None:
-        super().__init__()
-        self.is_last = is_last
-        self.self_attention = SelfAttention(config, edge_types, backend)
-        self.feed_forward = FeedForward(config)
-
-    def forward(self, states: Tensor, graph: BatchedGraph) -> Tensor:
-        return self.feed_forward(self.self_attention(states, graph, self.is_last, None))
-
-
-class DecoderLayer(nn.Module):
-    def __init__(self, config: ModelConfig, edge_types: int, backend: str, is_last: bool) -> None:
-        super().__init__()
-        self.is_last = is_last
-        self.self_attention = SelfAttention(config, edge_types, backend)
-        self.cross_attention = CrossAttention(config, backend)
-        self.feed_forward = FeedForward(config)
-
-    def forward(
-        self, states: Tensor, graph: BatchedGraph, source: Source, cache: Cache | None = None
-    ) -> Tensor:
-        states = self.self_attention(states, graph, self.is_last, cache)
-        if len(states) == graph.tokens:
-            return self.feed_forward(self.cross_attention(states, source))
-        tokens, spans = states.split([graph.tokens, graph.nodes - graph.tokens])
-        return self.feed_forward(torch.cat([self.cross_attention(tokens, source), spans]))
+def make_norm(config: ModelConfig) -> nn.Module:
+    kind = nn.LayerNorm if config.norm_type == "layer" else nn.RMSNorm
+    return kind(config.dim, config.norm_eps)

@@ -1,22 +1,49 @@
 """The encoder-decoder. It knows neither which graph it runs on nor which back end computes it."""
 
-from typing import Any, cast
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from mtgraph.config.model import ModelConfig
+from mtgraph.errors import UserError
+from mtgraph.graphs.batching import BatchedGraph
+from mtgraph.graphs.edges import Blocks, Edges
 from mtgraph.graphs.topology import Topology
 from mtgraph.kernels.cpu.dropout import dropout
 from mtgraph.model.batch import Batch, Side
-from mtgraph.model.layers import DecoderLayer, EncoderLayer, Source
+from mtgraph.model.layers import (
+    Cache,
+    CrossAttention,
+    DecoderLayer,
+    EncoderLayer,
+    LayerConfig,
+    LayerContext,
+    SelfAttention,
+    make_norm,
+)
 from mtgraph.model.loss import Loss, projected_loss
+from mtgraph.model.positions import learned_positions, sinusoids, type_buckets
 from mtgraph.model.r_drop import r_drop_loss
+from mtgraph.targets import Target, locate
+
+M = TypeVar("M", bound=nn.Module)
+# For each decoder layer and each of its cross-attentions: [source tokens, 2, heads, head size].
+Encoded = list[list[Tensor]]
 
 
 class Transformer(nn.Module):
-    """`recompute` keeps only each layer's input, and runs the layer again for its gradient."""
+    """The translation network: embeddings, an encoder, a decoder and the output projection.
+
+    `recompute` keeps only each layer's input, and runs the layer again for its gradient.
+    """
+
+    encoder_buckets: Tensor | None
+    decoder_buckets: Tensor | None
 
     def __init__(
         self,
@@ -29,27 +56,29 @@ class Transformer(nn.Module):
     ) -> None:
         super().__init__()
         self.config, self.topology, self.recompute = config, topology, recompute
-        self.target_embedding = _embedding(target_vocab, config.dim)
-        self.source_embedding = (
-            None if config.tie == "all" else _embedding(source_vocab, config.dim)
-        )
-        self.output_embedding = (
-            _embedding(target_vocab, config.dim) if config.tie == "none" else None
-        )
-        self.source_norm = nn.LayerNorm(config.dim)
-        self.target_norm = nn.LayerNorm(config.dim)
+        dim, tie = config.dim, config.tie
+        self.target_embedding = _table(target_vocab, dim)
+        self.source_embedding = _table(source_vocab, dim) if tie in ("target", "none") else None
+        self.output_embedding = _table(target_vocab, dim) if tie in ("inputs", "none") else None
+        self.output_bias = nn.Parameter(torch.zeros(target_vocab)) if config.output_bias else None
+        self.source_norm = make_norm(config) if config.embedding_norm else nn.Identity()
+        self.target_norm = make_norm(config) if config.embedding_norm else nn.Identity()
 
-        def stack(layer: type[nn.Module], depth: int) -> nn.ModuleList:
-            return nn.ModuleList(
-                layer(config, topology.type_count, backend, index == depth - 1)
-                for index in range(depth)
-            )
+        self.encoder_layers = self._stack("encoder_layer", EncoderLayer, backend)
+        self.decoder_layers = self._stack("decoder_layer", DecoderLayer, backend)
+        self.encoder_norm = make_norm(config) if config.norm == "pre" else nn.Identity()
+        self.decoder_norm = make_norm(config) if config.norm == "pre" else nn.Identity()
 
-        self.encoder_layers = stack(EncoderLayer, config.encoder_layers)
-        self.decoder_layers = stack(DecoderLayer, config.decoder_layers)
-        final_norm = nn.LayerNorm if config.norm == "pre" else nn.Identity
-        self.encoder_norm = final_norm(config.dim)
-        self.decoder_norm = final_norm(config.dim)
+        self.source_positions = self.target_positions = None
+        if config.absolute_positions == "learned":
+            self.source_positions = _table(config.max_positions, dim)
+            self.target_positions = _table(config.max_positions, dim)
+        self.encoder_position_bias = self.decoder_position_bias = None
+        if config.relative_positions == "buckets":
+            self.encoder_position_bias = _table(config.buckets, config.heads)
+            self.decoder_position_bias = _table(config.buckets, config.heads)
+            for name, causal in ("encoder_buckets", False), ("decoder_buckets", True):
+                self.register_buffer(name, type_buckets(config, topology, causal), persistent=False)
 
     @property
     def device(self) -> torch.device:
@@ -66,58 +95,114 @@ class Transformer(nn.Module):
             self._dropout(self.decode(batch), self.config.classifier_dropout)
             for _ in range(2 if r_drop else 1)
         ]
+        matrix, bias = self.output_matrix, self.output_bias
         if r_drop:
-            return r_drop_loss(passes, self.output_matrix, batch.labels, label_smoothing, r_drop)
-        return projected_loss(passes[0], self.output_matrix, batch.labels, label_smoothing)
+            return r_drop_loss(passes, matrix, batch.labels, label_smoothing, r_drop, bias)
+        return projected_loss(passes[0], matrix, batch.labels, label_smoothing, bias)
 
     def logits(self, states: Tensor) -> Tensor:
         """[rows, dim] -> [rows, target vocabulary]"""
-        return nn.functional.linear(states, self.output_matrix)
+        return functional.linear(states, self.output_matrix, self.output_bias)
 
-    def encode(self, source: Side) -> list[Tensor]:
-        """For each decoder layer, the keys and values: [source tokens, 2, heads, head size]."""
+    def encode(self, source: Side) -> Encoded:
+        """The keys and values that the decoder reads."""
         table = self.target_embedding if self.source_embedding is None else self.source_embedding
-        states = self._embed(table, self.source_norm, source.ids, source.positions)
+        states = self._embed(source, table, self.source_positions, self.source_norm)
+        bias = self.encoder_position_bias
+        bias = None if bias is None else bias[self.encoder_buckets]
         for layer in self.encoder_layers:
-            states = self._run(layer, states, source.graph)
+            is_last = layer is self.encoder_layers[-1]
+            context = LayerContext(source.graph, bias, is_last)
+            states = self._run(layer, states, context, self.config.encoder_layer is not None)
         states = self.encoder_norm(states)
-        layers = cast(list[DecoderLayer], self.decoder_layers)
-        return [layer.cross_attention.read(states) for layer in layers]
+        return [
+            [attention.read(states) for attention in sublayers(layer, CrossAttention)]
+            for layer in self.decoder_layers
+        ]
 
     def decode(self, batch: Batch) -> Tensor:
-        """The final state of every target token, given the true earlier ones: [tokens, dim]."""
-        encoded = self.encode(batch.source)
-        states = self.embed_target(batch.target.ids, batch.target.positions)
-        for layer, keys_values in zip(self.decoder_layers, encoded, strict=True):
-            states = self._run(layer, states, batch.target.graph, Source(keys_values, batch.cross))
-        return self.decoder_norm(states)
+        """The state that predicts each label, given the true earlier tokens: [labels, dim]."""
+        states = self.run_decoder(batch.target, self.encode(batch.source), batch.cross)
+        return states if batch.labelled_rows is None else states[batch.labelled_rows]
 
-    def embed_target(self, ids: Tensor, positions: Tensor) -> Tensor:
-        return self._embed(self.target_embedding, self.target_norm, ids, positions)
+    def run_decoder(
+        self,
+        target: Side,
+        encoded: Encoded,
+        cross: Edges | Blocks,
+        caches: Sequence[Sequence[Cache]] = (),
+    ) -> Tensor:
+        """The final state of each target token: [tokens, dim]. `caches` hold the earlier tokens."""
+        states = self._embed(target, self.target_embedding, self.target_positions, self.target_norm)
+        bias = self.decoder_position_bias
+        bias = None if bias is None else bias[self.decoder_buckets]
+        for index, layer in enumerate(self.decoder_layers):
+            is_last, own_caches = index == len(encoded) - 1, caches[index] if caches else ()
+            context = LayerContext(target.graph, bias, is_last, cross, encoded[index], own_caches)
+            states = self._run(layer, states, context, self.config.decoder_layer is not None)
+        states = self.decoder_norm(states)
+        return states * self.config.dim**-0.5 if self.config.scale_output else states
 
-    def _embed(self, table: Tensor, norm: nn.Module, ids: Tensor, positions: Tensor) -> Tensor:
+    def _embed(self, side: Side, words: Tensor, places: Tensor | None, norm: nn.Module) -> Tensor:
         config = self.config
-        states = nn.functional.embedding(ids, table) * config.dim**0.5
-        if config.positions != "relative":
-            states = states + sinusoids(positions, config.dim)
+        states = functional.embedding(side.ids, words)
+        if config.scale_embedding:
+            states = states * config.dim**0.5
+        if places is not None:
+            states = states + learned_positions(side, places)
+        elif config.absolute_positions:
+            states = states + sinusoids(side.positions, config.dim, config.absolute == "fairseq")
         rate = config.dropout if config.input_dropout is None else config.input_dropout
         return self._dropout(norm(states), rate)
 
     def _dropout(self, states: Tensor, rate: float) -> Tensor:
         return dropout(states, rate if self.training else 0.0)
 
-    def _run(self, layer: nn.Module, *inputs: Any) -> Tensor:
+    def _run(self, layer: nn.Module, states: Tensor, context: LayerContext, is_own: bool) -> Tensor:
+        graph: BatchedGraph = context.graph
+        rows = graph.tokens if context.drops_spans else graph.nodes
+        if is_own:
+            # Our layers add and drop the spans' rows themselves. A user's gets a row for each node.
+            states = functional.pad(states, (0, 0, 0, graph.nodes - len(states)))
+            context = replace(context, drops_spans=False)
         if self.recompute and self.training:
-            return checkpoint(layer, *inputs, use_reentrant=False)
-        return layer(*inputs)
+            states = checkpoint(layer, states, context, use_reentrant=False)
+        else:
+            states = layer(states, context)
+        return states[:rows] if is_own else states
+
+    def _stack(self, key: str, built_in: type[nn.Module], backend: str) -> nn.ModuleList:
+        """The layers of one side: `built_in` ones, or those that `model.KEY._target_` names."""
+        build: Any = built_in
+        if (own := getattr(self.config, key)) is not None:
+            build = Target(f"model.{key}", own, ["config"])
+            self.config = replace(self.config, **{key: build.config})
+        layers = nn.ModuleList()
+        for index in range(getattr(self.config, f"{key}s")):
+            place = {"index": index, "edge_types": self.topology.type_count, "backend": backend}
+            config = LayerConfig(**vars(self.config), **place)
+            layers.append(build(config) if own is None else _own_layer(build, config))
+        return layers
 
 
-def sinusoids(positions: Tensor, dim: int) -> Tensor:
-    """[tokens] -> [tokens, dim], the absolute positions of Vaswani et al."""
-    rates = 10_000 ** (-torch.arange(0, dim, 2, device=positions.device) / dim)
-    angles = positions[:, None] * rates
-    return torch.cat([angles.sin(), angles.cos()], dim=1)[:, :dim]
+def sublayers(layer: nn.Module, kind: type[M]) -> list[M]:
+    return [module for module in layer.modules() if isinstance(module, kind)]
 
 
-def _embedding(vocabulary: int, dim: int) -> nn.Parameter:
-    return nn.Parameter(nn.init.normal_(torch.empty(vocabulary, dim), std=dim**-0.5))
+def _own_layer(target: Target, config: LayerConfig) -> nn.Module:
+    try:
+        layer = target(config=config)
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"{target} cannot be built: {locate(error)}") from error
+    if not isinstance(layer, nn.Module):
+        raise UserError(f"{target} must make a torch.nn.Module, not a {type(layer).__name__}.")
+    for kind in SelfAttention, CrossAttention:
+        for slot, attention in enumerate(sublayers(layer, kind)):
+            attention.slot = slot  # type: ignore[attr-defined]
+    return layer
+
+
+def _table(rows: int, width: int) -> nn.Parameter:
+    return nn.Parameter(nn.init.normal_(torch.empty(rows, width), std=width**-0.5))

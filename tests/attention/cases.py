@@ -62,13 +62,17 @@ def inputs(edges, heads=3, size=16, dtype=torch.float32, device="cpu"):
 
 
 def results(backend, edges, typed=True, dropout=0.0, device="cpu", function=attend, **shape):
-    """The output and the gradients."""
+    """The output and the gradients. `typed` is True for both tables, or the name of one."""
     q, k, v, relative, grad = inputs(edges, device=device, **shape)
     torch.manual_seed(2)
+    bias = torch.randn(TYPES, q.shape[1]).to(device).requires_grad_()
+    tables = [
+        x if typed in (True, name) else None for name, x in (("relative", relative), ("bias", bias))
+    ]
     edges = edges.to(torch.device(device))
-    out = function(q, k, v, edges, relative if typed else None, dropout, backend)
+    out = function(q, k, v, edges, tables[0], dropout, backend, tables[1])
     assert out.dtype == q.dtype
-    grads = torch.autograd.grad(out, (q, k, v, relative), grad, materialize_grads=True)
+    grads = torch.autograd.grad(out, (q, k, v, relative, bias), grad, materialize_grads=True)
     return [x.detach().cpu() for x in (out, *grads)]
 
 

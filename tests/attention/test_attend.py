@@ -14,17 +14,17 @@ from mtgraph.graphs.edges import Edges, int32
 CALLS = [("dgl", "bpt"), ("torch", "bpt"), ("numba", "bpt"), ("sdpa", "causal padded")]
 
 
-def test_dgl_and_the_edge_weights_follow_the_formula():
+@pytest.mark.parametrize(("scale", "factor"), [(None, 1 / 4), (1.0, 1)])
+def test_dgl_and_the_edge_weights_follow_the_formula(scale, factor):
     edges = cases.scattered(queries=20)
     q, k, v, relative, _ = cases.inputs(edges)
-    out, weights = (
-        attend(q, k, v, edges, relative, backend="dgl"),
-        edge_weights(q, k, edges, relative),
-    )
+    bias = torch.randn(cases.TYPES, 3, generator=torch.Generator().manual_seed(0))
+    out = attend(q, k, v, edges, relative, 0.0, "dgl", bias, scale)
+    weights = edge_weights(q, k, edges, relative, bias, scale)
     for query in range(len(q)):
         own = slice(*edges.offsets[query : query + 2].tolist())
         keys = k[edges.sources[own]] + relative[edges.types[own], None]
-        expected = ((q[query] * keys).sum(-1) / 16**0.5).softmax(0)
+        expected = ((q[query] * keys).sum(-1) * factor + bias[edges.types[own]]).softmax(0)
         torch.testing.assert_close(weights[own], expected)
         torch.testing.assert_close(out[query], (expected[..., None] * v[edges.sources[own]]).sum(0))
 
@@ -40,15 +40,17 @@ def test_dgl_on_complete_blocks_equals_torchs_own_attention(causal):
 
 @pytest.mark.parametrize("graph", cases.GRAPHS)
 @pytest.mark.parametrize("backend", ["torch", "numba"])
-@pytest.mark.parametrize("typed", [False, True])
-@pytest.mark.parametrize("dropout", [0.0, 0.3])
+@pytest.mark.parametrize(
+    ("typed", "dropout"),
+    [(False, 0.0), (False, 0.3), ("relative", 0.0), ("bias", 0.0), (True, 0.3)],
+)
 def test_edge_back_ends_equal_dgl(dropout, typed, backend, graph, monkeypatch):
     monkeypatch.setattr(scatter, "CPU_CHUNK", 50_000)
     cases.assert_equals_dgl(backend, cases.GRAPHS[graph](), typed=typed, dropout=dropout)
 
 
 @pytest.mark.parametrize("graph", cases.COMPLETE)
-@pytest.mark.parametrize("typed", [False, True])
+@pytest.mark.parametrize("typed", [False, "relative", "bias", True])
 def test_sdpa_equals_dgl(typed, graph):
     cases.assert_equals_dgl("sdpa", cases.COMPLETE[graph](), typed=typed)
 
@@ -184,6 +186,10 @@ def test_tensors_that_do_not_fit_the_edges_are_refused():
             attend(*wrong, edges)
     with pytest.raises(ValueError, match="do not fit"):
         attend(q, k, v, edges, relative[:, 1:])
+    with pytest.raises(ValueError, match="do not fit"):
+        attend(q, k, v, edges, bias=relative[:, :2])
+    with pytest.raises(IndexError, match="no row"):
+        attend(q, k, v, edges, backend="numba", bias=relative[:2, :3])
 
 
 def test_no_queries_give_no_rows():

@@ -11,7 +11,7 @@ from mtgraph.decoding.incremental import Ensemble, IncrementalDecoder
 from mtgraph.decoding.options import Options
 from mtgraph.decoding.scoring import log_probs
 from mtgraph.decoding.search import beam_search, sample
-from mtgraph.tokenizers.protocol import EOS
+from mtgraph.tokenizers.protocol import BOS, EOS
 
 SOURCES = [[4, 5, 6, 4], [6], [5, 5]]
 FORBIDDEN = torch.arange(7) < EOS
@@ -31,6 +31,8 @@ def begun(models, limits):
 
 class Scripted:
     """A decoder whose probabilities of the ids 3 (EOS) to 6 depend on the prefix alone."""
+
+    first_token, end_token = BOS, EOS
 
     def __init__(self, probabilities):
         self.probabilities, self.prefixes, self.rows_computed = probabilities, [()], 0

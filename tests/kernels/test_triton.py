@@ -25,6 +25,7 @@ def check_in_interpreter(dtype):
     for edges, typed, dropout in [
         (cases.packed("bpt", [2, 14]).token_edges, True, 0.0),
         (cases.scattered(queries=6, keys=8, most=50), True, 0.3),
+        (cases.blocks([5, 2], causal=True), "bias", 0.0),
         (cases.blocks([20, 2], [2, 5], max_distance=None), False, 0.3),
     ]:
         assert dispatch.choose("triton", cases.inputs(edges, **shape)[0], edges, True) == "triton"
@@ -46,8 +47,8 @@ def test_interpreted_kernel_equals_dgl():
 def test_kernels_compile_for_gpus(capability, dtype, monkeypatch, tmp_path):
     """With the very arguments that the back end passes."""
     import triton
-    from triton.compiler import ASTSource
     from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
     from triton.runtime.jit import JITFunction, mangle_type
 
     built = set()
@@ -119,7 +120,11 @@ def test_back_ends_on_a_gpu_equal_dgl(backend, dtype):
     for graph, typed in product(cases.GRAPHS, (False, True)):
         dropout = 0.3 if graph in cases.SPARSE else 0.0
         options = {"typed": typed, "dropout": dropout, "dtype": DTYPES[dtype], "size": 64}
-        cases.assert_equals_dgl(backend, cases.GRAPHS[graph](), "cuda", **options)
+        edges = cases.GRAPHS[graph]()
+        if backend != "auto":  # Or a kernel that failed its trial would pass on the fallback.
+            queries = cases.inputs(edges, size=64, dtype=DTYPES[dtype], device="cuda")[0]
+            assert dispatch.choose(backend, queries, edges, True) == backend
+        cases.assert_equals_dgl(backend, edges, "cuda", **options)
 
 
 @needs_gpu

@@ -13,11 +13,11 @@ from torch.autograd.function import once_differentiable
 from mtgraph.graphs.edges import Edges
 from mtgraph.kernels.cpu import attention_kernel
 from mtgraph.kernels.cpu import threads as cpu
-from mtgraph.kernels.cpu.attention_plan import Plan
+from mtgraph.kernels.cpu.attention_blocks import EdgeBlocks
 from mtgraph.kernels.dropout_mask import DropoutMask
 
 # The layers of a stack share their edges.
-_plans: WeakKeyDictionary[Edges, Plan] = WeakKeyDictionary()
+_plans: WeakKeyDictionary[Edges, EdgeBlocks] = WeakKeyDictionary()
 
 
 def attend(
@@ -26,6 +26,7 @@ def attend(
     values: Tensor,
     edges: Edges,
     relative: Tensor | None,
+    bias: Tensor | None,
     dropout_mask: DropoutMask,
 ) -> Tensor:
     if edges.key_bounds is None and torch.is_grad_enabled():
@@ -35,15 +36,19 @@ def attend(
             key_bounds=np.array([[0, len(keys)]]),
         )
     if edges not in _plans:
-        _plans[edges] = Plan(edges)
+        _plans[edges] = EdgeBlocks(edges)
     plan = _plans[edges]
-    if plan.key_count > len(keys) or (relative is not None and plan.type_count > len(relative)):
+    tables = [table for table in (relative, bias) if table is not None]
+    if plan.key_count > len(keys) or any(plan.type_count > len(table) for table in tables):
         raise IndexError("An edge has a source or a type for which there is no row.")
     relative = queries.new_empty(0, queries.shape[2]) if relative is None else relative.contiguous()
-    return Fused.apply(queries, keys, values, relative, plan, dropout_mask)
+    bias = queries.new_empty(queries.shape[1], 0) if bias is None else bias.T.contiguous()
+    return NumbaAttention.apply(queries, keys, values, relative, bias, plan, dropout_mask)
 
 
-def common_arguments(plan: Plan, tensors: Sequence[Tensor], buffers: int) -> tuple[int, tuple]:
+def common_arguments(
+    plan: EdgeBlocks, tensors: Sequence[Tensor], buffers: int
+) -> tuple[int, tuple]:
     """The number of threads, and the arguments with which both kernels begin."""
     q, k, v, relative = map(cpu.array, tensors)
     _, heads, size = q.shape
@@ -56,7 +61,9 @@ def common_arguments(plan: Plan, tensors: Sequence[Tensor], buffers: int) -> tup
     return threads, (*shared, *graph, *blocks, q, k, v, relative)
 
 
-class Fused(torch.autograd.Function):
+class NumbaAttention(torch.autograd.Function):
+    """The autograd function of the CPU kernel. relative: [types, D]. bias: [H, types]."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -64,17 +71,26 @@ class Fused(torch.autograd.Function):
         k: Tensor,
         v: Tensor,
         relative: Tensor,
-        plan: Plan,
+        bias: Tensor,
+        plan: EdgeBlocks,
         dropout_mask: DropoutMask,
     ) -> Tensor:
         count, heads, size = q.shape
         threads, common = common_arguments(plan, (q, k, v, relative), buffers=2)
         weights, norms = cpu.empty(heads, len(plan.sources)), cpu.empty(heads, count)
         out, boost = cpu.empty(*q.shape), np.float32(dropout_mask.scale)
-        args = boost, weights, norms, dropout_mask.seed, dropout_mask.threshold, out
+        args = (
+            cpu.array(bias),
+            boost,
+            weights,
+            norms,
+            dropout_mask.seed,
+            dropout_mask.threshold,
+            out,
+        )
         cpu.run(attention_kernel.forward, threads, size, *common, *args)
         ctx.save_for_backward(q, k, v, relative, torch.from_numpy(weights), torch.from_numpy(norms))
-        ctx.plan, ctx.boost = plan, boost
+        ctx.plan, ctx.boost, ctx.bias_shape = plan, boost, bias.shape
         return torch.from_numpy(out)
 
     @staticmethod
@@ -86,7 +102,11 @@ class Fused(torch.autograd.Function):
         inputs = ctx.boost, weights.numpy(), norms.numpy(), *plan.readers, cpu.array(grad)
         dscores = cpu.empty(threads, len(plan.sources))
         grads = [cpu.empty(*x.shape) for x in (q, k, v)]
-        parts = cpu.empty(len(plan.key_bounds) - 1, heads, *relative.shape)
-        parts.fill(0)
-        cpu.run(attention_kernel.backward, threads, size, *common, *inputs, dscores, *grads, parts)
-        return *map(torch.from_numpy, (*grads, parts.sum((0, 1)))), None, None
+        # Each block sums the tables' gradients apart, so the threads have no say in the order.
+        blocks = len(plan.key_bounds) - 1
+        drelative = cpu.empty(blocks, heads, *relative.shape)
+        drelative.fill(0)
+        dbias = np.zeros((blocks, *ctx.bias_shape), np.float32)
+        outputs = dscores, *grads, drelative, dbias
+        cpu.run(attention_kernel.backward, threads, size, *common, *inputs, *outputs)
+        return *map(torch.from_numpy, (*grads, drelative.sum((0, 1)), dbias.sum(0))), None, None

@@ -3,9 +3,11 @@
 Every row of a result is summed by one task, in an order that the graph alone fixes.
 
 queries, keys, values, out and their gradients: [rows, H, D]. relative: [types, D].
+bias: [H, types]. A table that is not used has no types.
 weights: [H, E], exp(score - the query's best), negative if dropped.
 norms: [H, Q], one over the sum of a query's weights.
-scratch: [threads, buffers, rows, D]. by_type: zeros [threads, types]. `Plan` explains the rest.
+scratch: [threads, buffers, rows, D]. by_type: zeros [threads, types].
+`EdgeBlocks` explains the rest.
 """
 
 # mypy: allow-untyped-defs
@@ -32,8 +34,8 @@ def next_task(counter, threads, blocks, heads):
 @jitable
 def forward(
     thread, threads, size, counter, scratch, by_type, offsets, sources, types, type_counts,
-    query_bounds, key_rows, key_bounds, queries, keys, values, relative, boost, weights, norms,
-    seed, threshold, out,
+    query_bounds, key_rows, key_bounds, queries, keys, values, relative, bias, boost, weights,
+    norms, seed, threshold, out,
 ):  # fmt: skip
     while True:
         block, low, high = next_task(counter, threads, query_bounds.shape[1] - 1, out.shape[1])
@@ -52,7 +54,8 @@ def forward(
                     type_counts[first:],
                     queries[first:, head],
                 )
-                score(size, ends, sources, types, counts, q, k, relative, by_type[thread], w)
+                table, own = by_type[thread], bias[head]
+                score(size, ends, sources, types, counts, q, k, relative, own, table, w)
                 weigh(w[ends[0] : ends[-1]], head * len(w) + ends[0], seed, threshold)
                 mix(size, ends, sources, v, w, boost, norms[head, first:], out[first:, head])
 
@@ -67,7 +70,7 @@ def gather(size, x, rows, copy):
 
 
 @jitable
-def score(size, ends, sources, types, type_counts, q, k, relative, table, w):
+def score(size, ends, sources, types, type_counts, q, k, relative, bias, table, w):
     scale = np.float32(q.shape[1] ** -0.5)
     for i in range(len(ends) - 1):
         prefetch(q, i + AHEAD, size)
@@ -85,6 +88,8 @@ def score(size, ends, sources, types, type_counts, q, k, relative, table, w):
                 value = total(query * (key + load(relative, types[e], size)))
             else:
                 value = total(query * key)
+            if len(bias):
+                value += bias[index(types[e])]
             w[e], best = value, at_least(best, value)
         for e in range(index(ends[i]), index(ends[i + 1])):
             w[e] -= best
@@ -120,9 +125,9 @@ def at_least(floor, x):
 def backward(
     thread, threads, size, counter, scratch, by_type, offsets, sources, types, type_counts,
     query_bounds, key_rows, key_bounds, queries, keys, values, relative, boost, weights, norms,
-    reader_offsets, readers, grad, dscores, dqueries, dkeys, dvalues, drelative,
+    reader_offsets, readers, grad, dscores, dqueries, dkeys, dvalues, drelative, dbias,
 ):  # fmt: skip
-    """drelative: zeros [blocks, H, types, D], so that the order of its sum is not the threads'."""
+    """drelative: zeros [blocks, H, types, D]. dbias: zeros [blocks, H, types]."""
     k, v, q, g = scratch[thread, 0], scratch[thread, 1], scratch[thread, 2], scratch[thread, 3]
     ds = dscores[thread]
     while True:
@@ -142,6 +147,8 @@ def backward(
                     grad[first:, head], q[done:], g[done:], by_type[thread], ds,
                     dqueries[first:, head], drelative[block, head],
                 )  # fmt: skip
+                if dbias.shape[2]:
+                    add_by_type(offsets[first], offsets[stop], types, ds, k, dbias[block, head])
                 done += stop - first
             collect(size, reader_offsets, readers, rows, weights[head], ZERO, g, dvalues[:, head])
             collect(size, reader_offsets, readers, rows, ds, LOWEST, q, dkeys[:, head])
@@ -176,6 +183,14 @@ def differentiate(
                 store(dr, kind, load(dr, kind, size) + load(q, i, size) * share)
         prefetch(dq, i + AHEAD, size)
         store(dq, i, dquery)
+
+
+@jitable
+def add_by_type(start, stop, types, ds, k, dbias):
+    """`ds` holds the scores' gradients times the scale, which the bias does not share."""
+    unscale = np.float32(k.shape[1] ** 0.5)
+    for e in range(index(start), index(stop)):
+        dbias[index(types[e])] += ds[e] * unscale
 
 
 @jitable

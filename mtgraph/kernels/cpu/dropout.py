@@ -18,14 +18,14 @@ def dropout(x: Tensor, p: float, residual: Tensor | None = None) -> Tensor:
     elif (
         p and residual is not None and (residual.shape, residual.dtype) == (x.shape, torch.float32)
     ):
-        return Fused.apply(x, residual, DropoutMask.draw(p))
+        return HashedDropout.apply(x, residual, DropoutMask.draw(p))
     elif p:
-        x = Fused.apply(x, None, DropoutMask.draw(p)).to(x.dtype)
+        x = HashedDropout.apply(x, None, DropoutMask.draw(p)).to(x.dtype)
     return x if residual is None else residual + x
 
 
-class Fused(torch.autograd.Function):
-    """One pass that keeps nothing: backward makes the mask again from its seed."""
+class HashedDropout(torch.autograd.Function):
+    """Dropout and the residual sum in one pass. Backward makes the mask again from its seed."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, residual: Tensor | None, dropout_mask: DropoutMask) -> Tensor:
@@ -40,7 +40,7 @@ class Fused(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return (
-            Fused.apply(grad, None, ctx.dropout_mask),
+            HashedDropout.apply(grad, None, ctx.dropout_mask),
             grad if ctx.needs_input_grad[1] else None,
             None,
         )

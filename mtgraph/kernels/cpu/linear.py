@@ -16,14 +16,19 @@ SIZES_PER_DOUBLING = 16
 
 
 class Projection(nn.Linear):
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__(inputs, outputs, bias=False)
+    """A linear layer with Xavier initialisation, on the faster of torch's two CPU libraries."""
+
+    def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
+        super().__init__(inputs, outputs, bias)
         nn.init.xavier_uniform_(self.weight)
+        if bias:
+            nn.init.zeros_(self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
         """[rows, inputs] -> [rows, outputs]"""
         if self.training and prefers_onednn(input):
-            return _Linear.apply(input, self.weight)
+            product = _Linear.apply(input, self.weight)
+            return product if self.bias is None else product.add_(self.bias)
         return super().forward(input)
 
 
@@ -66,6 +71,8 @@ def onednn_product(left: Tensor, right: Tensor) -> Tensor:
 
 
 class _Linear(torch.autograd.Function):
+    """rows @ weight.T and its gradients, by oneDNN."""
+
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
         count, rows = len(rows), padded(rows)
@@ -74,7 +81,8 @@ class _Linear(torch.autograd.Function):
         return onednn_product(rows, weight.T).resize_(count, len(weight))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
         rows, weight = ctx.saved_tensors
         count, grad = len(grad), padded(grad)
-        return onednn_product(grad, weight)[:count], onednn_product(grad.T, rows)
+        weight_grad = onednn_product(grad.T, rows) if ctx.needs_input_grad[1] else None
+        return onednn_product(grad, weight)[:count], weight_grad

@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from triton import next_power_of_2
 
-from mtgraph.attention.scatter import destinations
 from mtgraph.graphs.edges import Edges
 from mtgraph.kernels.dropout_mask import DropoutMask
 from mtgraph.kernels.triton import attention_kernel
@@ -23,13 +22,19 @@ def attend(
     values: Tensor,
     edges: Edges,
     relative: Tensor | None,
+    bias: Tensor | None,
     dropout_mask: DropoutMask,
 ) -> Tensor:
     if relative is None:
         table = queries.new_empty(*queries.shape[:2], 0, dtype=torch.float32)
     else:
         table = queries.float() @ (relative.float().T * queries.shape[2] ** -0.5)
-    return Fused.apply(*map(with_packed_heads, (queries, keys, values)), table, edges, dropout_mask)
+    if bias is not None:
+        by_head = bias.float().T.expand(len(queries), -1, -1)
+        table = by_head if relative is None else table + by_head
+    return TritonAttention.apply(
+        *map(with_packed_heads, (queries, keys, values)), table, edges, dropout_mask
+    )
 
 
 def with_packed_heads(x: Tensor) -> Tensor:
@@ -42,7 +47,7 @@ def reverse(edges: Edges, keys: int) -> tuple[Tensor, ...]:
         sources, order = edges.sources.sort(stable=True)
         rows = torch.arange(keys + 1, dtype=sources.dtype, device=sources.device)
         offsets = torch.searchsorted(sources, rows, out_int32=True)
-        _reversed[edges] = offsets, order.int(), destinations(edges)[order].int()
+        _reversed[edges] = offsets, order.int(), edges.destinations()[order].int()
     return _reversed[edges]
 
 
@@ -63,7 +68,9 @@ def common_arguments(
     return q, q.stride(0), k, k.stride(0), v, v.stride(0), table, *graph, *dropout_mask
 
 
-class Fused(torch.autograd.Function):
+class TritonAttention(torch.autograd.Function):
+    """The autograd function of the GPU kernel. `table` adds to a score by query, head and type."""
+
     @staticmethod
     def forward(
         ctx: Any,

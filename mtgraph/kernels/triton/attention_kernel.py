@@ -1,7 +1,7 @@
 """The fused GPU kernel. A program computes one head of one row, in float32 and with no atomics.
 
 q, k, v, x: [rows, H, SIZE] with a stride for rows. out, grad, dq: the same, but contiguous.
-table, dtable: [Q, H, TYPES], each query's scaled product with each type. log_mass: [Q, H].
+table, dtable: [Q, H, TYPES], what each edge type adds to a query's scores. log_mass: [Q, H].
 weights, dscores, factors: [H, E]. LANES and SLOTS are SIZE and TYPES, up to a power of two.
 """
 
@@ -32,7 +32,7 @@ def score(query, keys, table, types, e, real, TYPES: tl.constexpr):
 
 @triton.jit
 def mask(counter, seed, threshold, boost):
-    """What dropout multiplies by. This is `noise.scramble`, in 32 bits."""
+    """What dropout multiplies by. This is `dropout_mask.scramble`, in 32 bits."""
     x = (counter + seed).to(tl.uint32)
     x = (x ^ (x >> 16)) * 0x21F0AAAD ^ seed.to(tl.uint32) * 0x2C1B3C6D
     x = (x ^ (x >> 15)) * 0x735A2D97

@@ -9,10 +9,12 @@ from mtgraph.graphs.edges import Edges, bounds, ranges
 TASK_QUERIES = 64  # Short blocks are merged until they have about this many queries.
 
 
-class Plan:
-    """Block b reads the keys key_rows[key_bounds[b] : key_bounds[b + 1]].
+class EdgeBlocks:
+    """The edges of a batch as arrays, cut into blocks that threads compute independently.
 
-    sources: [E], counted within those. While decoding there are no key_rows, and these are rows.
+    Block b reads the keys key_rows[key_bounds[b] : key_bounds[b + 1]].
+
+    sources: [E], counted within those. Decoding has no key_rows, and counts from row 0.
     type_counts: [Q], one more than a query's highest type. It is 0 if all its edges share one
         type, since that cancels in the softmax.
     longest: the most queries or keys that the kernel copies for one block.

@@ -1,0 +1,80 @@
+"""How the model knows where a token is: sinusoids, a learnt table, or T5's buckets of distance."""
+
+import logging
+import math
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from mtgraph.config.model import ModelConfig
+from mtgraph.graphs.topology import BUILT_IN, Topology
+from mtgraph.model.batch import Side
+
+log = logging.getLogger(__name__)
+
+PROBE_LENGTH = 256  # The distances of edge types are measured in a graph of this many tokens.
+
+
+def sinusoids(positions: Tensor, dim: int, fairseq: bool = False) -> Tensor:
+    """[tokens] -> [tokens, dim]: all the sines of Vaswani et al., then all the cosines.
+
+    fairseq counts positions from 2, and its slowest rate is exactly 1 / 10,000.
+    """
+    if fairseq:
+        steps = torch.arange(dim // 2, device=positions.device)
+        angles = (positions[:, None] + 2) * (steps * -(math.log(10_000) / (dim // 2 - 1))).exp()
+    else:
+        rates = 10_000 ** (-torch.arange(0, dim, 2, device=positions.device) / dim)
+        angles = positions[:, None] * rates
+    return torch.cat([angles.sin(), angles.cos()], dim=1)[:, :dim]
+
+
+def learned_positions(side: Side, table: Tensor) -> Tensor:
+    """[tokens, dim]. Positions past the end of the table share its last row."""
+    if side.longest > len(table):
+        _warn_once(len(table))
+    return functional.embedding(side.positions.clamp(max=len(table) - 1), table)
+
+
+@cache
+def _warn_once(rows: int) -> None:
+    log.warning(
+        f"A sequence is longer than the {rows} positions that this model has learnt, so its "
+        "later tokens all get the last one. Use shorter sentences or a lower dataset.context."
+    )
+
+
+def type_buckets(config: ModelConfig, topology: Topology, causal: bool) -> Tensor:
+    """T5's bucket for each edge type: int64 [types].
+
+    Of a direction's buckets, half hold one distance each. The rest share the distances up to
+    `bucket_distance` on a logarithmic scale. The encoder has two directions and the decoder one.
+    """
+    leftwards = torch.from_numpy(_type_distances(topology, causal))
+    count = config.buckets if causal else config.buckets // 2
+    distances, exact = leftwards.clamp(min=0) if causal else leftwards.abs(), count // 2
+    share = (distances.clamp(min=exact) / exact).log() / math.log(config.bucket_distance / exact)
+    coarse = (exact + (share * (count - exact)).long()).clamp(max=count - 1)
+    buckets = torch.where(distances < exact, distances, coarse)
+    return buckets if causal else buckets + count * (leftwards < 0)
+
+
+def _type_distances(topology: Topology, causal: bool) -> np.ndarray:
+    """How far to the left of its reader the source of each edge type lies. Negative is right."""
+    types = np.arange(topology.type_count)
+    if topology.target in (BUILT_IN[name] for name in ("dense", "window", "strided")):
+        return np.where(types % 2, (types + 1) // 2, -types // 2)
+    # In any other graph, a type stands for the shortest of its edges into a token. A span lies
+    # at its middle.
+    graph = topology.graph(PROBE_LENGTH, causal)
+    into_token = graph.destinations < graph.tokens
+    middles = np.add(*graph.extents()) // 2
+    leftwards = (graph.destinations - middles[graph.sources])[into_token]
+    order = np.argsort(np.abs(leftwards), kind="stable")
+    seen, shortest = np.unique(graph.types[into_token][order], return_index=True)
+    distances = np.zeros_like(types)
+    distances[seen] = leftwards[order][shortest]
+    return distances

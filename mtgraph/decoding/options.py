@@ -5,11 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from mtgraph.config.checks import Checks
-from mtgraph.config.model import DecodingConfig
+from mtgraph.config.model import DECODING_LIMITS, DecodingConfig
 
 
 @dataclass
 class Options(DecodingConfig):
+    """The settings of one search: the model's `decoding` keys, and those that only a call has."""
+
     n_best: int = 1
     # Draw the n_best candidates at random, instead of searching for them.
     sample: bool = False
@@ -19,12 +21,16 @@ class Options(DecodingConfig):
     seed: int = 1
     # Put first the candidate that agrees most with the others, by chrF.
     mbr: bool = False
+    # A line of more tokens than this is translated sentence by sentence.
+    sentence_tokens: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check = Checks("", self)
         check.at_least(1, "n_best", "top_k")
-        check.at_least(0, "seed")
+        check.at_least(0, "seed", "sentence_tokens")
+        widest = DECODING_LIMITS["beam"]
+        check.that("n_best", self.n_best <= widest, f"The limit is {widest:,}.")
         check.positive("temperature", "top_p")
         check.that("top_p", (self.top_p or 1) <= 1, "Use 1 or less.")
         check.that("n_best", self.n_best > 1 or not self.mbr, "MBR needs 2 or more candidates.")

@@ -1,5 +1,6 @@
 """Beam search and sampling over a batch of sentences. Only unfinished hypotheses are computed."""
 
+from bisect import insort
 from collections.abc import Sequence
 from itertools import count
 from typing import NamedTuple
@@ -12,9 +13,12 @@ from mtgraph.decoding.incremental import Ensemble
 from mtgraph.decoding.options import Options
 from mtgraph.kernels.cpu.top_k import best_log_probs
 
+# How many continuations of each hypothesis are looked at first. Few hypotheses need more.
+FIRST_CONTINUATIONS = 16
+
 
 class Hypothesis(NamedTuple):
-    """ids: without special tokens. score: the log-probability over the length penalty."""
+    """A finished translation: ids of the text alone, and log-probability over length penalty."""
 
     ids: list[int]
     score: float
@@ -33,26 +37,20 @@ def beam_search(
     score_to_beat = np.full(len(limits), -np.inf)
     sentences, totals = np.arange(len(limits)), np.zeros(len(limits))
     prefixes = np.full((len(limits), 1), decoder.first_token)
-    k = min(options.width, len(forbidden))
     end = decoder.end_token
     for length in count(1):
         logits = decoder.step(prefixes[:, -1])
-        best = best_log_probs(logits, k, _forbidden_at(length, forbidden, end))
-        log_probs, tokens = (part.cpu().numpy() for part in best)
-        if (must_end := np.flatnonzero(limits[sentences] == length)).size:
-            log_probs[must_end], tokens[must_end] = -np.inf, end
-            log_probs[must_end, 0] = logits[must_end].float().log_softmax(1)[:, end].cpu().numpy()
-
-        totals = (totals[:, None] + log_probs).ravel()
-        chosen = _best_of_each(totals, np.repeat(sentences, k), places)
-        parents, tokens, totals = chosen // k, tokens.ravel()[chosen], totals[chosen]
+        must_end = limits[sentences] == length
+        parents, tokens, totals = _best_continuations(
+            logits, _forbidden_at(length, forbidden, end), end, must_end, totals, sentences, places
+        )
         sentences = sentences[parents]
 
         for row in np.flatnonzero(tokens == end):
             sentence, score = sentences[row], float(totals[row] / options.penalty(length))
             found = finished[sentence]
-            found.append(Hypothesis(prefixes[parents[row], 1:].tolist(), score))
-            found.sort(key=lambda hypothesis: -hypothesis.score)
+            hypothesis = Hypothesis(prefixes[parents[row], 1:].tolist(), score)
+            insort(found, hypothesis, key=lambda other: -other.score)
             places[sentence] -= 1
             if len(found) >= options.n_best:
                 score_to_beat[sentence] = found[options.n_best - 1].score
@@ -62,6 +60,7 @@ def beam_search(
         alive = (tokens != end) & can_win
         if not alive.any():
             break
+        # Reorder the beam: each survivor takes over its parent's cached keys and values.
         decoder.select(parents[alive])
         prefixes = np.column_stack([prefixes[parents[alive]], tokens[alive]])
         sentences, totals = sentences[alive], totals[alive]
@@ -77,7 +76,7 @@ def sample(
 ) -> list[list[Hypothesis]]:
     """`n_best` independent samples of each sentence, in the order drawn.
 
-    A sentence's random numbers come from the seed and its own ids, so its batch has no say.
+    A sentence's random numbers come from the seed and its own ids, whatever its batch.
     """
     draws = np.zeros((len(limits) * options.n_best, limits.max()))
     for own, source, limit in zip(np.split(draws, len(limits)), sources, limits, strict=True):
@@ -115,11 +114,43 @@ def _forbidden_at(length: int, forbidden: Tensor, end: int) -> Tensor:
     return forbidden
 
 
-def _best_of_each(totals: np.ndarray, sentences: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """Indices of the places[s] highest totals of each sentence s. `sentences` is sorted."""
-    order = np.lexsort((-totals, sentences))
-    rank = np.arange(len(order)) - np.searchsorted(sentences, sentences)
-    return order[(rank < places[sentences]) & np.isfinite(totals[order])]
+def _best_continuations(
+    logits: Tensor,
+    forbidden: Tensor,
+    end: int,
+    must_end: np.ndarray,
+    totals: np.ndarray,
+    sentences: np.ndarray,
+    places: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The parent rows, tokens and totals of the places[s] best continuations of each sentence s.
+
+    logits: [hypotheses, vocabulary]. must_end, totals, sentences: [hypotheses].
+    Taking a whole beam's worth from each hypothesis would cost the square of the beam. So each
+    offers a few, and only one whose offers were all taken is asked for more.
+    """
+    most = min(int(places.max()), len(forbidden))
+    rows, k = np.arange(len(logits)), min(FIRST_CONTINUATIONS, most)
+    parents, tokens, sums = np.zeros(0, int), np.zeros(0, int), np.zeros(0)
+    while True:
+        own = logits if len(rows) == len(logits) else logits[rows]
+        log_probs, ids = (part.cpu().numpy() for part in best_log_probs(own, k, forbidden))
+        if (ending := np.flatnonzero(must_end[rows])).size:
+            log_probs[ending], ids[ending] = -np.inf, end
+            log_probs[ending, 0] = own[ending].float().log_softmax(1)[:, end].cpu().numpy()
+        parents = np.append(parents, np.repeat(rows, k))
+        tokens, sums = np.append(tokens, ids), np.append(sums, totals[rows, None] + log_probs)
+
+        order = np.lexsort((parents, -sums, sentences[parents]))
+        owners = sentences[parents[order]]
+        rank = np.arange(len(order)) - np.searchsorted(owners, owners)
+        chosen = order[(rank < places[owners]) & np.isfinite(sums[order])]
+        parents, tokens, sums = parents[chosen], tokens[chosen], sums[chosen]
+        if k == most or not (rows := np.flatnonzero(np.bincount(parents) == k)).size:
+            return parents, tokens, sums
+        settled = ~np.isin(parents, rows)
+        parents, tokens, sums = parents[settled], tokens[settled], sums[settled]
+        k = min(4 * k, most)
 
 
 def _draw(log_probs: Tensor, uniform: np.ndarray, options: Options) -> np.ndarray:
@@ -127,7 +158,8 @@ def _draw(log_probs: Tensor, uniform: np.ndarray, options: Options) -> np.ndarra
     size, ids = log_probs.shape[1], None
     if options.top_k or options.top_p:
         log_probs, ids = log_probs.topk(min(options.top_k or size, size))
-    probs = (log_probs.double() / options.temperature).softmax(1)
+    # Measured from the likeliest token, so that a tiny temperature cannot overflow.
+    probs = ((log_probs.double() - log_probs.amax(1, True)) / options.temperature).softmax(1)
     if options.top_p:
         probs = probs.masked_fill(probs.cumsum(1) - probs >= options.top_p, 0)
     cumulative = probs.cumsum(1)

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import cached_property
 from itertools import chain, count, islice
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,6 +15,7 @@ from mtgraph.data.languages import is_unspaced
 from mtgraph.data.windows import Window, window_spans
 from mtgraph.decoding import pieces
 from mtgraph.decoding.batches import in_batches
+from mtgraph.decoding.characters import familiarity, has_letters, in_known_characters
 from mtgraph.decoding.incremental import Ensemble, IncrementalDecoder
 from mtgraph.decoding.mbr import rank_by_agreement
 from mtgraph.decoding.options import Options
@@ -31,14 +33,14 @@ USUAL_WIDTH = 5
 
 
 class Candidate(NamedTuple):
-    """score: the log-probability over the length penalty."""
+    """One translation of a line, with its log-probability over the length penalty."""
 
     text: str
     score: float
 
 
 class Translator:
-    """Translates with one model, or with an ensemble of models that share their subwords.
+    """The text interface to one model, or to an ensemble of models that share their subwords.
 
     The keyword options are the fields of `Options`. Left out or None, they are the model's own.
     """
@@ -52,6 +54,7 @@ class Translator:
                 )
         self.model = model
         self.networks = [member.network for member in (model, *others)]
+        self._knows = familiarity(model.subwords.source)
 
     def translate(self, lines: Sequence[str], **options: Any) -> list[str]:
         """Translate each line on its own."""
@@ -76,7 +79,8 @@ class Translator:
         `line_numbers` are what warnings call the lines, by default 1, 2, 3 and on.
         """
         given = {key: value for key, value in options.items() if value is not None}
-        settings = Options(**asdict(self.model.decoding) | given)
+        own = asdict(self.model.decoding) | {"sentence_tokens": self.model.sentence_tokens}
+        settings = Options(**own | given)
         lines = [line for document in documents for line in _as_lines(document)]
         line_pieces = self._encode(lines, line_numbers or range(1, len(lines) + 1), settings)
         sizes = [len(document) for document in documents]
@@ -91,7 +95,11 @@ class Translator:
             )
         in_order = [sentence for window in found for sentence in window]
         by_line = _split(in_order, [len(line) for line in line_pieces])
-        return _split([self._join(line) for line in by_line], sizes)
+        joined = [
+            self._join(parts) if parts else [_copy(line)]
+            for line, parts in zip(lines, by_line, strict=True)
+        ]
+        return _split(joined, sizes)
 
     def score(self, sources: Sequence[str], targets: Sequence[str]) -> list[float | None]:
         """The log-probability of each target line given its source line."""
@@ -107,7 +115,7 @@ class Translator:
             raise UserError("Sources and targets differ in their number of lines. Align them.")
         subwords = self.model.subwords
         source_windows = self._windows(
-            [subwords.source.encode([line for line in d if line.strip()]) for d in sources]
+            [self.source_ids([line for line in d if line.strip()]) for d in sources]
         )
         pairs = zip(chain(*sources), chain(*targets), strict=True)
         target_ids = subwords.target.encode([target for source, target in pairs if source.strip()])
@@ -121,20 +129,46 @@ class Translator:
             scores = iter(log_probs(self.networks, windows, tokens, subwords.framing))
         return [[next(scores) if line.strip() else None for line in d] for d in sources]
 
+    def source_ids(self, lines: Sequence[str]) -> list[list[int]]:
+        """Each line as the model reads it, uncut."""
+        plain = [in_known_characters(line, self._knows) for line in lines]
+        return self.model.subwords.source.encode(plain)
+
     def _encode(
         self, lines: list[str], line_numbers: Sequence[int], options: Options
     ) -> list[list[list[int]]]:
-        """Each line's pieces: none for a blank line, several for an over-long one."""
-        vocabulary, limit = self.model.subwords.source, options.max_source_tokens
-        encoded = []
-        for number, line, ids in zip(line_numbers, lines, vocabulary.encode(lines), strict=True):
-            encoded.append(pieces.cut(ids, limit, vocabulary) if line.strip() else [])
-            if len(encoded[-1]) > 1:
+        """Each line's pieces: none for a line to copy, several for an over-long one."""
+        tokenizer, limit = self.model.subwords.source, options.max_source_tokens
+        encoded: list[list[list[int]]] = []
+        paragraphs = []
+        for number, line, ids in zip(line_numbers, lines, self.source_ids(lines), strict=True):
+            if not ids or not (has_letters(line) or self._reads_letterless):
+                encoded.append([])
+                continue
+            texts = pieces.for_model(line, len(ids), options.sentence_tokens)
+            sentences = [ids] if len(texts) == 1 else self.source_ids(texts)
+            encoded.append([p for s in sentences if s for p in pieces.cut(s, limit, tokenizer)])
+            if len(encoded[-1]) > len(sentences):
                 log.warning(
                     f"Line {number} has {len(ids)} tokens, more than {limit}, and is translated "
                     f"in {len(encoded[-1])} pieces. One sentence a line translates better."
                 )
+            elif len(sentences) > 1:
+                paragraphs.append(number)
+        if paragraphs:
+            more = f", as are {len(paragraphs) - 1} more" if len(paragraphs) > 1 else ""
+            log.warning(
+                f"Line {min(paragraphs)} has several sentences and is too long for this model, so "
+                f"it is translated sentence by sentence{more}."
+            )
         return encoded
+
+    @cached_property
+    def _reads_letterless(self) -> bool:
+        """Whether lines such as "3 1 4" are this model's task, and so must not be copied."""
+        letters = filter(str.isalpha, map(chr, range(0x10000)))
+        knows = self.model.subwords.source.knows
+        return self.model.reads_letterless or not any(map(knows, letters))
 
     def _windows(self, documents: list[list[list[int]]]) -> list[SourceWindow]:
         sentences = [ids for document in documents for ids in document]
@@ -184,8 +218,6 @@ class Translator:
 
     def _join(self, line: list[list[Hypothesis]]) -> list[Candidate]:
         """A line's n-th candidate is made of the n-th hypothesis of each of its pieces."""
-        if not line:
-            return [Candidate("", 0.0)]
         space = "" if is_unspaced(self.model.target_lang) else " "
         decode = self.model.subwords.target.decode
         return [
@@ -201,9 +233,14 @@ class Translator:
         try:
             with torch.no_grad():
                 yield
-        except torch.OutOfMemoryError:
+        except (RuntimeError, MemoryError) as error:
+            # On a CPU, torch raises a plain RuntimeError.
+            is_full = isinstance(error, MemoryError | torch.OutOfMemoryError)
+            if not is_full and "can't allocate memory" not in str(error):
+                raise
             raise UserError(
-                "Out of memory in decoding. Lower --batch-tokens or decoding.batch_tokens."
+                "Out of memory in decoding. Lower --batch-tokens or --beam (in training, "
+                "decoding.batch_tokens or decoding.beam)."
             ) from None
         finally:
             for network in in_training:
@@ -219,6 +256,10 @@ def _as_lines(lines: Sequence[str]) -> Sequence[str]:
         raise TypeError(f"Expected a list of lines, but got the string {lines[:40]!r}.")
     # As from `file.readlines()`. No model has seen a line end.
     return [line.removesuffix("\r\n").removesuffix("\n") for line in lines]
+
+
+def _copy(line: str) -> Candidate:
+    return Candidate(line.replace("\r", " ").replace("\n", " ") if line.strip() else "", 0.0)
 
 
 def _search_cost(window: SourceWindow, width: int) -> int:

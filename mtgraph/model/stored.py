@@ -22,7 +22,7 @@ from mtgraph.tokenizers.subwords import Subwords
 class TranslationModel:
     """A Transformer with all else that translation needs: tokenizers, languages and search.
 
-    sentence_tokens: the source length that 99% of its training lines stay within, if known.
+    sentence_tokens: a longer source line is translated sentence by sentence; None if not known.
     origin: the pretrained model that it was imported from, with its name and revision.
     reads_letterless: whether many training sources had no letters, as in a task on numbers.
     """

@@ -1,5 +1,6 @@
 from collections import Counter
 from itertools import product
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -7,10 +8,12 @@ import torch
 from small_models import network
 
 from mtgraph.data.windows import Window
+from mtgraph.decoding import search
 from mtgraph.decoding.incremental import Ensemble, IncrementalDecoder
 from mtgraph.decoding.options import Options
 from mtgraph.decoding.scoring import log_probs
 from mtgraph.decoding.search import beam_search, sample
+from mtgraph.model.batch import make_batch
 from mtgraph.tokenizers.protocol import BOS, EOS
 
 SOURCES = [[4, 5, 6, 4], [6], [5, 5]]
@@ -27,6 +30,18 @@ def begun(models, limits):
     decoder = Ensemble([IncrementalDecoder(model, [[s] for s in SOURCES]) for model in models])
     decoder.begin(range(len(SOURCES)), limits)
     return decoder
+
+
+def mean_probability_totals(models, source, targets):
+    """Each target's log-probability, from full forward passes and no code of the search."""
+    windows = [Window([source], [ids]) for ids in targets]
+    probabilities = []
+    for model in models:
+        batch = make_batch(windows, model.topology)
+        every = model.logits(model.decode(batch)).softmax(1)
+        probabilities.append(every[torch.arange(len(every)), batch.labels])
+    of_tokens = torch.stack(probabilities).mean(0).log()
+    return [float(own.sum()) for own in of_tokens.split([len(ids) + 1 for ids in targets])]
 
 
 class Scripted:
@@ -55,13 +70,43 @@ def test_a_wide_beam_equals_exhaustive_search(alpha, graphs, n_best):
     found = beam_search(begun(models, limits), limits, FORBIDDEN, options)
     for source, limit, hypotheses in zip(SOURCES, limits, found, strict=True):
         every = [list(ids) for n in range(1, limit) for ids in product([4, 5, 6], repeat=n)]
-        totals = log_probs(models, [Window([source], [ids]) for ids in every], 1000)
+        totals = mean_probability_totals(models, source, every)
         scores = [
             t / ((5 + len(ids) + 1) / 6) ** alpha for t, ids in zip(totals, every, strict=True)
         ]
         best = sorted(zip(scores, every, strict=True), reverse=True)[:n_best]
         assert [h.ids for h in hypotheses] == [ids for _, ids in best]
         assert [h.score for h in hypotheses] == pytest.approx([s for s, _ in best], abs=1e-4)
+
+
+def test_an_ensemble_scores_by_the_mean_of_its_probabilities():
+    models = [network(graph, 7, seed=n, tie="none") for n, graph in enumerate(["bpt", "dense"])]
+    targets = [[4, 5, 6], [6], [5, 5, 5, 4]]
+    found = log_probs(models, [Window([SOURCES[0]], [ids]) for ids in targets], 1000)
+    assert found == pytest.approx(mean_probability_totals(models, SOURCES[0], targets), abs=1e-4)
+
+
+@pytest.mark.parametrize("sharpness", [0, 1, 6])
+def test_a_wide_beam_ranks_few_continuations_and_misses_none(monkeypatch, sharpness):
+    """Logits are whole numbers, so that many continuations tie."""
+    table = torch.randn(300, 300, generator=torch.Generator().manual_seed(0))
+    decoder = mock.Mock(
+        first_token=BOS, end_token=EOS, step=lambda tokens: (table * sharpness).round()[tokens]
+    )
+    ranked = mock.Mock(wraps=search.best_log_probs)
+    monkeypatch.setattr(search, "best_log_probs", ranked)
+
+    def run():
+        ranked.reset_mock()
+        options, forbidden = Options(n_best=300), torch.arange(300) < EOS
+        found = beam_search(decoder, np.array([6, 3]), forbidden, options)
+        return found, sum(len(call.args[0]) * call.args[1] for call in ranked.call_args_list)
+
+    found, work = run()
+    monkeypatch.setattr(search, "FIRST_CONTINUATIONS", 300)
+    expected, full_work = run()
+    assert found == expected
+    assert work < full_work / 8
 
 
 def test_poor_short_hypotheses_do_not_end_the_search_and_the_best_one_does():
@@ -76,6 +121,7 @@ def test_poor_short_hypotheses_do_not_end_the_search_and_the_best_one_does():
     [
         ({}, [0.2, 0.5, 0.3]),
         ({"temperature": 0.5}, [4 / 38, 25 / 38, 9 / 38]),
+        ({"temperature": 1e-320}, [0, 1, 0]),
         ({"top_k": 2}, [0, 0.625, 0.375]),
         ({"top_p": 0.7}, [0, 0.625, 0.375]),
         ({"top_p": 0.4}, [0, 1, 0]),

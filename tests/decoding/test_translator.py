@@ -1,13 +1,17 @@
+from dataclasses import replace
+
 import pytest
 import torch
-from small_models import GRAPHS, LINES, saved_model, subwords
+from sacrebleu.metrics import CHRF
+from small_models import GRAPHS, LINES, saved_model
 
 import mtgraph
-from mtgraph.decoding import pieces
-from mtgraph.decoding.mbr import rank_by_agreement
+from mtgraph.config.model import DECODING_LIMITS
+from mtgraph.decoding.mbr import chrf_matrix, rank_by_agreement
 from mtgraph.decoding.quantization import Int8Linear, quantize
 from mtgraph.decoding.translator import Translator
 from mtgraph.errors import UserError
+from mtgraph.tokenizers.subwords import train_subwords
 
 
 @pytest.mark.parametrize("graph", GRAPHS)
@@ -23,7 +27,7 @@ def test_batching_does_not_change_a_translation(graph, options):
 
 
 def test_every_line_gets_one_line(caplog):
-    lines = ["", "No.", " \t", "<s> </s> ▁ \u2028 ☃", "A dog runs. " * 40, "x" * 300, ""]
+    lines = ["", "No.", " \t", "<s> </s> ▁ \u2028 ☃", "A dog runs, " * 40, "x" * 300, ""]
     for context in (0, 40):
         translator = Translator(saved_model(context=context, max_source_tokens=50))
         for found in translator.translate(lines), translator.translate_documents([[], lines])[1]:
@@ -36,16 +40,38 @@ def test_every_line_gets_one_line(caplog):
         translator.translate("No.")
 
 
-@pytest.mark.parametrize("text", ["A dog runs. " * 9 + "No.", "a dog " * 30 + "x", "雪" * 40])
-def test_pieces_lose_nothing_and_end_where_text_can(text):
-    vocabulary = subwords().source
-    (ids,) = vocabulary.encode([text])
-    parts = pieces.cut(ids, 20, vocabulary)
-    assert [token for part in parts for token in part] == ids
-    assert max(map(len, parts)) <= 20
-    texts = vocabulary.decode(parts)
-    assert (" " if " " in text else "").join(texts) == text
-    assert all(part.endswith(".") for part in texts) == text.endswith(".")
+@pytest.mark.parametrize(("sentence_tokens", "most_whole"), [(0, 1), (20, 2), (None, 3)])
+def test_a_paragraph_beyond_the_training_lines_goes_sentence_by_sentence(
+    caplog, sentence_tokens, most_whole
+):
+    translator = Translator(replace(saved_model(), sentence_tokens=sentence_tokens))
+    sentences = ["A dog runs.", "It rains today.", LINES[3], LINES[1], "A cat runs."]
+    alone = translator.translate(sentences)
+    for count in range(2, 6):
+        caplog.clear()
+        line = " ".join(sentences[:count])
+        is_cut = translator.translate(["", line])[1] == " ".join(alone[:count])
+        assert is_cut == (count > most_whole) == ("Line 2 has several sentences" in caplog.text)
+    assert translator.translate([line], sentence_tokens=999) != [" ".join(alone)]
+
+
+def test_unseen_characters_are_read_as_plain_ones_in_sources_only():
+    translator, odd = Translator(saved_model()), " A\u00a0dog\u200b \uff52uns."
+    assert translator.candidates([[odd]]) == translator.candidates([["A dog runs."]])
+    plain, odd_source, odd_target = translator.score(
+        [LINES[0], odd, LINES[0]], [LINES[0], LINES[0], odd]
+    )
+    assert odd_source == pytest.approx(plain) != odd_target
+
+
+def test_a_line_with_no_letters_is_copied_unless_such_lines_are_the_task():
+    lines, model = ["...", "12\u00a0345", " 😀", "\u200b", "-"], saved_model(context=40)
+    assert Translator(model).translate(lines) == lines
+    assert Translator(model).translate_documents([["No.", *lines]])[0][1:] == lines
+    assert Translator(replace(model, reads_letterless=True)).translate(["3 1"]) != ["3 1"]
+    digits = train_subwords(["3 1 4"], ["three one four"], len(model.subwords.target), joint=False)
+    on_digits = replace(model, subwords=replace(model.subwords, source=digits.source))
+    assert Translator(on_digits).translate(["3 1"]) != ["3 1"]
 
 
 def test_context_reaches_a_sentence_only_within_its_window():
@@ -66,6 +92,12 @@ def test_n_best_scores_are_those_of_scoring_the_pairs(toy_run):
     assert found[0].score > found[1].score > found[2].score
     expected = [pytest.approx(found[0].score, abs=1e-4), None]
     assert translator.score([source, ""], [found[0].text, ""]) == expected
+
+
+def test_mbr_scores_every_pair_as_sacrebleu_does():
+    texts = [*LINES, "", "a", "aaaa aaaa", "aaa b", "雪が 降る", "雪"]
+    expected = [[CHRF().sentence_score(a, [b]).score for b in texts] for a in texts]
+    assert chrf_matrix(texts).tolist() == [pytest.approx(row, abs=1e-9) for row in expected]
 
 
 def test_mbr_chooses_the_typical_candidate():
@@ -115,6 +147,12 @@ def test_translating_leaves_a_training_network_in_training():
 def test_impossible_options_are_refused(options):
     with pytest.raises(UserError, match="is not possible"):
         Translator(saved_model()).translate(LINES, **options)
+
+
+@pytest.mark.parametrize("key", [*DECODING_LIMITS, "n_best"])
+def test_an_absurd_size_is_refused_with_its_key_and_limit(key):
+    with pytest.raises(UserError, match=rf"{key}=10000000 is not possible. The limit is \d"):
+        Translator(saved_model()).translate(LINES, **{key: 10**7})
 
 
 @pytest.mark.gpu

@@ -12,6 +12,7 @@ from mtgraph.data.windows import Window
 from mtgraph.graphs.topology import BUILT_IN, Topology
 from mtgraph.model.stored import TranslationModel
 from mtgraph.model.transformer import Transformer
+from mtgraph.tokenizers.protocol import Framing
 from mtgraph.tokenizers.subwords import train_subwords
 
 _TUTORIAL = (Path(__file__).parents[1] / "docs" / "graphs.md").read_text("utf-8")
@@ -27,6 +28,33 @@ GRAPHS = {
     "sentences": {"_target_": "small_models.sentence_nodes"},
 }
 VOCABULARY = 20
+# Between them, these two differ from the default model in every option.
+LIKE_T5 = {
+    "head_dim": 8,
+    "norm_type": "rms",
+    "norm_eps": 1e-6,
+    "embedding_norm": False,
+    "scale_embedding": False,
+    "scale_attention": False,
+    "scale_output": True,
+    "relative": "buckets",
+    "buckets": 8,
+    "bucket_distance": 5,
+    "activation": "gelu_tanh",
+    "gated": True,
+    "tie": "inputs",
+}
+LIKE_BART = {
+    "norm": "post",
+    "bias": True,
+    "output_bias": True,
+    "activation": "gelu",
+    "positions": "absolute",
+    "absolute": "learned",
+    "max_positions": 64,
+}
+# As in mBART-50: a language tag on each side, and a decoder that starts with the end token.
+TAGGED = Framing(source_prefix=(5, 6), source_suffix=(1, 7), start=1, target_prefix=(8, 9), end=1)
 LINES = [
     "A dog runs.",
     "The small child sees a very old house near the river, and goes in.",
@@ -41,6 +69,13 @@ def network(graph="bpt", vocabulary=VOCABULARY, backend="auto", seed=0, **settin
     shape = {"encoder_layers": 3, "decoder_layers": 3, "dim": 32, "ff_dim": 48, "heads": 2}
     config = ModelConfig(**shape | settings)
     return Transformer(config, Topology(GRAPHS[graph]), vocabulary, vocabulary, backend).eval()
+
+
+def shaken(model):
+    """With noise on every weight, so that no bias is zero and no norm's gain is one."""
+    for weight in model.parameters():
+        weight.data += 0.1 * torch.randn_like(weight)
+    return model
 
 
 def windows(*shapes, seed=0, vocabulary=VOCABULARY):

@@ -198,6 +198,8 @@ def _own_layer(target: Target, config: LayerConfig) -> nn.Module:
         raise UserError(f"{target} cannot be built: {locate(error)}") from error
     if not isinstance(layer, nn.Module):
         raise UserError(f"{target} must make a torch.nn.Module, not a {type(layer).__name__}.")
+    if target.key == "model.encoder_layer" and sublayers(layer, CrossAttention):
+        raise UserError(f"{target} has a CrossAttention, which only a decoder layer can use.")
     for kind in SelfAttention, CrossAttention:
         for slot, attention in enumerate(sublayers(layer, kind)):
             attention.slot = slot  # type: ignore[attr-defined]

@@ -1,29 +1,36 @@
 import numpy as np
 import pytest
 import torch
-from small_models import GRAPHS, network, windows
+from small_models import GRAPHS, LIKE_BART, LIKE_T5, TAGGED, network, shaken, windows
 
 from mtgraph.decoding.incremental import IncrementalDecoder
 from mtgraph.model.batch import make_batch
-from mtgraph.tokenizers.protocol import BOS
+from mtgraph.tokenizers.protocol import Framing
 
 
 @pytest.mark.parametrize("graph", GRAPHS)
 @pytest.mark.parametrize(
-    "settings", [{"positions": "both"}, {"norm": "post", "backend": "torch"}], ids=["pre", "post"]
+    ("settings", "framing"),
+    [
+        ({"positions": "both"}, Framing()),
+        (LIKE_BART | {"backend": "torch"}, TAGGED),
+        (LIKE_T5 | {"head_dim": 16}, Framing(source_prefix=(5, 6), start=0)),
+    ],
+    ids=["ours", "bart", "t5"],
 )
 @torch.no_grad()
-def test_incremental_decoding_equals_the_full_pass(graph, settings):
+def test_incremental_decoding_equals_the_full_pass(graph, settings, framing):
     """With context, sentences that end at different steps, and rivals that are dropped again."""
-    model = network(graph, **settings)
+    model = shaken(network(graph, **settings))
     examples = windows([(5, 7), (9, 4), (2, 13)], [(1, 1)], [(3, 35), (4, 2)])
-    batch = make_batch(examples, model.topology)
-    full = model.logits(model.decode(batch)).split(np.diff(batch.target.sentence_bounds).tolist())
+    batch = make_batch(examples, model.topology, framing)
+    lengths = [len(ids) + 1 for window in examples for ids in window.target]
+    full = model.logits(model.decode(batch)).split(lengths)
     first_sentence, compared = [0, 3, 4], 0
 
-    decoder = IncrementalDecoder(model, [window.source for window in examples])
+    decoder = IncrementalDecoder(model, [window.source for window in examples], 1, framing)
     for turn, active in enumerate([[0, 1, 2], [0, 2], [0]]):
-        inputs = {w: [BOS, *examples[w].target[turn]] for w in active}
+        inputs = {w: [decoder.prefix[-1], *examples[w].target[turn]] for w in active}
         decoder.begin(active, [len(inputs[w]) for w in active])
         alive, rows = active, np.arange(len(active))
         for step in range(max(map(len, inputs.values()))):

@@ -2,12 +2,14 @@ from copy import deepcopy
 
 import pytest
 import torch
-from small_models import GRAPHS, VOCABULARY, network, windows
+from small_models import GRAPHS, LIKE_BART, LIKE_T5, TAGGED, VOCABULARY, network, shaken, windows
 from torch import nn
 from torch.testing import assert_close
 
+from mtgraph.config.model import ModelConfig
+from mtgraph.errors import UserError
 from mtgraph.model.batch import make_batch
-from mtgraph.model.transformer import sinusoids
+from mtgraph.model.weights import uninitialized
 from mtgraph.tokenizers.protocol import BOS, EOS
 
 SHAPES = [[(5, 7), (9, 4), (2, 8)], [(1, 1)], [(18, 21)]]
@@ -80,7 +82,10 @@ def test_dense_with_absolute_positions_is_torchs_transformer(norm):
 
     def embedded(side):
         words = model.target_embedding[side.ids] * 32**0.5
-        return nn.functional.layer_norm(words + sinusoids(side.positions, 32), [32])
+        angles = torch.tensor(
+            [[p / 10_000 ** (i / 16) for i in range(16)] for p in range(len(words))]
+        )
+        return nn.functional.layer_norm(words + torch.cat([angles.sin(), angles.cos()], 1), [32])
 
     source, target = embedded(batch.source), embedded(batch.target)
     for layer in model.encoder_layers:
@@ -95,9 +100,7 @@ def test_dense_with_absolute_positions_is_torchs_transformer(norm):
 @pytest.mark.parametrize("norm", ["pre", "post"])
 def test_the_savings_on_spans_change_nothing(norm):
     """Against the formulas on the whole graph: dead spans, and every node in every layer."""
-    model = network("bpt", norm=norm)
-    for weight in model.parameters():  # Or a norm's zero bias would hide the first layer's spans.
-        weight.data += 0.1 * torch.randn_like(weight)
+    model = shaken(network("bpt", norm=norm))  # A norm's zero bias would hide the first spans.
     batch = make_batch(windows([(10, 12)]), model.topology)
 
     def sublayer(module, states, update):
@@ -157,8 +160,81 @@ def test_each_dropout_acts_in_training_only_and_survives_recomputation(kind):
     assert_close(results[1], results[2])
 
 
-@pytest.mark.parametrize(("tie", "tables"), [("all", 1), ("target", 2), ("none", 3)])
+@pytest.mark.parametrize(("tie", "tables"), [("all", 1), ("target", 2), ("inputs", 2), ("none", 3)])
 def test_tying_shares_the_tables_and_every_weight_learns(tie, tables):
     model = network(tie=tie)
     assert sum(weight.shape == (VOCABULARY, 32) for weight in model.parameters()) == tables
     assert all(gradient.any() for gradient in loss_and_gradients(model, windows(*SHAPES))[1])
+
+
+def test_a_forced_prefix_is_read_but_has_no_label():
+    (window,) = windows([(1, 2), (2, 1)])
+    batch = make_batch([window], network().topology, TAGGED)
+    (a,), (b, c), (x, y), (z,) = *window.source, *window.target
+    assert batch.source.ids.tolist() == [5, 6, a, 1, 7, 5, 6, b, c, 1, 7]
+    assert batch.target.ids.tolist() == [1, 8, 9, x, y, 1, 8, 9, z]
+    assert batch.target.ids[batch.labelled_rows].tolist() == [9, x, y, 9, z]
+    assert batch.labels.tolist() == [x, y, 1, z, 1]
+
+
+@pytest.mark.parametrize(
+    ("graph", "backend"), [("dense", "sdpa"), ("strided", "torch"), ("bpt", "numba")]
+)
+def test_the_position_bias_learns_alike_on_each_back_end(graph, backend):
+    models = [
+        network(graph, backend=name, **LIKE_T5 | {"head_dim": 16}) for name in (backend, "dgl")
+    ]
+    ours, reference = (loss_and_gradients(m, windows(*SHAPES)) for m in models)
+    assert_close(ours, reference, atol=1e-3, rtol=1e-3)
+    assert all(gradient.any() for gradient in ours[1])
+
+
+@pytest.mark.parametrize("settings", [LIKE_T5, LIKE_BART], ids=["t5", "bart"])
+@pytest.mark.parametrize("r_drop", [0.0, 1.0])
+def test_the_loss_is_the_cross_entropy_of_the_logits(settings, r_drop):
+    model = shaken(network("dense", backend="torch", **settings))
+    batch = make_batch(windows(*SHAPES), model.topology, TAGGED)
+    logits = model.logits(model.decode(batch))
+    losses = (
+        model(batch, 0.0, r_drop).total,
+        nn.functional.cross_entropy(logits, batch.labels, reduction="sum"),
+    )
+    assert_close(*losses)
+    weights = list(model.parameters())
+    assert_close(*(torch.autograd.grad(x, weights) for x in losses), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"tie": "none", "positions": "both"}, LIKE_T5 | {"bias": True}, LIKE_BART]
+)
+def test_the_config_counts_the_weights_that_are_built(settings):
+    model = network(**settings)
+    count = model.config.parameter_count(VOCABULARY, VOCABULARY, model.topology.type_count)
+    assert count == sum(weight.numel() for weight in model.parameters())
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"dim": 1_000_000}, "model.dim=1000000 .* limit is 16,384"),
+        ({"decoder_layers": 1_000_000}, "model.decoder_layers=1000000 .* limit is 1,024"),
+        ({"ff_dim": 10**9}, "model.ff_dim=.* limit"),
+        ({"dim": 8192, "heads": 1}, "model.heads=1 .* more heads"),
+        ({"absolute": "learned"}, "needs model.positions=absolute"),
+        ({"positions": "absolute", "relative": "buckets"}, "needs model.positions=relative"),
+        ({"buckets": 64, "bucket_distance": 32}, "model.bucket_distance=32"),
+    ],
+)
+def test_an_impossible_shape_is_refused(settings, message):
+    with pytest.raises(UserError, match=message):
+        ModelConfig(**settings)
+
+
+def test_a_network_built_for_loading_draws_nothing_and_loads_whole():
+    model = network(backend="torch", **LIKE_T5)
+    with uninitialized():
+        empty = network(backend="torch", seed=7, **LIKE_T5)
+    assert torch.equal(torch.get_rng_state(), torch.Generator().manual_seed(7).get_state())
+    empty.load_state_dict(model.state_dict())
+    batch = make_batch(windows(*SHAPES), model.topology)
+    assert torch.equal(empty.decode(batch), model.decode(batch))

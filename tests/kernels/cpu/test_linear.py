@@ -35,11 +35,13 @@ def with_and_without_onednn(function, inputs):
 @pytest.mark.parametrize(("inputs", "outputs"), [(8, 24), (24, 8), (7, 1)])
 @pytest.mark.parametrize("is_transposed", [False, True])
 def test_a_projection_equals_the_plain_product(count, inputs, outputs, is_transposed):
-    projection = Projection(inputs, outputs)
+    projection = Projection(inputs, outputs, bias=is_transposed)
+    for weight in projection.parameters():
+        torch.nn.init.normal_(weight, std=0.3)
     rows = torch.randn(inputs, count).T if is_transposed else torch.randn(count, inputs)
     rows.requires_grad_()
     fast, plain = with_and_without_onednn(
-        lambda: projection(rows).relu_(), [rows, projection.weight]
+        lambda: projection(rows).relu_(), [rows, *projection.parameters()]
     )
     assert_close(fast, plain)
 

@@ -15,7 +15,7 @@ from mtgraph.model.transformer import Transformer
 from mtgraph.tokenizers.protocol import Framing
 from mtgraph.tokenizers.subwords import train_subwords
 
-_TUTORIAL = (Path(__file__).parents[1] / "docs" / "graphs.md").read_text("utf-8")
+_TUTORIAL = (Path(__file__).parents[1] / "docs" / "own-graph.md").read_text("utf-8")
 SENTENCE_GRAPH_CODE = re.search(r"```python\n(.*?)```", _TUTORIAL, re.DOTALL)[1]
 exec(SENTENCE_GRAPH_CODE)  # Defines `sentence_nodes`.
 

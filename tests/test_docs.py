@@ -118,7 +118,9 @@ def test_the_tutorial_runs(tmp_path):
 @pytest.mark.slow
 def test_a_graph_from_outside_the_package_trains_and_translates(tmp_path):
     (tmp_path / "sentence_graph.py").write_text(SENTENCE_GRAPH_CODE)
-    printed = run_shell("".join(blocks(PAGES["graphs.md"])), tmp_path).splitlines()
+    printed = run_shell(
+        "".join(blocks(PAGES["graphs.md"] + PAGES["own-graph.md"])), tmp_path
+    ).splitlines()
     assert len(printed) == 4  # Two counts of nodes and edges, then two translations.
     stored = json.loads((tmp_path / "runs/sentences/model/config.json").read_text())
     assert stored["graph"] == {"_target_": "sentence_graph.sentence_nodes", "reach": 2}

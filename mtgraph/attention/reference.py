@@ -1,16 +1,19 @@
 """Attention as DGL message passing: the reference that every other back end must equal."""
 
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
 from mtgraph.attention.scatter import widened
-from mtgraph.graphs.dgl_import import dgl
+from mtgraph.graphs.dgl_import import import_dgl
 from mtgraph.graphs.edges import Edges
 from mtgraph.kernels.dropout_mask import DropoutMask
 
-# The layers of a stack share their edges.
-_graphs: WeakKeyDictionary[Edges, dgl.DGLGraph] = WeakKeyDictionary()
+dgl = import_dgl()
+
+# The layers of a stack share their edges, and so their DGL graph.
+_graphs: WeakKeyDictionary[Edges, Any] = WeakKeyDictionary()
 
 
 def attend(

@@ -1,19 +1,20 @@
 """Check this installation, and name the remedy for whatever is wrong."""
 
-import argparse
 import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from mtgraph.cli.flags import Parser
 from mtgraph.errors import UserError
 
 REINSTALL = "Install mtgraph again in a fresh virtual environment."
+EXAMPLES = ["mtgraph doctor", "srun --gpus=1 mtgraph doctor    # on a node of the cluster"]
 
 
 def main(arguments: list[str]) -> None:
-    argparse.ArgumentParser("mtgraph doctor", description=__doc__).parse_args(arguments)
+    Parser("doctor", __doc__, EXAMPLES).parse_args(arguments)
     checks: list[tuple[str, Callable[[], str], str]] = [
         ("versions", _versions, REINSTALL),
         ("devices", _devices, "Install a CUDA build of torch that suits the driver."),
@@ -49,12 +50,13 @@ def _devices() -> str:
 
 
 def _back_ends() -> str:
-    """A small model's loss and gradients on each back end, against DGL's."""
+    """A small model's loss and gradients on each back end, against those of the reference."""
     import numpy as np
     import torch
 
     from mtgraph.config.model import ModelConfig
     from mtgraph.data.windows import Window
+    from mtgraph.graphs.dgl_import import HAS_DGL, REFERENCE
     from mtgraph.graphs.topology import BUILT_IN, Topology
     from mtgraph.model.batch import make_batch
     from mtgraph.model.transformer import Transformer
@@ -70,14 +72,15 @@ def _back_ends() -> str:
             [w.grad.cpu().flatten() for w in network.parameters() if w.grad is not None]
         )
 
-    cases = [("numba", "cpu"), ("torch", "cpu"), ("sdpa", "cpu")]
+    cases = [(backend, "cpu") for backend in ("numba", "torch", "sdpa") if backend != REFERENCE]
     cases += [("auto", "cuda"), ("torch", "cuda")] if torch.cuda.is_available() else []
-    expected = gradients("dgl", torch.device("cpu"))
+    reference = "DGL" if HAS_DGL else "plain torch (DGL is not installed, and not needed)"
+    expected = gradients(REFERENCE, torch.device("cpu"))
     for backend, device in cases:
         error = (gradients(backend, torch.device(device)) - expected).norm() / expected.norm()
         if not error < 1e-3:
-            raise RuntimeError(f"{backend} on {device} differs from DGL by {error:.2g}.")
-    return ", ".join(f"{backend} on {device}" for backend, device in cases) + " match DGL"
+            raise RuntimeError(f"{backend} on {device} differs from {REFERENCE} by {error:.2g}.")
+    return ", ".join(f"{backend} on {device}" for backend, device in cases) + f" match {reference}"
 
 
 def _cache() -> str:

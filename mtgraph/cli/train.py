@@ -94,8 +94,11 @@ def run_job(composed: DictConfig, command: str, common_keys: set[str]) -> float 
 
 
 def _check_graphs(configs: list[RunConfig]) -> None:
+    from mtgraph.graphs.dgl_import import import_dgl
     from mtgraph.graphs.topology import Topology
 
+    if any(config.trainer.attention == "dgl" for config in configs):
+        import_dgl()
     for graph in {str(config.graph): config.graph for config in configs}.values():
         Topology(graph).check()
 

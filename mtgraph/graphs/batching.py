@@ -7,14 +7,16 @@ from itertools import accumulate
 import numpy as np
 import torch
 
-from mtgraph.graphs.dgl_import import dgl
+from mtgraph.graphs.dgl_import import HAS_DGL, import_dgl
 from mtgraph.graphs.edges import Blocks, Edges, bounds, int32, ranges
+from mtgraph.graphs.limits import check_batch_edges
+from mtgraph.graphs.sequence import Graph
 from mtgraph.graphs.topology import Topology
 
 
 @dataclass(frozen=True)
 class BatchedGraph:
-    """A batched graph whose rows are the tokens of all sequences, then all their spans.
+    """The graphs of a batch as one. Its nodes are all sequences' tokens, then all their spans.
 
     token_edges: only the edges into tokens, which is all that the last layer needs.
     """
@@ -41,27 +43,26 @@ def pack(
         blocks = Blocks(token_bounds, token_bounds, causal, topology.settings["max_distance"])
         return BatchedGraph(tokens, tokens, blocks, blocks)
 
-    batched = dgl.batch(
-        [
-            topology.graph(sum(sentences), causal, [0, *accumulate(sentences[:-1])]).dgl_graph
-            for sentences in sentence_lengths
-        ]
-    )
-    sizes = batched.batch_num_nodes().numpy()
-    nodes = batched.num_nodes()
+    graphs = [
+        topology.graph(sum(sentences), causal, [0, *accumulate(sentences[:-1])])
+        for sentences in sentence_lengths
+    ]
+    check_batch_edges(sum(len(graph.types) for graph in graphs))
+    sources, destinations, types = (_join_with_dgl if HAS_DGL else _join)(graphs)
+    sizes = np.array([graph.nodes for graph in graphs])
     runs = np.stack([token_bounds, tokens + bounds(sizes - lengths)])
 
     # With all tokens first, cross-attention, the last layer and the loss take a plain slice.
     row = ranges(runs[:, :-1].T.ravel(), np.diff(runs).T.ravel()).astype(np.int32)
-    sources, destinations = (row[ends.numpy()] for ends in batched.edges())
+    sources, destinations = row[sources], row[destinations]
     order = np.argsort(destinations >= tokens, kind="stable")
-    offsets = bounds(np.bincount(destinations, minlength=nodes))
-    types = batched.edata["type"].numpy()
+    offsets = bounds(np.bincount(destinations, minlength=len(row)))
     edges = Edges(int32(offsets), int32(sources[order]), int32(types[order]), runs, runs)
     return with_token_edges(edges, tokens, int(offsets[tokens]))
 
 
 def with_token_edges(edges: Edges, tokens: int, token_edge_count: int) -> BatchedGraph:
+    """The first `tokens` queries are the tokens, and have the first `token_edge_count` edges."""
     nodes = len(edges.offsets) - 1
     if nodes == tokens:
         return BatchedGraph(tokens, nodes, edges, edges)
@@ -73,3 +74,19 @@ def with_token_edges(edges: Edges, tokens: int, token_edge_count: int) -> Batche
         edges.key_bounds,
     )
     return BatchedGraph(tokens, nodes, edges, token_edges)
+
+
+def _join_with_dgl(graphs: Sequence[Graph]) -> tuple[np.ndarray, ...]:
+    """Sources, destinations and types, with each graph's nodes numbered after the last one's."""
+    batched = import_dgl().batch([graph.dgl_graph for graph in graphs])
+    return tuple(x.numpy() for x in (*batched.edges(), batched.edata["type"]))
+
+
+def _join(graphs: Sequence[Graph]) -> tuple[np.ndarray, ...]:
+    """The same without DGL."""
+    first_nodes = accumulate((graph.nodes for graph in graphs), initial=0)
+    parts = [
+        (graph.sources + first, graph.destinations + first, graph.types)
+        for graph, first in zip(graphs, first_nodes, strict=False)
+    ]
+    return tuple(map(np.concatenate, zip(*parts, strict=True)))

@@ -1,26 +1,45 @@
-"""The topologies that ship with mtgraph.
+"""The graphs that ship with mtgraph.
 
-Each maps a sequence to a DGL graph whose first `length` nodes are the tokens. Further nodes are
-spans. An edge u -> v lets v attend to u, and carries a "type".
+Each maps a sequence to a graph whose first `length` nodes are the tokens. Further nodes are
+spans. An edge u -> v lets v attend to u, and has a type.
 """
 
+from collections.abc import Callable
+from functools import wraps
 from itertools import count
+from typing import Any, ParamSpec
 
 import numpy as np
 
-from mtgraph.errors import UserError
-from mtgraph.graphs.dgl_import import dgl
-from mtgraph.graphs.edges import bounds, distance_types, int32, ranges
+from mtgraph.graphs.dgl_import import HAS_DGL
+from mtgraph.graphs.edge_list import EdgeList
+from mtgraph.graphs.edges import bounds, distance_types, ranges
+from mtgraph.graphs.limits import check_edges, check_settings, check_tokens
+
+P = ParamSpec("P")
 
 
-def bpt(length: int, causal: bool, k: int = 4, clip: int = 2) -> dgl.DGLGraph:
+def _as_dgl_graph(function: Callable[P, EdgeList]) -> Callable[P, Any]:
+    """Users get a DGL graph wherever DGL is installed. `Topology` calls the plain function."""
+
+    @wraps(function)
+    def public(*arguments: P.args, **settings: P.kwargs) -> Any:
+        graph = function(*arguments, **settings)
+        return graph.to_dgl() if HAS_DGL else graph
+
+    return public
+
+
+@_as_dgl_graph
+def bpt(length: int, causal: bool, k: int = 4, clip: int = 2) -> EdgeList:
     """The binary-partition graph of Ye et al. (2019).
 
     A token reads k single tokens on each side, then k spans of two, k of four, and so on. Levels
     above `clip` share their edge types.
     """
-    _require_whole(1, k=k)
-    _require_whole(0, clip=clip)
+    check_settings(k=k, clip=clip)
+    check_tokens(length)
+    check_edges(_bpt_edge_count(length, causal, k), length)
     level_sizes = [-(-length >> level) for level in range((length - 1).bit_length() + 1)]
     level_starts = bounds(level_sizes)
     tokens = np.arange(length)
@@ -28,7 +47,7 @@ def bpt(length: int, causal: bool, k: int = 4, clip: int = 2) -> dgl.DGLGraph:
 
     def connect(sources: np.ndarray, readers: np.ndarray, level: int, rank: int) -> None:
         edge_type = (2 * k + 1) * min(level, clip) + rank
-        edges.append(np.stack([sources, readers, np.full(len(sources), edge_type)]))
+        edges.append(np.stack([sources, readers, np.full(len(sources), edge_type)], dtype="i4"))
 
     for level in range(len(level_sizes)):
         connect(tokens, level_starts[level] + (tokens >> level), level, 0)
@@ -49,54 +68,58 @@ def bpt(length: int, causal: bool, k: int = 4, clip: int = 2) -> dgl.DGLGraph:
             border = start + (1 << height) if rightwards else start
 
     sources, destinations, types = np.concatenate(edges, axis=1)
-    return typed_graph(sources, destinations, types, level_starts[-1], (2 * k + 1) * (clip + 1))
+    return EdgeList(sources, destinations, types, level_starts[-1], (2 * k + 1) * (clip + 1))
 
 
-def dense(length: int, causal: bool, max_distance: int = 16) -> dgl.DGLGraph:
+@_as_dgl_graph
+def dense(length: int, causal: bool, max_distance: int = 16) -> EdgeList:
     """Every pair of tokens: the ordinary Transformer."""
-    return _by_distance(length, causal, np.arange(length), max_distance)
+    return _by_distance(length, causal, max_distance, lambda distance: distance >= 0)
 
 
-def window(length: int, causal: bool, size: int = 8, max_distance: int = 16) -> dgl.DGLGraph:
+@_as_dgl_graph
+def window(length: int, causal: bool, size: int = 8, max_distance: int = 16) -> EdgeList:
     """Tokens at most `size` apart."""
-    _require_whole(1, size=size)
-    return _by_distance(length, causal, np.arange(min(length, size + 1)), max_distance)
+    check_settings(size=size)
+    return _by_distance(length, causal, max_distance, lambda distance: distance <= size)
 
 
+@_as_dgl_graph
 def strided(
     length: int, causal: bool, size: int = 8, stride: int = 8, max_distance: int = 16
-) -> dgl.DGLGraph:
+) -> EdgeList:
     """A window and every `stride`-th token beyond it, as in the Sparse Transformer."""
-    _require_whole(1, size=size, stride=stride)
-    distances = np.arange(length)
-    is_read = (distances <= size) | (distances % stride == 0)
-    return _by_distance(length, causal, distances[is_read], max_distance)
-
-
-def typed_graph(
-    sources: np.ndarray, destinations: np.ndarray, types: np.ndarray, nodes: int, type_count: int
-) -> dgl.DGLGraph:
-    graph = dgl.graph((int32(sources), int32(destinations)), num_nodes=int(nodes))
-    graph.edata["type"] = int32(types)
-    graph.type_count = type_count
-    return graph
+    check_settings(size=size, stride=stride)
+    return _by_distance(
+        length, causal, max_distance, lambda distance: (distance <= size) | (distance % stride == 0)
+    )
 
 
 def _by_distance(
-    length: int, causal: bool, distances: np.ndarray, max_distance: int
-) -> dgl.DGLGraph:
-    _require_whole(0, max_distance=max_distance)
+    length: int, causal: bool, max_distance: int, is_read: Callable[[np.ndarray], np.ndarray]
+) -> EdgeList:
+    """Each token reads those whose distance from it `is_read`."""
+    check_settings(max_distance=max_distance)
+    check_tokens(length)
+    distances = np.flatnonzero(is_read(np.arange(length)))
     shifts = distances if causal else np.concatenate([distances, -distances[1:]])
     pairs = length - np.abs(shifts)
-    readers = ranges(np.maximum(shifts, 0), pairs)
-    leftwards = np.repeat(shifts, pairs)
-    types = distance_types(leftwards, max_distance)
-    return typed_graph(readers - leftwards, readers, types, length, 2 * max_distance + 1)
+    check_edges(int(pairs.sum()), length)
+    readers = ranges(np.maximum(shifts, 0), pairs).astype(np.int32)
+    sources = readers - np.repeat(shifts.astype(np.int32), pairs)
+    types = np.repeat(distance_types(shifts, max_distance).astype(np.int32), pairs)
+    return EdgeList(sources, readers, types, length, 2 * max_distance + 1)
 
 
-def _require_whole(minimum: int, **settings: int) -> None:
-    for key, value in settings.items():
-        if type(value) is not int or value < minimum:
-            raise UserError(
-                f"graph.{key}={value} is not possible. Use a whole number, {minimum} or more."
-            )
+def _bpt_edge_count(length: int, causal: bool, k: int) -> int:
+    """What `bpt` will list, found by taking a level's k moves at once."""
+    levels = (length - 1).bit_length() + 1
+    edges = length * levels
+    # Each token's borders, counted in the nodes of the current level.
+    left, right = np.arange(length), np.arange(length) + 1
+    for level in range(levels + 1):
+        nodes = -(-length >> level)
+        right = right[right < (0 if causal else nodes)]
+        edges += int(np.minimum(k, left).sum() + np.minimum(k, nodes - right).sum())
+        left, right = (left[left > k] - k + 1) // 2, (right[right + k < nodes] + k) // 2
+    return edges

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mtgraph.graphs.limits import check_batch_edges, check_edges
+
 
 @dataclass(frozen=True, eq=False)
 class Edges:
@@ -18,8 +20,8 @@ class Edges:
     offsets: int32 [queries + 1]. Query q has the edges offsets[q] : offsets[q + 1].
     sources: int32 [edges], the key that each edge comes from.
     types: int32 [edges], or None where edges have no type.
-    query_bounds, key_bounds: int64 [runs, blocks + 1], on the host. Block b has the rows
-        bounds[r, b] : bounds[r, b + 1] of each run r: tokens come first, then spans. None
+    query_bounds, key_bounds: int64 [1 or 2, blocks + 1], on the host. Block b's tokens are the
+        rows bounds[0, b] : bounds[0, b + 1], and its spans bounds[1, b] : bounds[1, b + 1]. None
         while decoding, where queries read scattered rows of a cache and need no gradient.
     """
 
@@ -44,7 +46,9 @@ class Edges:
 
 @dataclass(frozen=True, eq=False)
 class Blocks:
-    """Complete blocks, whose quadratically many edges are listed only on demand.
+    """Block-diagonal attention: each query reads every key of its block.
+
+    The quadratically many edges are listed only for a back end that needs them.
 
     query_bounds, key_bounds: int64 [blocks + 1], on the host. Block b joins the queries
         query_bounds[b] : query_bounds[b + 1] to the keys key_bounds[b] : key_bounds[b + 1].
@@ -67,13 +71,18 @@ class Blocks:
         position = ranges(np.zeros_like(queries), queries)
         first_key = np.repeat(self.key_bounds[:-1], queries)
         degrees = position + 1 if self.causal else np.repeat(np.diff(self.key_bounds), queries)
-        sources = ranges(first_key, degrees)
+        offsets = bounds(degrees)
+        block_edges = np.diff(offsets[self.query_bounds - self.query_bounds[0]])
+        if len(queries):
+            check_edges(block_edges.max(), queries[block_edges.argmax()])
+        check_batch_edges(offsets[-1])
+        sources = ranges(first_key, degrees).astype(np.int32)
         types = None
         if self.max_distance is not None:
-            leftwards = np.repeat(first_key + position, degrees) - sources
+            leftwards = np.repeat((first_key + position).astype(np.int32), degrees) - sources
             types = int32(distance_types(leftwards, self.max_distance))
         return Edges(
-            int32(bounds(degrees)),
+            int32(offsets),
             int32(sources),
             types,
             self.query_bounds[None],

@@ -1,26 +1,22 @@
-"""One sequence's graph, validated and brought into the form that batching and decoding read."""
+"""One sequence's graph, checked and sorted into the form that batching and decoding read."""
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from mtgraph.graphs.builtin import typed_graph
-from mtgraph.graphs.dgl_import import dgl
+from mtgraph.graphs.edge_list import EdgeList, InvalidGraphError
 from mtgraph.graphs.edges import bounds
-
-
-class InvalidGraphError(Exception):
-    """What is wrong with a graph. `Topology` adds which graph it was."""
 
 
 @dataclass(frozen=True)
 class DecodingOrder:
-    """A decoder graph in the order of decoding: each token, then the spans it is first to need.
+    """A decoder graph in the order of decoding: each token, then the spans it is first to read.
 
-    Position p brings the nodes node_bounds[p] : node_bounds[p + 1]. Node n has the edges
-    offsets[n] : offsets[n + 1]. A later part of a graph counts positions and nodes from its own
-    start, but its `sources` still count from the start of the whole, `earlier_nodes` before.
+    Decoding position p adds the nodes node_bounds[p] : node_bounds[p + 1]. Node n has the edges
+    offsets[n] : offsets[n + 1]. A slice made by `between` numbers its positions and nodes from 0,
+    but its `sources` keep the numbers of the whole graph, where `earlier_nodes` come before it.
     """
 
     node_bounds: np.ndarray
@@ -44,8 +40,10 @@ class DecodingOrder:
 
 @dataclass(frozen=True)
 class Graph:
-    """Live nodes only, tokens first, with the edges sorted by destination.
+    """One sequence's graph without the spans that no token reads.
 
+    Its first `tokens` nodes are the tokens.
+    sources, destinations, types: int32 [edges], sorted by destination.
     first_reader: [nodes], the earliest token whose output depends on each node.
     """
 
@@ -71,9 +69,8 @@ class Graph:
         return np.minimum(first, last), last
 
     @cached_property
-    def dgl_graph(self) -> dgl.DGLGraph:
-        type_count = int(self.types.max()) + 1
-        return typed_graph(self.sources, self.destinations, self.types, self.nodes, type_count)
+    def dgl_graph(self) -> Any:
+        return EdgeList(self.sources, self.destinations, self.types, self.nodes).to_dgl()
 
     @cached_property
     def decoding_order(self) -> DecodingOrder:
@@ -88,16 +85,17 @@ class Graph:
         )
 
 
-def canonical(graph: dgl.DGLGraph, length: int, causal: bool) -> Graph:
-    """Validate a topology's result, and leave out the spans that no token reads."""
-    sources, destinations, types = _edge_arrays(graph, length)
+def live_graph(graph: EdgeList, length: int, causal: bool) -> Graph:
+    """Check that attention over the graph is defined and causal, and leave out its dead spans."""
+    sources, destinations, types = (x.numpy() for x in (*graph.edges(), graph.edata["type"]))
     first_reader = _first_readers(sources, destinations, graph.num_nodes(), length)
     is_live = first_reader < length
 
-    unfed = np.flatnonzero(is_live & (np.bincount(destinations, minlength=len(is_live)) == 0))
-    if len(unfed):
+    degrees = np.bincount(destinations, minlength=len(is_live))
+    isolated = np.flatnonzero(is_live & (degrees == 0))
+    if len(isolated):
         raise InvalidGraphError(
-            f"node {unfed[0]} has no incoming edge. Give it one, from itself if need be."
+            f"node {isolated[0]} has no incoming edge. Give it one, from itself if need be."
         )
     if causal:
         leaks = np.flatnonzero((sources < length) & (sources > first_reader[destinations]))
@@ -108,30 +106,15 @@ def canonical(graph: dgl.DGLGraph, length: int, causal: bool) -> Graph:
                 f"token {source}, which is in its future. Leave it out when `causal` is true."
             )
 
-    kept = np.flatnonzero(is_live[destinations])
-    kept = kept[np.argsort(destinations[kept], kind="stable")]
+    kept = np.argsort(destinations, kind="stable")[np.repeat(is_live, degrees)].astype(np.int32)
     renumbered = np.cumsum(is_live, dtype=np.int32) - 1
     return Graph(
         length,
         first_reader[is_live],
         renumbered[sources[kept]],
-        renumbered[destinations[kept]],
-        types[kept].astype(np.int32),
+        np.repeat(renumbered[is_live], degrees[is_live]),
+        types[kept],
     )
-
-
-def _edge_arrays(graph: dgl.DGLGraph, length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    if not isinstance(graph, dgl.DGLGraph) or not graph.is_homogeneous:
-        raise InvalidGraphError(f"got a {type(graph).__name__}. Return a `dgl.graph(...)`.")
-    if graph.num_nodes() < length:
-        raise InvalidGraphError(
-            f"it has {graph.num_nodes()} nodes. Its first {length} must be the tokens."
-        )
-    types = graph.edata["type"].numpy() if "type" in graph.edata else None
-    if types is None or types.ndim != 1 or types.dtype.kind not in "iu" or (types < 0).any():
-        raise InvalidGraphError('edata["type"] must hold one whole number, 0 or more, an edge.')
-    sources, destinations = graph.edges()
-    return sources.numpy(), destinations.numpy(), types
 
 
 def _first_readers(

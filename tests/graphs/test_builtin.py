@@ -3,7 +3,8 @@ import pytest
 
 from mtgraph.errors import UserError
 from mtgraph.graphs import bpt, dense, strided, window
-from mtgraph.graphs.sequence import canonical
+from mtgraph.graphs.edge_list import read_edges
+from mtgraph.graphs.sequence import live_graph
 
 
 def edge_list(graph):
@@ -45,7 +46,7 @@ def test_bpt_equals_its_definition(causal, k, clip):
     for length in [*range(1, 35), 100]:
         graph = bpt(length, causal, k, clip)
         assert edge_list(graph) == bpt_by_definition(length, causal, k, clip)
-        assert graph.edata["type"].max() < graph.type_count
+        assert graph.type_count == (2 * k + 1) * (clip + 1)
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -73,7 +74,7 @@ def test_what_a_token_reads_covers_each_position_once(causal, k):
 def test_counts_of_all_and_of_live_nodes_and_edges(length, encoder, decoder):
     for causal, expected in [(False, encoder), (True, decoder)]:
         whole = bpt(length, causal, k=4)
-        live = canonical(whole, length, causal)
+        live = live_graph(read_edges(whole, length), length, causal)
         assert (whole.num_nodes(), whole.num_edges(), live.nodes, len(live.types)) == expected
 
 
@@ -94,7 +95,8 @@ def test_distance_graphs_equal_their_definitions(causal, function, settings, rea
             for v in range(length)
             if reads(abs(u - v)) and (u <= v or not causal)
         ]
-        assert edge_list(function(length, causal, max_distance=3, **settings)) == expected
+        graph = function(length, causal, max_distance=3, **settings)
+        assert (edge_list(graph), graph.num_nodes(), graph.type_count) == (expected, length, 7)
 
 
 @pytest.mark.parametrize("k", [0, -1, 1.5, "two", True])

@@ -4,31 +4,28 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from small_models import GRAPHS, SENTENCE_GRAPH_CODE
+from small_models import GRAPHS
 
 from mtgraph.errors import UserError
 from mtgraph.graphs import topology as topology_module
-from mtgraph.graphs.batching import pack
-from mtgraph.graphs.dgl_import import dgl
-from mtgraph.graphs.edges import Blocks
 from mtgraph.graphs.topology import Topology
 
 
 @pytest.fixture
 def custom(monkeypatch):
-    """A topology whose edges come from `edges_of(length)`, as (source, destination, type)."""
+    """A topology whose function returns `result_of(length)`."""
 
-    def make(edges_of, spans=0):
-        def function(length, causal):
-            sources, destinations, types = torch.tensor(edges_of(length)).T
-            graph = dgl.graph((sources, destinations), num_nodes=length + spans)
-            graph.edata["type"] = types
-            return graph
-
-        monkeypatch.setitem(sys.modules, "mine", SimpleNamespace(function=function))
+    def make(result_of):
+        module = SimpleNamespace(function=lambda length, causal: result_of(length))
+        monkeypatch.setitem(sys.modules, "mine", module)
         return Topology({"_target_": "mine.function"})
 
     return make
+
+
+def tensors(*edges):
+    """From edges given as (source, destination, type)."""
+    return tuple(torch.tensor(column) for column in zip(*edges, strict=True))
 
 
 def loops(length):
@@ -36,26 +33,62 @@ def loops(length):
 
 
 @pytest.mark.parametrize(
-    ("edges_of", "spans", "message"),
+    ("result_of", "message"),
     [
-        (lambda n: [*loops(n), (n - 1, 0, 1)], 0, "in its future"),
-        (lambda n: [*loops(n), (n - 1, n, 0), (n, 0, 0)], 1, "in its future"),
-        (lambda n: [(0, 0, 0)], 0, "node 1 has no incoming edge"),
-        (lambda n: [*loops(n), (n, 0, 0)], 1, "has no incoming edge"),
-        (lambda n: [*loops(n), (0, n - 1, 1)], 0, "may only grow"),
-        (lambda n: [(t, t, min(n, 40) // 40) for t in range(n)], 0, "may only grow"),
-        (lambda n: [(t, t, -1) for t in range(n)], 0, "whole number"),
-        (lambda n: [(t, t, 0.5) for t in range(n)], 0, "raised"),
-        (lambda n: 1 / 0, 0, "ZeroDivisionError"),
+        (lambda n: tensors(*loops(n), (n - 1, 0, 1)), "decoder .* 1 -> 0 lets token 0 see token 1"),
+        (lambda n: tensors(*loops(n), (n - 1, n, 0), (n, 0, 0)), "1 -> 2 lets token 0 see token 1"),
+        (
+            lambda n: tensors(*loops(n), (n - 1, n, 0), (n, n + 1, 0), (n + 1, 0, 0)),
+            "1 -> 2 lets token 0 see token 1",
+        ),
+        (lambda n: tensors((0, 0, 0)), "encoder .* for 2 tokens: node 1 has no incoming edge"),
+        (lambda n: tensors(*loops(n), (n, 0, 0)), "node 1 has no incoming edge"),
+        (lambda n: ([], [], [], 1), "node 0 has no incoming edge"),
+        (lambda n: tensors(*loops(n), (0, n - 1, 1)), "may only grow"),
+        (lambda n: tensors(*[(t, t, min(n, 69) // 69) for t in range(n)]), "69 tokens.* only grow"),
+        (lambda n: tensors((0, 0, -1)), "types hold -1"),
+        (lambda n: tensors((0, 0, 2**32)), "types hold 4,294,967,296.* to 99,999"),
+        (lambda n: tensors((0, 0, 0.5)), "types must be one whole number"),
+        (lambda n: tensors((-1, 0, 0)), "sources hold -1"),
+        (lambda n: tensors((0, 10**12, 0)), "destinations hold 1,000,000,000,000"),
+        (lambda n: ([[0], 0], [0], [0]), "sources must be one whole number"),
+        (lambda n: ([[0]], [0], [0]), "sources must be one whole number"),
+        (lambda n: ([0, 0], [0], [0]), "2 sources, 1 destinations and 1 types"),
+        (lambda n: ([0], [0], [0], 10**9), "type_count is 1000000000.* up to 100,000"),
+        (lambda n: ([0], [0], [0], 2.5), "type_count is 2.5"),
+        (lambda n: (range(n), range(n), [2] * n, 2), "uses edge type 2, but the model has 2"),
+        (lambda n: ([0], [0]), "got a tuple. Return the three tensors"),
+        (lambda n: loops(n), "got a list"),
+        (lambda n: 1 / 0, r"test_topology.py, line \d+ raised ZeroDivisionError"),
+        (lambda n: np.empty(2**50), "does not fit in memory"),
     ],
 )
-def test_a_faulty_graph_is_refused_with_its_fault(custom, edges_of, spans, message):
-    with pytest.raises(UserError, match=f"mine.function.*{message}"):
-        custom(edges_of, spans).check()
+def test_a_faulty_graph_is_refused_with_its_fault(custom, result_of, message):
+    with pytest.raises(UserError, match=message) as refusal:
+        custom(result_of).check()
+    assert "mine.function" in str(refusal.value)
 
 
-def test_a_type_beyond_the_models_table_is_refused(custom):
-    topology = custom(lambda n: [(t, t, t) for t in range(n)])
+@pytest.mark.parametrize("kind", [torch.tensor, np.array, list])
+@pytest.mark.parametrize("count", [9, np.int64(9), torch.tensor(9)])
+def test_edges_may_be_tensors_arrays_or_lists(custom, kind, count):
+    # Node 2 is a span that nobody reads, so node 3 takes its number.
+    edges = [3, 0, 1, 0, 1], [1, 2, 3, 0, 1], [4, 5, 6, 7, 8]
+    topology = custom(lambda n: (*map(kind, edges), count))
+    graph = topology.graph(2, False)
+    assert (topology.type_count, graph.nodes) == (9, 3)
+    listed = graph.sources.tolist(), graph.destinations.tolist(), graph.types.tolist()
+    assert listed == ([0, 2, 1, 1], [0, 1, 1, 2], [7, 4, 8, 6])
+
+
+def test_a_spans_extent_reaches_through_other_spans(custom):
+    spans = [(1, 5, 0), (2, 5, 0), (5, 6, 0), (3, 6, 0), (6, 7, 0), (7, 4, 0)]
+    first, last = custom(lambda n: (*tensors(*loops(5), *spans), 1)).graph(5, True).extents()
+    assert (first.tolist(), last.tolist()) == ([0, 1, 2, 3, 4, 1, 1, 1], [0, 1, 2, 3, 4, 2, 3, 3])
+
+
+def test_types_are_counted_on_long_sequences_and_then_fixed(custom):
+    topology = custom(lambda n: tensors(*[(t, t, t) for t in range(n)]))
     assert topology.type_count == 1024
     with pytest.raises(UserError, match="edge type 1024"):
         topology.graph(1025, False)
@@ -74,8 +107,28 @@ def test_every_decoder_graph_only_grows(name, monkeypatch):
         assert np.array_equal(getattr(part, key), value), key
 
 
-def test_the_tutorials_topology_is_short():
-    assert len(SENTENCE_GRAPH_CODE.splitlines()) < 30
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_manuals_graph_reads_its_own_sentence_and_a_node_for_each_other(causal):
+    graph = Topology(GRAPHS["sentences"]).graph(6, causal, [0, 2, 5])
+    reads = [set(graph.sources[graph.destinations == node]) for node in range(graph.nodes)]
+    if causal:  # No token reads the last sentence's node.
+        tokens = [{0}, {0, 1}, {2, 6}, {2, 3, 6}, {2, 3, 4, 6}, {5, 6, 7}]
+        assert reads == [*tokens, {0, 1}, {2, 3, 4}]
+    else:
+        tokens = [{0, 1, 7, 8}] * 2 + [{2, 3, 4, 6, 8}] * 3 + [{5, 6, 7}]
+        assert reads == [*tokens, {0, 1}, {2, 3, 4}, {5}]
+
+
+def test_decoding_takes_each_token_and_then_the_spans_that_it_is_first_to_read():
+    # With k=1, token 4 reads token 3, token 2, and the span of tokens 0 and 1, as token 3 does.
+    order = Topology(GRAPHS["bpt"]).decoding_order([0, 2], 5)
+    assert (order.earlier_nodes, order.node_bounds.tolist()) == (2, [0, 1, 3, 4])
+    reads = [sources.tolist() for sources in np.split(order.sources, order.offsets[1:-1])]
+    assert reads == [[0, 1, 2], [2, 3, 4], [0, 1], [2, 3, 4, 5]]
+
+
+def test_a_stored_config_holds_the_defaults_too():
+    assert Topology(GRAPHS["bpt"]).config == {"_target_": "mtgraph.graphs.bpt", "k": 1, "clip": 2}
 
 
 @pytest.mark.parametrize(
@@ -99,25 +152,4 @@ def test_the_cache_is_bounded(monkeypatch):
     for length in range(21, 26):
         topology.graph(length, False)
     assert topology.graph(20, False) is not first
-
-
-@pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize("name", GRAPHS)
-def test_a_batch_is_its_graphs_with_all_tokens_first(name, causal):
-    topology, sentences = Topology(GRAPHS[name]), [[3, 6], [1], [7, 2, 8]]
-    graphs = [topology.graph(sum(s), causal, np.cumsum([0, *s[:-1]])) for s in sentences]
-    expected, token, span = [], 0, 27
-    for graph in graphs:
-        row = np.r_[token : token + graph.tokens, span : span + graph.nodes - graph.tokens]
-        expected += zip(row[graph.destinations], row[graph.sources], graph.types, strict=True)
-        token, span = token + graph.tokens, span + graph.nodes - graph.tokens
-
-    def listed(edges):
-        edges = edges.listed if isinstance(edges, Blocks) else edges
-        readers = np.repeat(np.arange(len(edges.offsets) - 1), edges.offsets.diff())
-        return sorted(zip(readers, edges.sources.numpy(), edges.types.numpy(), strict=True))
-
-    packed = pack(topology, sentences, causal)
-    assert (packed.tokens, packed.nodes) == (27, span)
-    assert listed(packed.edges) == sorted(expected)
-    assert listed(packed.token_edges) == sorted(edge for edge in expected if edge[0] < 27)
+    assert topology.graph(100, False) is topology.graph(100, False)  # It is over the size alone.

@@ -31,6 +31,7 @@ hydra:
         mtgraph compare RUN...          make a table of runs and sweeps
         mtgraph inspect RUN             show a model's parameters, scores and config
         mtgraph average RUN             average the last checkpoints
+        mtgraph import NAME             make a model folder from a Hugging Face model
         mtgraph graph                   draw a topology
         mtgraph doctor                  check this installation
 

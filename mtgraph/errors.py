@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib import import_module
+from typing import Any
 
 
 class UserError(Exception):
@@ -13,3 +15,11 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     known = sorted(choices)
     nearest = get_close_matches(word, known, n=1)
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(known)}."
+
+
+def require(module: str, extra: str) -> Any:
+    """Import a library that only an extra installs."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise UserError(f"This needs {module}. Run: pip install 'mtgraph[{extra}]'") from error

@@ -10,7 +10,17 @@ from importlib import import_module
 from mtgraph import __version__
 from mtgraph.errors import UserError, suggest
 
-COMMANDS = ("prepare", "translate", "evaluate", "compare", "inspect", "average", "graph", "doctor")
+COMMANDS = (
+    "prepare",
+    "translate",
+    "evaluate",
+    "compare",
+    "inspect",
+    "average",
+    "import",
+    "graph",
+    "doctor",
+)
 
 
 def main() -> int:

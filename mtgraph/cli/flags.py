@@ -5,11 +5,13 @@ import logging
 import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import mtgraph
 from mtgraph import memory
 from mtgraph.config.model import DECODING_LIMITS
+from mtgraph.errors import UserError
 
 if TYPE_CHECKING:
     from mtgraph.decoding.translator import Translator
@@ -62,6 +64,12 @@ def up_to(limit: int) -> Callable[[str], int]:
 
 
 beam_size = up_to(DECODING_LIMITS["beam"])
+
+
+def new_folder(path: Path) -> Path:
+    if path.exists() and (path.is_file() or any(path.iterdir())):
+        raise UserError(f"{path} exists already. Name a new or empty folder.")
+    return path.resolve()
 
 
 def add_trust(parser: Parser) -> None:

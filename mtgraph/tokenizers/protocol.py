@@ -25,6 +25,9 @@ class Tokenizer(Protocol):
     def knows(self, character: str) -> bool:
         """False if `character` would be spelt in bytes, or become the unknown token."""
 
+    def normalize(self, text: str) -> str:
+        """`text` as the model reads it. Some turn an ellipsis into three dots."""
+
     @property
     def forbidden(self) -> list[int]:
         """Ids that a decoder must never choose."""

@@ -45,6 +45,9 @@ class SentencePieceTokenizer:
         piece = character.replace(" ", SPACE_MARK)
         return character != SPACE_MARK and self._processor.piece_to_id(piece) >= RESERVED
 
+    def normalize(self, text: str) -> str:
+        return text
+
     @cached_property
     def forbidden(self) -> list[int]:
         breaks = [i for i, text in enumerate(self._bytes) if b"\n" in text or b"\r" in text]
@@ -91,6 +94,29 @@ def train_tokenizer(sentences: list[str], size: int) -> SentencePieceTokenizer:
         minloglevel=2,
     )
     return SentencePieceTokenizer(model.getvalue())
+
+
+def with_pieces(model: bytes, pieces: Sequence[str]) -> bytes:
+    """A sentencepiece model that also has `pieces`, as user-defined symbols after its last id."""
+    processor = sentencepiece.SentencePieceProcessor(model_proto=model)
+    new = [piece for piece in pieces if processor.is_unknown(processor.piece_to_id(piece))]
+    # ModelProto.pieces is field 1. In it, field 1 is the text and field 3 the type.
+    return model + b"".join(_field(1, _field(1, piece.encode()) + b"\x18\x04") for piece in new)
+
+
+def with_leading_space(model: bytes) -> bytes:
+    """A model that adds by itself the space that `SentencePieceTokenizer.encode` adds."""
+    # ModelProto.normalizer_spec is field 3. In it, field 3 is add_dummy_prefix.
+    return model + _field(3, b"\x18\x01")
+
+
+def _field(number: int, content: bytes) -> bytes:
+    """One protobuf field. Appended to a message it merges in, so we need no protobuf library."""
+    head, size = [number << 3 | 2], len(content)
+    while size > 127:
+        head.append(size & 127 | 128)
+        size >>= 7
+    return bytes([*head, size]) + content
 
 
 def _rare_characters(sentences: list[str], keep: int) -> list[int]:

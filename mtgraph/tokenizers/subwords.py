@@ -1,58 +1,115 @@
 """A model's two tokenizers, and how they are stored."""
 
 import hashlib
-from dataclasses import dataclass, field
+import json
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from mtgraph import storage
-from mtgraph.tokenizers.protocol import Framing, Tokenizer
-from mtgraph.tokenizers.sentencepiece import SentencePieceTokenizer, train_tokenizer
+from mtgraph.errors import UserError
+from mtgraph.tokenizers.pretrained import TOKENIZER_FILES, PretrainedVocabulary
+from mtgraph.tokenizers.protocol import SPACE_MARK, Framing, Tokenizer
+from mtgraph.tokenizers.sentencepiece import SentencePieceTokenizer, train_tokenizer, with_pieces
 
-FORMAT_VERSION = 1
+# A vocabulary of our own keeps format 1, which every release reads.
+FORMAT_VERSION, PRETRAINED_FORMAT_VERSION = 1, 2
+DESCRIPTION = "subwords.json"
+MAX_TOKEN_LENGTH = 100
+
+# For each new id, the old ids that spelt its token.
+NewRows = dict[int, list[int]]
 
 
 @dataclass(frozen=True)
 class Subwords:
-    """The tokenizers of a model's source and target, and the special ids around a sentence."""
+    """The tokenizers of a model's source and target, and the special ids around a sentence.
+
+    Those of an imported model keep its files in `pretrained`, and are framed for `languages`.
+    """
 
     source: Tokenizer
     target: Tokenizer
     framing: Framing = field(default_factory=Framing)
+    pretrained: PretrainedVocabulary | None = None
+    languages: Sequence[str] = ()
+
+    @staticmethod
+    def of_pretrained(vocabulary: PretrainedVocabulary, *languages: str) -> "Subwords":
+        framing = vocabulary.framing(*languages)
+        return Subwords(*vocabulary.tokenizers, framing, vocabulary, languages)
 
     @property
     def joint(self) -> bool:
+        """Whether an id stands for the same token on both sides."""
+        if self.pretrained:
+            return self.pretrained.tokenizers[0].table == self.pretrained.tokenizers[1].table
         return self.source is self.target
 
     @property
     def fingerprint(self) -> str:
-        return hashlib.sha256(b"".join(self._models)).hexdigest()
+        if self.pretrained:
+            return _digest(self._description)
+        return hashlib.sha256(b"".join(self.sentencepiece_models())).hexdigest()
+
+    def sentencepiece_models(self) -> list[bytes]:
+        """Of the source and of the target. Empty for an imported model that has none."""
+        if self.pretrained:
+            return self.pretrained.sentencepiece_models()
+        return [cast(SentencePieceTokenizer, side).model for side in (self.source, self.target)]
 
     def for_languages(self, source_lang: str, target_lang: str) -> "Subwords":
-        """The same tokenizers, framed for another language pair."""
+        """The same tokenizers, with the task prefix or the tags of another language pair."""
+        if self.pretrained:
+            return Subwords.of_pretrained(self.pretrained, source_lang, target_lang)
         return self
 
+    def with_tokens(self, tokens: Sequence[str]) -> tuple["Subwords", list[NewRows]]:
+        """Subwords that also have `tokens`, and the new rows of the source and of the target."""
+        tokens = list(dict.fromkeys(tokens))
+        for token in tokens:
+            check_token(token, self.source)
+        if self.pretrained:
+            grown = Subwords.of_pretrained(self.pretrained.with_tokens(tokens), *self.languages)
+        else:
+            models = [with_pieces(model, tokens) for model in self.sentencepiece_models()]
+            sides = [SentencePieceTokenizer(model) for model in models[: 1 if self.joint else 2]]
+            grown = Subwords(sides[0], sides[-1], self.framing)
+        return grown, [_new_rows(self.source, grown.source), _new_rows(self.target, grown.target)]
+
     def save(self, folder: Path) -> None:
-        for name, model in zip(_names(self.joint), self._models, strict=False):
+        if self.pretrained:
+            files, content = self.pretrained.files, self._description
+        else:
+            files = dict(zip(_names(self.joint), self.sentencepiece_models(), strict=False))
+            content = {"joint": self.joint}
+        for name, data in files.items():
             with storage.atomic_file(folder / name) as partial:
-                partial.write_bytes(model)
-        content = {"joint": self.joint, "fingerprint": self.fingerprint}
-        storage.write_json(folder / "subwords.json", content, FORMAT_VERSION)
+                partial.write_bytes(data)
+        version = PRETRAINED_FORMAT_VERSION if self.pretrained else FORMAT_VERSION
+        content = content | {"fingerprint": self.fingerprint}
+        storage.write_json(folder / DESCRIPTION, content, version)
 
     @staticmethod
     def load(folder: Path) -> "Subwords":
-        content = storage.read_json(folder / "subwords.json", FORMAT_VERSION)
+        content = storage.read_json(folder / DESCRIPTION, PRETRAINED_FORMAT_VERSION)
+        if content.pop("format_version") == PRETRAINED_FORMAT_VERSION:
+            return _load_pretrained(folder, content)
         paths = [folder / name for name in _names(bool(content.get("joint")))]
-        models = [path.read_bytes() if path.is_file() else b"" for path in paths]
+        models = list(map(_read, paths))
         if hashlib.sha256(models[0] + models[-1]).hexdigest() != content.get("fingerprint"):
-            names = " or ".join(map(str, paths))
-            raise storage.DamagedError(f"{names} is missing or damaged. Restore it from a copy.")
+            raise _damaged(*paths)
         tokenizers = [SentencePieceTokenizer(model) for model in models]
         return Subwords(tokenizers[0], tokenizers[-1])
 
     @property
-    def _models(self) -> list[bytes]:
-        return [cast(SentencePieceTokenizer, side).model for side in (self.source, self.target)]
+    def _description(self) -> dict[str, Any]:
+        assert self.pretrained
+        values = {key.name: getattr(self.pretrained, key.name) for key in fields(self.pretrained)}
+        digests = {name: hashlib.sha256(data).hexdigest() for name, data in values["files"].items()}
+        return {"languages": self.languages, **values, "files": digests}
 
 
 def train_subwords(source: list[str], target: list[str], size: int, joint: bool) -> Subwords:
@@ -62,5 +119,53 @@ def train_subwords(source: list[str], target: list[str], size: int, joint: bool)
     return Subwords(train_tokenizer(source, size), train_tokenizer(target, size))
 
 
+def _load_pretrained(folder: Path, content: dict[str, Any]) -> Subwords:
+    if content.pop("fingerprint", None) != _digest(content):
+        raise _damaged(folder / DESCRIPTION)
+    digests, languages = content.pop("files"), content.pop("languages")
+    files = {name: _read(folder / name) for name in TOKENIZER_FILES if name in digests}
+    for name, data in files.items():
+        if hashlib.sha256(data).hexdigest() != digests[name]:
+            raise _damaged(folder / name)
+    return Subwords.of_pretrained(PretrainedVocabulary(files, **content), *languages)
+
+
+def check_token(token: str, tokenizer: Tokenizer) -> None:
+    if token.split() != [token] or SPACE_MARK in token or "\0" in token:
+        raise UserError(f"{token!r} cannot be a token. Write one word, without spaces.")
+    if len(token) > MAX_TOKEN_LENGTH:
+        raise UserError(
+            f"{token[:20]!r}... is too long for a token. The limit is {MAX_TOKEN_LENGTH}."
+        )
+    if (normal := tokenizer.normalize(token)) != token:
+        raise UserError(f"{token!r} cannot be a token, since the model reads it as {normal!r}.")
+
+
+def _new_rows(old: Tokenizer, new: Tokenizer) -> NewRows:
+    rows = range(len(old), len(new))
+    spellings = {}
+    for row, token in zip(rows, new.pieces(rows), strict=True):
+        ids = new.encode([token])[0]
+        if row not in ids or new.decode([ids]) != [token]:
+            raise UserError(f"This tokenizer cannot keep {token!r} as one token. Leave it out.")
+        # An unknown letter is nearest to the same letter without its accent.
+        bare = "".join(c if old.knows(c) else unicodedata.normalize("NFD", c)[0] for c in token)
+        spellings[row] = old.encode([bare])[0]
+    return spellings
+
+
 def _names(joint: bool) -> list[str]:
     return ["joint.spm"] if joint else ["source.spm", "target.spm"]
+
+
+def _digest(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def _read(path: Path) -> bytes:
+    return path.read_bytes() if path.is_file() else b""
+
+
+def _damaged(*paths: Path) -> storage.DamagedError:
+    names = " or ".join(map(str, paths))
+    return storage.DamagedError(f"{names} is missing or damaged. Restore it from a copy.")

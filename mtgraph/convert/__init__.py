@@ -1,0 +1,1 @@
+"""Models from Hugging Face, and models for transformers and CTranslate2."""

@@ -1,0 +1,173 @@
+"""The tokenizers of Hugging Face models, read from their own files and with their own ids."""
+
+import json
+import re
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from typing import Any
+
+import sentencepiece
+
+from mtgraph.errors import UserError, require
+from mtgraph.tokenizers.protocol import SPACE_MARK
+
+
+def unused_piece(row: int) -> str:
+    """A name for a row of the table that has no token. No text matches it, as it has a space."""
+    return f"<unused {row}>"
+
+
+class ImportedTokenizer:
+    """A `Tokenizer` of a pretrained model. It normalises text, and has an unknown token.
+
+    table: the piece of each id. specials: the pieces that are no text, and are never written.
+    """
+
+    def __init__(self, table: list[str], specials: Collection[str], banned: Sequence[int]) -> None:
+        self.table, self.specials, self._banned = table, frozenset(specials), banned
+        self.ids = {piece: row for row, piece in enumerate(table)}
+        if "<unk>" not in self.ids:
+            raise UserError("The tokenizer has no token <unk>, unlike all that mtgraph imports.")
+        self.unknown = self.ids["<unk>"]
+        self._silent = {row for row, piece in enumerate(table) if piece == unused_piece(row)} | {
+            self.ids[piece] for piece in self.specials if piece in self.ids
+        }
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def encode(self, lines: Sequence[str]) -> list[list[int]]:
+        raise NotImplementedError
+
+    def decode(self, sentences: Sequence[Sequence[int]]) -> list[str]:
+        return [self._text([int(i) for i in ids if i not in self._silent]) for ids in sentences]
+
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        return [self.table[token] for token in ids]
+
+    def knows(self, character: str) -> bool:
+        return self.unknown not in self.encode([character])[0]
+
+    def normalize(self, text: str) -> str:
+        raise NotImplementedError
+
+    @cached_property
+    def forbidden(self) -> list[int]:
+        """Only line breaks and what the model itself bans, so that it translates as it did."""
+        # A line break is a piece of its own, a byte, or a letter of the byte-level alphabet.
+        suspects = (row for row, p in enumerate(self.table) if re.search("[\n\rĊč]|<0x0[AD]>", p))
+        breaks = [row for row in suspects if re.search("[\n\r]", self._between_words(row))]
+        return sorted({*breaks, *self._banned})
+
+    def _between_words(self, row: int) -> str:
+        word = self.encode(["a"])[0]
+        return self._text([*word, row, *word])
+
+    def _text(self, ids: list[int]) -> str:
+        raise NotImplementedError
+
+
+class JsonTokenizer(ImportedTokenizer):
+    """An imported tokenizer that the `tokenizers` library runs, from a tokenizer.json."""
+
+    def __init__(
+        self, content: bytes, size: int, specials: Collection[str], banned: Sequence[int]
+    ) -> None:
+        self.content = content
+        self._backend = require("tokenizers", "pretrained").Tokenizer.from_str(content.decode())
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._is_unigram = type(self._backend.model).__name__ == "Unigram"
+        self.is_byte_level = type(self._backend.decoder).__name__ == "ByteLevel"
+        table = [self._backend.id_to_token(row) or unused_piece(row) for row in range(size)]
+        added = self._backend.get_added_tokens_decoder().values()
+        super().__init__(table, {*specials, *(t.content for t in added if t.special)}, banned)
+
+    def encode(self, lines: Sequence[str]) -> list[list[int]]:
+        # Some files would make a token of an outer space, which neither their training nor
+        # transformers does.
+        texts = [line.strip() for line in lines] if self._is_unigram else list(lines)
+        encodings, size = self._backend.encode_batch(texts, add_special_tokens=False), len(self)
+        return [[i if i < size else self.unknown for i in each.ids] for each in encodings]
+
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        pieces = super().pieces(ids)
+        return (
+            [piece.replace("Ġ", SPACE_MARK) for piece in pieces] if self.is_byte_level else pieces
+        )
+
+    def knows(self, character: str) -> bool:
+        if self.is_byte_level:
+            return any(len(ids) == 1 for ids in self.encode([character, " " + character]))
+        return super().knows(character)
+
+    def normalize(self, text: str) -> str:
+        normalizer = self._backend.normalizer
+        return normalizer.normalize_str(text) if normalizer else text
+
+    def with_tokens(self, tokens: Sequence[str]) -> bytes:
+        """The tokenizer.json in which `tokens` follow the last row of the table.
+
+        They join the subword model itself where they can. An "added token" splits the text, and
+        Metaspace would then put a space after it.
+        """
+        content = json.loads(self._backend.to_str())
+        model, table = content["model"], [*self.table, *tokens]
+        content["added_tokens"] = [t for t in content["added_tokens"] if t["id"] < len(self)]
+        if self._is_unigram:
+            model["vocab"] += [[piece, 0.0] for piece in table[len(model["vocab"]) :]]
+            return json.dumps(content, ensure_ascii=False).encode()
+        model["vocab"] = {piece: row for row, piece in enumerate(table)}
+        # BPE reaches a longer piece only by merges.
+        for token in (token for token in tokens if len(token) > 1 or self.is_byte_level):
+            flags = ["single_word", "lstrip", "rstrip", "normalized", "special"]
+            added = {"id": model["vocab"][token], "content": token, **dict.fromkeys(flags, False)}
+            content["added_tokens"].append(added)
+            _mark_only_real_spaces(content["pre_tokenizer"])
+        return json.dumps(content, ensure_ascii=False).encode()
+
+    def _text(self, ids: list[int]) -> str:
+        return self._backend.decode(ids, skip_special_tokens=False)
+
+
+class MappedSentencePiece(ImportedTokenizer):
+    """An imported tokenizer that cuts text by sentencepiece, and has a table of ids of its own.
+
+    whole: the tokens that are taken out of the text first, as transformers' added tokens are.
+    """
+
+    def __init__(
+        self,
+        model: bytes,
+        table: list[str],
+        specials: Collection[str],
+        whole: Collection[str],
+        banned: Sequence[int],
+    ) -> None:
+        super().__init__(table, specials, banned)
+        self.model = model
+        self._processor = sentencepiece.SentencePieceProcessor(model_proto=model)
+        longest_first = sorted({*whole, *specials}, key=len, reverse=True)
+        self._whole = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
+
+    def encode(self, lines: Sequence[str]) -> list[list[int]]:
+        return [[self.ids.get(piece, self.unknown) for piece in self._cut(line)] for line in lines]
+
+    def normalize(self, text: str) -> str:
+        return self._processor.normalize(text).replace(SPACE_MARK, " ").strip()
+
+    def _cut(self, line: str) -> list[str]:
+        pieces = []
+        for index, part in enumerate(self._whole.split(line)):
+            pieces += [part] if index % 2 else self._processor.encode(part, out_type=str)
+        return pieces
+
+    def _text(self, ids: list[int]) -> str:
+        # Marian's table holds the pieces of two models, and a foreign piece keeps its mark.
+        return self._processor.decode_pieces(self.pieces(ids)).replace(SPACE_MARK, " ").strip()
+
+
+def _mark_only_real_spaces(pre_tokenizer: dict[str, Any]) -> None:
+    for step in pre_tokenizer.get("pretokenizers", [pre_tokenizer]):
+        if step["type"] == "Metaspace":
+            step["prepend_scheme"] = "first"

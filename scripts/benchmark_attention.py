@@ -21,6 +21,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from mtgraph.attention import attend
 from mtgraph.graphs.batching import pack
+from mtgraph.graphs.dgl_import import HAS_DGL
 from mtgraph.graphs.topology import Topology
 from mtgraph.memory import reuse_freed_memory
 
@@ -126,7 +127,7 @@ def main() -> None:
     device, dtype = torch.device(flags.device), getattr(torch, flags.dtype)
     if device.type == "cuda" and not torch.cuda.is_available():
         parser.error("torch finds no CUDA device")
-    reference = "bpt, DGL" if device.type == "cpu" else "bpt, plain torch"
+    reference = "bpt, DGL" if device.type == "cpu" and HAS_DGL else "bpt, plain torch"
     cases = [OURS, *(flags.against or [DENSE, reference])]
 
     def calls(length: int, tokens: int = flags.tokens) -> dict[str, Call]:

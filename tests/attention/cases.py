@@ -5,6 +5,7 @@ import torch
 
 from mtgraph.attention import attend
 from mtgraph.graphs.batching import pack
+from mtgraph.graphs.dgl_import import REFERENCE
 from mtgraph.graphs.edges import Blocks, Edges, bounds, int32
 from mtgraph.graphs.topology import Topology
 
@@ -85,5 +86,5 @@ def assert_close(ours, reference):
 
 def assert_equals_dgl(backend, edges, device="cpu", **options):
     assert_close(
-        results(backend, edges, device=device, **options), results("dgl", edges, **options)
+        results(backend, edges, device=device, **options), results(REFERENCE, edges, **options)
     )

@@ -9,9 +9,10 @@ from torch.utils.checkpoint import checkpoint
 
 from mtgraph.attention import attend, dispatch, edge_weights, scatter, sdpa
 from mtgraph.errors import UserError
+from mtgraph.graphs.dgl_import import REFERENCE
 from mtgraph.graphs.edges import Edges, int32
 
-CALLS = [("dgl", "bpt"), ("torch", "bpt"), ("numba", "bpt"), ("sdpa", "causal padded")]
+CALLS = [(REFERENCE, "bpt"), ("torch", "bpt"), ("numba", "bpt"), ("sdpa", "causal padded")]
 
 
 @pytest.mark.parametrize(("scale", "factor"), [(None, 1 / 4), (1.0, 1)])
@@ -19,7 +20,7 @@ def test_dgl_and_the_edge_weights_follow_the_formula(scale, factor):
     edges = cases.scattered(queries=20)
     q, k, v, relative, _ = cases.inputs(edges)
     bias = torch.randn(cases.TYPES, 3, generator=torch.Generator().manual_seed(0))
-    out = attend(q, k, v, edges, relative, 0.0, "dgl", bias, scale)
+    out = attend(q, k, v, edges, relative, 0.0, REFERENCE, bias, scale)
     weights = edge_weights(q, k, edges, relative, bias, scale)
     for query in range(len(q)):
         own = slice(*edges.offsets[query : query + 2].tolist())
@@ -35,7 +36,7 @@ def test_dgl_on_complete_blocks_equals_torchs_own_attention(causal):
     q, k, v, _, _ = cases.inputs(edges)
     by_head = (x.transpose(0, 1) for x in (q, k, v))
     expected = torch.nn.functional.scaled_dot_product_attention(*by_head, is_causal=causal)
-    torch.testing.assert_close(attend(q, k, v, edges, backend="dgl"), expected.transpose(0, 1))
+    torch.testing.assert_close(attend(q, k, v, edges, backend=REFERENCE), expected.transpose(0, 1))
 
 
 @pytest.mark.parametrize("graph", cases.GRAPHS)
@@ -92,7 +93,7 @@ def test_half_precision_under_autocast_stays_close(typed, dtype, backend, graph)
     edges = cases.GRAPHS[graph]()
     with torch.autocast("cpu", dtype):
         ours = cases.results(backend, edges, typed, dtype=dtype)
-    exact = cases.results("dgl", edges, typed)
+    exact = cases.results(REFERENCE, edges, typed)
     cases.assert_close(ours, [x.to(like.dtype) for x, like in zip(exact, ours, strict=True)])
 
 
@@ -110,7 +111,7 @@ def test_a_compiled_caller_gets_the_same_result():
     compiled = torch.compile(lambda q, *args: attend(q * 1, *args), backend="aot_eager")
     edges = cases.GRAPHS["bpt"]()
     ours = cases.results("auto", edges, dropout=0.3, function=compiled)
-    cases.assert_close(ours, cases.results("dgl", edges, dropout=0.3))
+    cases.assert_close(ours, cases.results(REFERENCE, edges, dropout=0.3))
 
 
 class Largest(TorchDispatchMode):
@@ -166,7 +167,7 @@ def test_other_devices_are_never_asked_for_a_value(graph, monkeypatch):
         ("auto", cases.blocks([2048] + [5] * 100), True, torch.float32, "sdpa"),
         ("sdpa", cases.scattered(), False, torch.float32, "numba"),
         ("triton", cases.scattered(), False, torch.float32, "numba"),
-        *[(n, cases.blocks([9]), False, torch.float32, n) for n in ("dgl", "torch", "sdpa")],
+        *[(n, cases.blocks([9]), False, torch.float32, n) for n in (REFERENCE, "torch", "sdpa")],
     ],
 )
 def test_choice_of_back_end(wish, edges, unfused, dtype, expected):

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 from mtgraph.config.model import ModelConfig
 from mtgraph.errors import UserError
+from mtgraph.graphs.dgl_import import REFERENCE
 from mtgraph.model.batch import make_batch
 from mtgraph.model.weights import uninitialized
 from mtgraph.tokenizers.protocol import BOS, EOS
@@ -33,7 +34,7 @@ def test_labels_are_each_sentences_next_tokens():
 @pytest.mark.parametrize("graph", GRAPHS)
 @pytest.mark.parametrize("backend", ["auto", "torch", "sdpa", "numba"])
 def test_each_back_end_gives_the_model_of_dgl(graph, backend):
-    models = [network(graph, backend=name) for name in (backend, "dgl")]
+    models = [network(graph, backend=name) for name in (backend, REFERENCE)]
     assert_close(*(loss_and_gradients(m, windows(*SHAPES)) for m in models), atol=1e-4, rtol=1e-4)
 
 
@@ -182,7 +183,7 @@ def test_a_forced_prefix_is_read_but_has_no_label():
 )
 def test_the_position_bias_learns_alike_on_each_back_end(graph, backend):
     models = [
-        network(graph, backend=name, **LIKE_T5 | {"head_dim": 16}) for name in (backend, "dgl")
+        network(graph, backend=name, **LIKE_T5 | {"head_dim": 16}) for name in (backend, REFERENCE)
     ]
     ours, reference = (loss_and_gradients(m, windows(*SHAPES)) for m in models)
     assert_close(ours, reference, atol=1e-3, rtol=1e-3)

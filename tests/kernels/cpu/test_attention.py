@@ -13,6 +13,7 @@ import torch
 from attention import cases
 
 from mtgraph.attention import attend
+from mtgraph.graphs.dgl_import import REFERENCE
 from mtgraph.graphs.edges import Edges, int32
 from mtgraph.kernels.cpu import threads as cpu
 from mtgraph.kernels.cpu.simd import exp
@@ -45,7 +46,7 @@ def test_a_query_gets_the_same_bits_alone_as_in_a_batch():
     edges = cases.scattered()
     q, k, v, relative, _ = cases.inputs(edges)
     together = attend(q, k, v, edges, relative)
-    torch.testing.assert_close(together, attend(q, k, v, edges, relative, backend="dgl"))
+    torch.testing.assert_close(together, attend(q, k, v, edges, relative, backend=REFERENCE))
     for query in range(len(q)):
         ends = edges.offsets[query : query + 2]
         own = slice(*ends.tolist())
@@ -70,7 +71,9 @@ def test_decoding_does_not_copy_the_cache(monkeypatch):
 def test_huge_scores_stay_finite_and_nan_is_passed_on():
     edges = cases.GRAPHS["bpt"]()
     q, k, v, relative, _ = (x.detach() for x in cases.inputs(edges))
-    ours, reference = (attend(q * 100, k, v, edges, relative, 0, name) for name in ("numba", "dgl"))
+    ours, reference = (
+        attend(q * 100, k, v, edges, relative, 0, name) for name in ("numba", REFERENCE)
+    )
     torch.testing.assert_close(ours, reference, atol=1e-3, rtol=0)
     k[5, 1, 0] = torch.nan
     ours, reference = (attend(q, k, v, edges, relative, 0, name) for name in ("numba", "torch"))

@@ -1,6 +1,5 @@
 """Draws which tokens and spans each word of a translation attended to."""
 
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +10,12 @@ from matplotlib.colors import PowerNorm
 
 from mtgraph.analysis.figures import picture
 from mtgraph.attention import edge_weights
-from mtgraph.data.windows import Window
+from mtgraph.data.windows import Window, window_spans
 from mtgraph.decoding.translator import Translator
+from mtgraph.errors import UserError
 from mtgraph.graphs.edges import Blocks
 from mtgraph.graphs.topology import Topology
-from mtgraph.model.batch import make_batch
+from mtgraph.model.batch import Batch, Side, make_batch
 from mtgraph.model.layers import Attention
 from mtgraph.model.transformer import Transformer
 from mtgraph.tokenizers.protocol import Tokenizer
@@ -29,14 +29,15 @@ def draw_attention(translator: Translator, document: list[str], path: Path, **op
     """The start of the document's first window, as the mean over layers and heads."""
     model = translator.model
     window = _first_window(translator, document, options)
-    topology = model.network.topology
-    source = _labels(window.source, model.subwords.source, topology, causal=False)
-    target = _labels(window.target, model.subwords.target, topology, causal=True)
+    topology, subwords = model.network.topology, model.subwords
+    batch = make_batch([window], topology, subwords.framing)
+    source = _labels(batch.source, subwords.source, topology, causal=False)
+    target = _labels(batch.target, subwords.target, topology, causal=True)
     # A decoder row is named after the word that it predicts.
-    written = [
-        p for ids in window.target for p in [*model.subwords.target.pieces(list(ids)), "</s>"]
-    ]
-    encoder, decoder, cross = mean_weights(model.network, window)
+    predicted = batch.target.ids.roll(-1)
+    predicted[batch.target.sentence_bounds[1:] - 1] = subwords.framing.end
+    written = subwords.target.pieces(predicted.tolist())
+    encoder, decoder, cross = mean_weights(model.network, batch.to(model.network.device))
     source_tokens = source[: len(encoder)]
     panels = [
         ("Encoder: each source token reads", encoder, source_tokens, source),
@@ -58,58 +59,58 @@ def draw_attention(translator: Translator, document: list[str], path: Path, **op
         figure.colorbar(image, label="mean weight (grey: no edge)")
 
 
-def mean_weights(network: Transformer, window: Window) -> list[np.ndarray]:
+def mean_weights(network: Transformer, batch: Batch) -> list[np.ndarray]:
     """For the encoder, the decoder and cross-attention: [tokens, nodes read], NaN off the graph."""
-    batch = make_batch([window], network.topology).to(network.device)
-    source, target = batch.source.graph, batch.target.graph
-    calls: dict[str, list[np.ndarray]] = {}
+    calls: dict[str, list[np.ndarray]] = {"encoder": [], "decoder": [], "cross": []}
 
-    def record(kind: str, tokens: int) -> Any:
+    def record(stack: str) -> Any:
+        tokens = len((batch.source if stack == "encoder" else batch.target).ids)
+
         def hook(module: Attention, inputs: tuple) -> None:
             queries, keys, _, edges, *tables = inputs
+            kind = "cross" if edges is batch.cross else stack
             edges = edges.listed if isinstance(edges, Blocks) else edges
-            weights = (
-                edge_weights(queries, keys, edges, *tables, module.scale).mean(1).cpu().numpy()
-            )
+            of_heads = edge_weights(queries, keys, edges, *tables, module.scale)
+            weights = of_heads.mean(1).cpu().numpy()
             readers = np.repeat(np.arange(len(queries)), edges.offsets.diff().cpu().numpy())
             matrix = np.full((len(queries), len(keys)), np.nan)
             matrix[readers, edges.sources.cpu().numpy()] = weights
-            calls.setdefault(kind, []).append(matrix[:tokens])
+            calls[kind].append(matrix[:tokens])
 
         return hook
 
-    hooks = []
-    for name, module in network.named_modules():
-        if isinstance(module, Attention):
-            stack, _, sublayer, _ = name.split(".")
-            tokens = source.tokens if stack == "encoder_layers" else target.tokens
-            hooks.append(module.register_forward_pre_hook(record(stack + sublayer, tokens)))
+    hooks = [
+        module.register_forward_pre_hook(record(name.partition("_")[0]))
+        for name, module in network.named_modules()
+        if isinstance(module, Attention)
+    ]
     try:
         with torch.no_grad():
             network.decode(batch)
     finally:
         for hook in hooks:
             hook.remove()
+    if not all(calls.values()):
+        raise UserError(
+            "The model's layers do not use mtgraph's attention. Leave out --attention."
+        )
     return [np.mean(layers, axis=0) for layers in calls.values()]
 
 
 def _first_window(translator: Translator, document: list[str], options: dict[str, Any]) -> Window:
-    subwords, room = translator.model.subwords, min(translator.model.context, MAX_TOKENS)
+    model = translator.model
     lines = [line for line in document if line.strip()]
-    ends = accumulate(len(ids) + 1 for ids in subwords.source.encode(lines))
-    lines = lines[: max(1, sum(end <= room for end in ends))]
-    translations = translator.translate_documents([lines], **options)[0]
-    sides = subwords.source.encode(lines), subwords.target.encode(translations)
+    sources = translator.source_ids(lines)
+    lengths = np.array([len(ids) for ids in sources])
+    _, stop = window_spans(lengths, np.zeros(1), min(model.context, MAX_TOKENS))[0]
+    translations = translator.translate_documents([lines[:stop]], **options)[0]
+    sides = sources[:stop], model.subwords.target.encode(translations)
     return Window(*([np.array(ids[:MAX_TOKENS], dtype=int) for ids in side] for side in sides))
 
 
-def _labels(
-    sentences: list[np.ndarray], vocabulary: Tokenizer, topology: Topology, causal: bool
-) -> list[str]:
+def _labels(side: Side, tokenizer: Tokenizer, topology: Topology, causal: bool) -> list[str]:
     """A name for each node: a token's piece, or a span's first and last piece."""
-    pieces = [vocabulary.pieces(ids.tolist()) for ids in sentences]
-    tokens = [p for own in pieces for p in (["<s>", *own] if causal else [*own, "</s>"])]
-    starts = [0, *accumulate(len(own) + 1 for own in pieces[:-1])]
+    tokens, starts = tokenizer.pieces(side.ids.tolist()), side.sentence_bounds[:-1].tolist()
     first, last = topology.graph(len(tokens), causal, starts).extents()
     spans = [tokens[a : b + 1] for a, b in zip(first, last, strict=True)][len(tokens) :]
     return tokens + [f"[{' '.join(s if len(s) < 3 else [s[0], '…', s[-1]])}]" for s in spans]

@@ -14,7 +14,7 @@ from sacrebleu.significance import PairedTest
 
 from mtgraph.analysis.runs import Run
 from mtgraph.errors import UserError
-from mtgraph.evaluation.metrics import bleu_metric
+from mtgraph.evaluation.tokenization import bleu_metric, tokenizer_in
 
 # These change nothing that a table shows.
 BOOKKEEPING = re.compile(
@@ -27,7 +27,10 @@ SIGNIFICANCE_LEVEL = 0.05
 
 @dataclass
 class Row:
-    """p_values: for each seed, the paired bootstrap of BLEU against the baseline's same seed."""
+    """One line of a table: the runs that differ only in their seed.
+
+    p_values: for each seed, the paired bootstrap of BLEU against the baseline's run of that seed.
+    """
 
     settings: dict[str, str]
     runs: list[Run]
@@ -57,8 +60,11 @@ class Row:
 
 @dataclass
 class Table:
+    """The comparison of all runs on one test set. `parts` names the sets that it is pooled from."""
+
     title: str
     rows: list[Row]
+    parts: list[str] = field(default_factory=list)
 
 
 def compare(runs: list[Run], baseline: str | None = None) -> list[Table]:
@@ -74,7 +80,7 @@ def compare(runs: list[Run], baseline: str | None = None) -> list[Table]:
 def _table(runs: list[Run], baselines: list[Run]) -> Table:
     shown = [_shown_settings(run) for run in runs]
     if len({str(run.results["checksums"]) for run in runs if "checksums" in run.results}) > 1:
-        # Where a corpus lies does not matter, but other corpora are not seeds of one setting.
+        # Runs on different data get different rows, even if their settings are equal.
         for run, own in zip(runs, shown, strict=True):
             own["corpus"] = _corpus(run)
     keys = dict.fromkeys(key for settings in shown for key in settings)
@@ -96,19 +102,27 @@ def _table(runs: list[Run], baselines: list[Run]) -> Table:
     for row in scored:
         if row is not reference:
             _test_against(row, reference)
-    rows.sort(key=lambda row: -(row.statistic(test_score("bleu"))[0] or -1))
+    rows.sort(key=lambda row: (row not in scored, -(row.statistic(test_score("bleu"))[0] or 0)))
     first = reference.finished[0]
     languages = "-".join(str(first.settings.get(f"dataset.{s}_lang")) for s in ("source", "target"))
     test = first.results["test"]
-    return Table(
-        f"{first.settings.get('dataset.name')} {languages}, {test['sentences']} test sentences, "
-        f"BLEU {test['signature']}",
-        rows,
+    parts = list(test.get("parts", {}))
+    pooled = f" pooled from {', '.join(parts)}" if parts else ""
+    title = (
+        f"{first.settings.get('dataset.name')} {languages}, {test['sentences']} test sentences"
+        f"{pooled}, BLEU {test['signature']}"
     )
+    return Table(title, rows, parts)
 
 
-def test_score(name: str) -> Callable[[dict], float | None]:
-    return lambda results: (results["test"] or {}).get(name)
+def test_score(name: str, part: str | None = None) -> Callable[[dict], float | None]:
+    """A function that reads this score from results.json: the whole test set's, or one part's."""
+
+    def read(results: dict) -> float | None:
+        scores = results["test"] or {}
+        return (scores.get("parts", {}).get(part, {}) if part else scores).get(name)
+
+    return read
 
 
 def _test_against(row: Row, baseline: Row) -> None:
@@ -126,14 +140,13 @@ def _test_against(row: Row, baseline: Row) -> None:
 
 def paired_bootstrap(run: Run, baseline: Run) -> float:
     assert run.test_set
-    # sacreBLEU counts the resamples that differ by more than the systems do. Where none can
-    # differ at all, it would report its smallest p-value.
+    # For two equal outputs, sacreBLEU would report its smallest p-value.
     if run.results["test"]["bleu"] == baseline.results["test"]["bleu"]:
         return 1.0
     logging.getLogger("sacrebleu").setLevel(logging.WARNING)
     systems = [("baseline", baseline.hypotheses), ("system", run.hypotheses)]
-    metrics = {"BLEU": bleu_metric(run.settings["dataset.target_lang"])}
-    _, scores = PairedTest(systems, metrics, [run.test_set[1]], "bs", RESAMPLES)()  # type: ignore[arg-type]
+    metrics = {"BLEU": bleu_metric(tokenizer_in(run.test_set.signature))}
+    _, scores = PairedTest(systems, metrics, run.test_set.references, "bs", RESAMPLES)()  # type: ignore[arg-type]
     return float(scores["BLEU"][1].p_value)  # type: ignore[union-attr,arg-type]
 
 
@@ -161,7 +174,7 @@ def _dataset(run: Run) -> tuple[str, ...]:
 
 
 def _named(runs: list[Run], name: str) -> list[Run]:
-    """By an override as it was typed, or else by a setting or a folder."""
+    """The runs that `--baseline` means: by an override as it was typed, a setting or a folder."""
     key, _, value = name.partition("=")
     scored = [run for run in runs if run.test_set]
     typed = [r for r in scored if name in (o.lstrip("+") for o in r.results.get("overrides", []))]

@@ -18,10 +18,16 @@ FORMATS = ("png", "svg", "pdf")
 
 
 @contextmanager
-def styled() -> Iterator[None]:
-    """Users' text is never read as mathematics, and an SVG's is set in the viewer's fonts."""
-    with matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none", "font.size": 9}):
-        yield
+def styled() -> Iterator[list[warnings.WarningMessage]]:
+    """Draw in our style. Yields matplotlib's warnings, which are collected and not printed.
+
+    Users' text is never read as mathematics. An SVG's text is set in the viewer's fonts, so there
+    it does not matter that matplotlib's own font lacks a script.
+    """
+    style = {"text.parse_math": False, "svg.fonttype": "none", "font.size": 9}
+    with matplotlib.rc_context(style), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield caught
 
 
 @contextmanager
@@ -30,8 +36,7 @@ def picture(path: Path, width: float, height: float) -> Iterator[Figure]:
     kind = path.suffix.lower().removeprefix(".")
     if kind not in FORMATS:
         raise UserError(f"{path} names no picture format. End it with .png, .svg or .pdf.")
-    with styled(), warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with styled() as caught:
         figure = Figure((width, height), layout="constrained")
         yield figure
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import textwrap
 from collections.abc import Iterable
 from html import escape
 
@@ -13,6 +14,7 @@ from mtgraph.analysis.figures import styled
 from mtgraph.analysis.tables import LEGEND, cells
 
 SENTENCES_SHOWN = 10
+LABEL_WIDTH = 110
 CURVES = [
     ("train", "loss", "training loss"),
     ("dev", "loss", "dev loss"),
@@ -60,7 +62,9 @@ def _tags(tag: str, texts: Iterable[str]) -> str:
 def _curves(rows: list[Row]) -> str:
     svg = io.BytesIO()
     with styled():
-        figure = Figure((11, 3.4 + 0.1 * len(rows)), layout="constrained")
+        labels = {row.name: textwrap.fill(row.name, LABEL_WIDTH) for row in rows}
+        legend_lines = sum(label.count("\n") + 1 for label in labels.values())
+        figure = Figure((11, 3.4 + 0.19 * legend_lines), layout="constrained")
         lines = {}
         for axes, (split, key, title) in zip(figure.subplots(1, 3), CURVES, strict=True):
             axes.set(title=title, xlabel="step")
@@ -68,10 +72,11 @@ def _curves(rows: list[Row]) -> str:
             for index, row in enumerate(rows):
                 look = {"color": f"C{index}", "linestyle": ["-", "--", ":"][index // 10 % 3]}
                 for points in filter(None, (run.curve(split, key) for run in row.runs)):
-                    marker = "." if len(points) < 30 else ""
-                    (lines[row.name],) = axes.plot(*zip(*points, strict=True), marker, **look)
+                    look["marker"] = "." if len(points) < 30 else ""
+                    (lines[row.name],) = axes.plot(*zip(*points, strict=True), **look)
         if lines:
-            figure.legend(lines.values(), lines, loc="outside lower center", ncols=2, frameon=False)
+            names = [labels[name] for name in lines]
+            figure.legend(lines.values(), names, loc="outside lower left", frameon=False)
         figure.savefig(svg, format="svg")
     encoded = base64.b64encode(svg.getvalue()).decode()
     return f'<img alt="Loss and BLEU against steps" src="data:image/svg+xml;base64,{encoded}">'
@@ -85,15 +90,15 @@ def _disagreements(rows: list[Row]) -> str:
     assert runs[0].test_set
     sources, references, _ = runs[0].test_set
     scores = [
-        [chrf.sentence_score(run.hypotheses[line], [reference]).score for run in runs]
-        for line, reference in enumerate(references)
+        [chrf.sentence_score(run.hypotheses[line], own).score for run in runs]
+        for line, own in enumerate(zip(*references, strict=True))
     ]
     gaps = {line: max(own) - min(own) for line, own in enumerate(scores) if max(own) > min(own)}
     parts = ["<h3>Where the systems differ most</h3>" if gaps else ""]
     for line in sorted(gaps, key=lambda line: -gaps[line])[:SENTENCES_SHOWN]:
         entries = [
             (f"source, line {line + 1}", sources[line], ""),
-            ("reference", references[line], ""),
+            *(("reference", stream[line], "") for stream in references),
         ]
         for row, run, score in zip(rows, runs, scores[line], strict=True):
             entries.append((row.name, run.hypotheses[line], f"chrF {score:.1f}"))

@@ -2,11 +2,12 @@
 
 import fcntl
 import json
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -15,9 +16,20 @@ from mtgraph.errors import UserError
 from mtgraph.model import folder as stored
 
 
+class ScoredSet(NamedTuple):
+    """What a run's test score was measured on. Runs are comparable only if all of it is equal."""
+
+    sources: tuple[str, ...]
+    references: tuple[tuple[str, ...], ...]
+    signature: str
+
+
 @dataclass(frozen=True)
 class Run:
-    """settings: by dotted key. status: finished, running, failed or stopped."""
+    """A run folder's contents.
+
+    settings: by dotted key. status: finished, running, failed or stopped.
+    """
 
     folder: Path
     settings: dict[str, Any]
@@ -25,12 +37,14 @@ class Run:
     results: dict[str, Any]
 
     @cached_property
-    def test_set(self) -> tuple[tuple[str, ...], tuple[str, ...], str] | None:
-        """Sources, references and the BLEU signature: runs compare only if all three agree."""
+    def test_set(self) -> ScoredSet | None:
         if not self.results.get("test"):
             return None
-        sources, references = map(self._test_lines, (stored.TEST_SOURCES, stored.TEST_REFERENCES))
-        return sources, references, self.results["test"]["signature"]
+        signature = self.results["test"]["signature"]
+        count = int(re.findall(r"nrefs:(\d+)", signature)[0])
+        names = [f"{stored.TEST_REFERENCES}{n if n > 1 else ''}" for n in range(1, count + 1)]
+        references = tuple(map(self._test_lines, names))
+        return ScoredSet(self._test_lines(stored.TEST_SOURCES), references, signature)
 
     @cached_property
     def hypotheses(self) -> tuple[str, ...]:

@@ -31,6 +31,8 @@ LATEX = {c: f"\\{c}" for c in "&%$#_{}"} | {
 
 @dataclass(frozen=True)
 class Column:
+    """A figure of results.json, with its heading and its number format."""
+
     name: str
     read: Callable[[dict], Any]
     style: str
@@ -48,7 +50,7 @@ COLUMNS = [
     Column("chrF", test_score("chrf"), ".2f", True),
     Column("doc BLEU", test_score("document_bleu"), ".2f", True),
     Column("contrastive", lambda r: r.get("contrastive", {}).get("accuracy"), ".1f", True),
-    Column("dev BLEU", lambda r: r["dev"]["bleu"], ".2f", True),
+    Column("dev BLEU", lambda r: r["dev"].get("bleu"), ".2f", True),
     Column("steps", lambda r: r["steps"], ",.0f"),
     Column("parameters", lambda r: r["parameters"], ",.0f"),
     Column("tokens/s", lambda r: r["tokens_per_second"], ",.0f"),
@@ -56,14 +58,20 @@ COLUMNS = [
 ]
 
 
+def columns_of(table: Table) -> list[Column]:
+    of_parts = [Column(f"BLEU on {p}", test_score("bleu", p), ".2f", True) for p in table.parts]
+    return [COLUMNS[0], *of_parts, *COLUMNS[1:]]
+
+
 def cells(table: Table) -> list[list[str]]:
     """The header, then the rows. Columns that would be empty are left out."""
-    header = [*table.rows[0].settings, "runs", *(column.name for column in COLUMNS), "p", "folder"]
+    figures = columns_of(table)
+    header = [*table.rows[0].settings, "runs", *(column.name for column in figures), "p", "folder"]
     body = [
         [
             *row.settings.values(),
             row.status,
-            *(column.cell(row) for column in COLUMNS),
+            *(column.cell(row) for column in figures),
             _p_values(row) if len(table.rows) > 1 else "",
             " ".join(str(run.folder) for run in row.runs if run.status != "finished"),
         ]
@@ -103,7 +111,7 @@ def as_csv(tables: list[Table]) -> str:
     for table in tables:
         for row in table.rows:
             record: dict[str, Any] = {"test set": table.title, **row.settings, "runs": row.status}
-            for column in COLUMNS:
+            for column in columns_of(table):
                 record[column.name], deviation = row.statistic(column.read)
                 if column.shows_deviation:
                     record[f"{column.name} deviation"] = deviation

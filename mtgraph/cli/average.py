@@ -1,21 +1,20 @@
 """Write a model folder whose weights are the mean of a run's last checkpoints."""
 
-import argparse
 from pathlib import Path
 
 from mtgraph import storage
-from mtgraph.cli.flags import positive
+from mtgraph.cli.flags import Parser, add_trust, positive
 from mtgraph.errors import UserError
 from mtgraph.model.folder import list_checkpoints
 
 
 def main(arguments: list[str]) -> None:
-    parser = argparse.ArgumentParser("mtgraph average", description=__doc__)
+    parser = Parser("average", __doc__, ["mtgraph average runs/news --last 5 -o averaged"])
     add = parser.add_argument
     add("run", type=Path, metavar="RUN", help="a run folder")
     add("--last", type=positive, default=5, metavar="N", help="checkpoints to average (default: 5)")
     add("-o", "--output", type=Path, required=True, metavar="DIR", help="a new or empty folder")
-    add("--trust", action="append", default=[], metavar="TARGET", help="import this custom graph")
+    add_trust(parser)
     flags = parser.parse_args(arguments)
     if flags.output.exists() and (flags.output.is_file() or any(flags.output.iterdir())):
         raise UserError(f"{flags.output} exists already. Name a new or empty folder.")

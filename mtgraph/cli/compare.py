@@ -1,15 +1,26 @@
-"""Make a table of runs and sweeps: what differs, the scores, and whether a gain is significant."""
+"""Make a table of runs: what differs, the scores, and whether a gain is significant."""
 
-import argparse
 from pathlib import Path
+
+from mtgraph.cli.flags import Parser
+
+EXAMPLES = [
+    "mtgraph compare runs/dense runs/bpt",
+    "mtgraph compare runs/graphs --baseline graph=dense --format latex --html graphs.html",
+]
 
 
 def main(arguments: list[str]) -> None:
-    parser = argparse.ArgumentParser("mtgraph compare", description=__doc__)
+    parser = Parser("compare", __doc__, EXAMPLES)
     add = parser.add_argument
-    add("folders", type=Path, nargs="+", metavar="RUN_OR_SWEEP")
+    add("folders", type=Path, nargs="+", metavar="RUN_OR_SWEEP", help="a run, or a folder of runs")
     add("--baseline", metavar="RUN|KEY=VALUE", help="what to test against (default: the first run)")
-    add("--format", choices=["text", "markdown", "csv", "latex"], default="text")
+    add(
+        "--format",
+        choices=["text", "markdown", "csv", "latex"],
+        default="text",
+        help="default: text",
+    )
     add("--html", type=Path, metavar="FILE", help="also write a page with curves and sentences")
     flags = parser.parse_intermixed_args(arguments)
 

@@ -1,6 +1,5 @@
 """Show a model's step, scores, config and parameters, without building it."""
 
-import argparse
 import math
 from collections.abc import Iterator
 from itertools import groupby
@@ -10,13 +9,14 @@ import safetensors
 import yaml
 
 from mtgraph import storage
+from mtgraph.cli.flags import Parser
 from mtgraph.model import folder as stored
 
 Shapes = list[tuple[list[str], list[int]]]
 
 
 def main(arguments: list[str]) -> None:
-    parser = argparse.ArgumentParser("mtgraph inspect", description=__doc__)
+    parser = Parser("inspect", __doc__, ["mtgraph inspect runs/news"])
     parser.add_argument("run", type=Path, metavar="RUN", help="a run, checkpoint or model folder")
     folder = stored.find_model(parser.parse_args(arguments).run)
     description = storage.read_json(folder / stored.CONFIG, stored.FORMAT_VERSION)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from mtgraph.data.windows import window_spans
 from mtgraph.decoding.translator import Translator
 from mtgraph.errors import UserError
 from mtgraph.evaluation.contrastive_sets import Item, read_items
@@ -62,9 +63,9 @@ def describe(result: dict[str, Any]) -> str:
 
 def _fitted(item: Item, translator: Translator, use_context: bool) -> Item:
     """The last sentence, and as many before it as fit into the model's window."""
-    lengths = [len(ids) + 1 for ids in translator.model.subwords.source.encode(item.source)]
+    backwards = np.array([len(ids) for ids in translator.source_ids(item.source[::-1])])
     room = translator.model.context if use_context else 0
-    kept = max(1, int((np.cumsum(lengths[::-1]) <= room).sum()))
+    _, kept = window_spans(backwards, np.zeros(1), room)[0]
     return replace(
         item, source=item.source[-kept:], candidates=[c[-kept:] for c in item.candidates]
     )

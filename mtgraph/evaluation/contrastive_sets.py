@@ -14,7 +14,11 @@ VOITA_SEPARATOR = " _eos "
 
 @dataclass(frozen=True)
 class Item:
-    """A source sentence after its context, and translations of both. The first is the right one."""
+    """One question of a contrastive set.
+
+    source: the context sentences, then the sentence in question.
+    candidates: translations of all of them. The first candidate is the right one.
+    """
 
     source: list[str]
     candidates: list[list[str]]

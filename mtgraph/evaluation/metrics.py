@@ -1,51 +1,51 @@
-"""sacreBLEU's BLEU and chrF of detokenised text, against the untouched reference."""
+"""sacreBLEU's BLEU and chrF of detokenised text, against the untouched references."""
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
-from sacrebleu.metrics import BLEU, CHRF
+from sacrebleu.metrics import CHRF
 
-from mtgraph.data.languages import code_of, is_unspaced
 from mtgraph.errors import UserError
+from mtgraph.evaluation.tokenization import bleu_metric, default_tokenizer
+
+Streams = Sequence[Sequence[str]]
 
 
 def score(
     hypotheses: Sequence[str],
-    references: Sequence[str],
+    references: Streams | Sequence[str],
     target_lang: str,
     document_starts: Sequence[int] | None = None,
     tokenize: str | None = None,
 ) -> dict[str, Any]:
-    """With `document_starts`, also the BLEU of whole documents, each joined into one line."""
-    if len(hypotheses) != len(references) or not references:
-        raise UserError(
-            f"{len(hypotheses)} translations cannot be scored against {len(references)} "
-            "references. Give one of each for every line."
-        )
-    bleu, chrf = bleu_metric(target_lang, tokenize), CHRF()
-    lowercased = bleu_metric(target_lang, tokenize, lowercase=True)
+    """With `document_starts`, also the BLEU of whole documents, each joined into one line.
+
+    references: [references, lines], as sacreBLEU takes them, or the lines of a single reference.
+    """
+    is_single = not references or isinstance(references[0], str)
+    streams = cast(Streams, [references] if is_single else references)
+    for stream in streams:
+        if len(hypotheses) != len(stream) or not stream:
+            raise UserError(
+                f"{len(hypotheses)} translations cannot be scored against {len(stream)} "
+                "references. Give one of each for every line."
+            )
+    tokenize = tokenize or default_tokenizer(target_lang, streams[0])
+    bleu, lowercased, chrf = bleu_metric(tokenize), bleu_metric(tokenize, lowercase=True), CHRF()
     scores = {
-        "bleu": bleu.corpus_score(hypotheses, [references]).score,
-        "chrf": chrf.corpus_score(hypotheses, [references]).score,
-        "lowercased_bleu": lowercased.corpus_score(hypotheses, [references]).score,
+        "bleu": bleu.corpus_score(hypotheses, streams).score,
+        "chrf": chrf.corpus_score(hypotheses, streams).score,
+        "lowercased_bleu": lowercased.corpus_score(hypotheses, streams).score,
         "signature": str(bleu.get_signature()),
         "chrf_signature": str(chrf.get_signature()),
-        "sentences": len(references),
+        "sentences": len(hypotheses),
     }
     if document_starts is not None:
-        spans = list(pairwise([*document_starts, len(references)]))
-        joined = [[" ".join(side[a:b]) for a, b in spans] for side in (hypotheses, references)]
-        scores["document_bleu"] = bleu.corpus_score(joined[0], [joined[1]]).score
+        spans = list(pairwise([*document_starts, len(hypotheses)]))
+        joined = [[" ".join(side[a:b]) for a, b in spans] for side in (hypotheses, *streams)]
+        scores["document_bleu"] = bleu.corpus_score(joined[0], joined[1:]).score
     return scores
-
-
-def bleu_metric(target_lang: str, tokenize: str | None = None, lowercase: bool = False) -> BLEU:
-    # sacreBLEU's default finds no words in unspaced text, and its Japanese tokeniser needs MeCab.
-    is_chinese = code_of(target_lang) in ("zh", "yue")
-    usual = "zh" if is_chinese else "char" if is_unspaced(target_lang) else "13a"
-    # `force` only silences a warning about text that looks tokenised.
-    return BLEU(tokenize=tokenize or usual, lowercase=lowercase, force=True)
 
 
 def describe(scores: dict[str, Any]) -> str:
@@ -55,4 +55,6 @@ def describe(scores: dict[str, Any]) -> str:
     ]
     if "document_bleu" in scores:
         lines.append(f"document BLEU {scores['document_bleu']:.2f}  {scores['signature']}")
+    if "references" in scores:
+        lines.append(f"References: {', '.join(scores['references'])}")
     return "\n".join(lines)

@@ -1,13 +1,16 @@
+import base64
 import csv
 import json
+import os
 import random
+import re
 import subprocess
 import sys
 from statistics import fmean, stdev
 
 import pytest
 import yaml
-from command_line import call
+from command_line import call, run
 from filelock import FileLock
 
 from mtgraph.analysis.compare import compare
@@ -16,13 +19,19 @@ from mtgraph.evaluation.metrics import score
 
 WORDS = random.Random(0)
 REFERENCES = [" ".join(WORDS.choices("abcdefghijkl", k=9)) for _ in range(60)]
+SECOND = [line.replace("a", "<script>") for line in REFERENCES]
+
+
+def change_results(folder, change):
+    results = json.loads((folder / "results.json").read_text())
+    (folder / "results.json").write_text(json.dumps(results | change(results)))
 
 
 @pytest.fixture
 def add_run(tmp_path):
     """Writes a run whose translations have a share of wrong words. Returns its BLEU."""
 
-    def add(name, errors=None, seed=1, references=REFERENCES, **config):
+    def add(name, errors=None, seed=1, references=REFERENCES, more=(), tokenize=None, **config):
         folder = tmp_path / name
         (folder / "checkpoints").mkdir(parents=True)
         dataset = {"name": "toy", "source_lang": "en", "target_lang": "de"}
@@ -36,9 +45,10 @@ def add_run(tmp_path):
             " ".join("<script>" if noise.random() < errors else word for word in line.split())
             for line in references
         ]
-        for suffix, text in [("src", references), ("ref", references), ("hyp", lines)]:
+        further = [(f"ref{number}", stream) for number, stream in enumerate(more, 2)]
+        for suffix, text in [("src", references), ("ref", references), ("hyp", lines), *further]:
             (folder / f"test.{suffix}").write_text("".join(f"{line}\n" for line in text))
-        test = score(lines, references, "de")
+        test = score(lines, [references, *more], "de", tokenize=tokenize)
         sizes = dict.fromkeys(["steps", "parameters", "tokens_per_second", "peak_memory_bytes"], 9)
         results = {"format_version": 1, "test": test, "dev": {"bleu": 1.0}} | sizes
         (folder / "results.json").write_text(json.dumps(results))
@@ -64,20 +74,15 @@ def test_rows_are_settings_with_their_seeds_and_significance(add_run, tmp_path, 
         assert compare(find_runs([tmp_path]), str(name))[0].rows[0].is_baseline
 
 
-def test_the_p_value_is_sacrebleus_own(add_run, tmp_path):
-    add_run("a", 0.2, init_from="a")
-    add_run("b", 0.19, init_from="b")
+@pytest.mark.parametrize(("more", "tokenize"), [([], "13a"), ([SECOND], "char")])
+def test_the_p_value_is_sacrebleus_own_with_the_runs_references_and_tokeniser(
+    add_run, tmp_path, more, tokenize
+):
+    add_run("a", 0.2, more=more, tokenize=tokenize, init_from="a")
+    add_run("b", 0.19, more=more, tokenize=tokenize, init_from="b")
     ((p_value,),) = [row.p_values for row in compare(find_runs([tmp_path]))[0].rows if row.p_values]
-    systems = [tmp_path / name / "test.hyp" for name in "ab"]
-    command = [
-        sys.executable,
-        "-m",
-        "sacrebleu",
-        tmp_path / "a/test.ref",
-        "--paired-bs",
-        "-i",
-        *systems,
-    ]
+    files = [*tmp_path.glob("a/test.ref*"), "-i", tmp_path / "a/test.hyp", tmp_path / "b/test.hyp"]
+    command = [sys.executable, "-m", "sacrebleu", "--paired-bs", "-tok", tokenize, *files]
     theirs = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     assert p_value == theirs[1]["BLEU"]["p_value"] > 0.01
 
@@ -126,11 +131,51 @@ def test_other_corpora_are_not_seeds_and_a_baseline_is_named_as_typed(add_run, t
     add_run("unfinished")
     for name in ("small", "large"):
         add_run(name, 0.1)
-        path = tmp_path / name / "results.json"
         more = {"checksums": {"train.en": name}, "overrides": [f"model={name}"]}
-        path.write_text(json.dumps(json.loads(path.read_text()) | more))
+        change_results(tmp_path / name, lambda _, more=more: more)
     (table,) = compare(find_runs([tmp_path]), "model=small")
     assert [len(row.runs) for row in table.rows] == [1, 1, 1]
     assert [row.runs[0].folder.name for row in table.rows if row.is_baseline] == ["small"]
     printed = call(capfd, "compare", tmp_path, "--baseline", tmp_path / "unfinished", expect=1)
     assert "no finished run" in printed.err
+
+
+def test_runs_with_other_second_references_stand_apart(add_run, tmp_path):
+    for name, more in [("a", []), ("b", [SECOND]), ("c", [SECOND]), ("d", [SECOND[::-1]])]:
+        add_run(name, 0.1, more=more, init_from=name)
+    assert [len(table.rows) for table in compare(find_runs([tmp_path]))] == [1, 2, 1]
+
+
+def test_a_pooled_score_is_named_so_and_its_parts_stand_beside_it(add_run, tmp_path, capfd):
+    add_run("a", 0.1)
+    parts = {"news": {"bleu": 11.0}, "chats": {"bleu": 22.0}}
+    change_results(tmp_path / "a", lambda results: {"test": results["test"] | {"parts": parts}})
+    title, _, header, _, row, *_ = call(capfd, "compare", tmp_path).out.splitlines()
+    assert "60 test sentences pooled from news, chats" in title
+    assert ("BLEU on news BLEU on chats" in " ".join(header.split()), row.split()[2:4]) == (
+        True,
+        ["11.00", "22.00"],
+    )
+    (sheet,) = csv.DictReader(call(capfd, "compare", tmp_path, "--format=csv").out.splitlines())
+    assert sheet["BLEU on chats"] == "22.0"
+
+
+def test_a_run_that_scores_zero_comes_before_an_unfinished_one(add_run, tmp_path):
+    add_run("a", init_from="unfinished")
+    add_run("b", 1, init_from="zero")
+    assert [row.name for row in compare(find_runs([tmp_path]))[0].rows] == [
+        "init_from=zero",
+        "init_from=unfinished",
+    ]
+
+
+def test_no_librarys_warning_is_printed(add_run, tmp_path):
+    tokenised = [f"{line} 雪 ." for line in REFERENCES * 2]
+    for name, errors in [("_雪", 0), ("ฝน" * 200, 0.3), ("zero", 1)]:
+        add_run(name[:4], errors, references=tokenised, init_from=name)
+    rows = [{"step": step, "split": "train", "loss": 1 / step} for step in range(1, 40)]
+    (tmp_path / "zero/metrics.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    new_machine = os.environ | {"MPLCONFIGDIR": os.devnull, "PYTHONWARNINGS": "default"}
+    assert run("compare", tmp_path, "--html", tmp_path / "p.html", env=new_machine).stderr == ""
+    (picture,) = re.findall(r'base64,(.*?)"', (tmp_path / "p.html").read_text("utf-8"))
+    assert "init_from=_雪" in base64.b64decode(picture).decode()

@@ -8,11 +8,10 @@ import pytest
 from mtgraph.data.formats.readers import read_side
 from mtgraph.errors import UserError
 from mtgraph.evaluation.metrics import score
-from mtgraph.evaluation.test_sets import read_test_set, translate_in_context
 
 
-def sacrebleu(reference, hypothesis, *flags):
-    command = [sys.executable, "-m", "sacrebleu", reference, "-i", hypothesis, "-w", "6", *flags]
+def sacrebleu(references, hypothesis, *flags):
+    command = [sys.executable, "-m", "sacrebleu", *references, "-i", hypothesis, "-w", "6", *flags]
     return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
 
 
@@ -36,55 +35,39 @@ def test_published_outputs_get_sacrebleus_own_figures(corpora, tmp_path, system)
         for line in (folder / f"IWSLT15.TED.tst{year}.zh-en.doc").read_text().split()
     ]
     ours = score(hypotheses, references, "en", starts)
-    bleu, chrf = sacrebleu(*paths, "-m", "bleu", "chrf")
+    bleu, chrf = sacrebleu(paths[:1], paths[1], "-m", "bleu", "chrf")
     assert (round(ours["bleu"], 6), ours["signature"]) == (bleu["score"], bleu["signature"])
     assert (round(ours["chrf"], 6), ours["chrf_signature"]) == (chrf["score"], chrf["signature"])
     for name, lines in [("ref", references), ("hyp", hypotheses)]:
         talks = [" ".join(lines[a:b]) for a, b in pairwise([*starts, len(lines)])]
         (tmp_path / name).write_text("\n".join(talks), "utf-8")
-    assert round(ours["document_bleu"], 6) == sacrebleu(tmp_path / "ref", tmp_path / "hyp")["score"]
+    theirs = sacrebleu([tmp_path / "ref"], tmp_path / "hyp")
+    assert round(ours["document_bleu"], 6) == theirs["score"]
 
 
-@pytest.mark.parametrize(
-    ("language", "tokenizer"), [("zh", "zh"), ("zho-CN", "zh"), ("ja", "char")]
-)
-def test_a_script_without_spaces_gets_its_tokeniser(language, tokenizer):
-    scores = score(["我们今天去学校了"], ["我们今天去公园了"], language)
-    assert f"tok:{tokenizer}|" in scores["signature"]
-    assert scores["bleu"] == pytest.approx(100 * (6 / 8 * 4 / 7 * 3 / 6 * 2 / 5) ** 0.25)
+def test_several_references_get_sacrebleus_own_figures(tmp_path):
+    texts = {
+        "hyp": ["the cat sat on a mat .", "a b", "he reads the old book"],
+        "a": ["the cat sat on the mat .", "a b c d e f", "she reads an old book"],
+        "b": ["a cat sits on a mat .", "", "he reads the book"],
+    }
+    for name, lines in texts.items():
+        (tmp_path / name).write_text("".join(f"{line}\n" for line in lines))
+    ours = score(texts["hyp"], [texts["a"], texts["b"]], "en", [0, 1, 2])
+    bleu, chrf = sacrebleu([tmp_path / "a", tmp_path / "b"], tmp_path / "hyp", "-m", "bleu", "chrf")
+    assert (round(ours["bleu"], 6), ours["signature"]) == (bleu["score"], bleu["signature"])
+    assert (round(ours["chrf"], 6), ours["chrf_signature"]) == (chrf["score"], chrf["signature"])
+    assert ours["document_bleu"] == ours["bleu"] > score(texts["hyp"], texts["a"], "en")["bleu"]
+    with pytest.raises(UserError, match="3 translations cannot be scored against 2"):
+        score(texts["hyp"], [texts["a"], texts["b"][:2]], "en")
+
+
+def test_only_the_lowercased_score_forgives_case():
+    scores = score(["A B C D"], ["a b c d"], "en")
+    assert (scores["bleu"], scores["lowercased_bleu"]) == (0, pytest.approx(100))
 
 
 def test_document_bleu_forgives_words_in_the_neighbouring_sentence():
     scores = score(["a b c d e", "f g h"], ["a b c", "d e f g h"], "en", [0])
     assert scores["bleu"] < 70
     assert scores["document_bleu"] == pytest.approx(100)
-
-
-def test_blank_lines_must_separate_the_same_documents_on_both_sides(tmp_path):
-    source, reference = tmp_path / "source", tmp_path / "reference"
-    source.write_text("a\nb\n\n\nc\n")
-    reference.write_text("A\nB\n\n\nC\n")
-    assert read_test_set(source, reference, "en", "de", True)[2] == [0, 4]
-    assert read_test_set(source, reference, "en", "de", False)[2] is None
-    reference.write_text("A\n\nB\n\nC\n")
-    with pytest.raises(UserError, match="line 3"):
-        read_test_set(source, reference, "en", "de", True)
-
-
-@pytest.mark.parametrize(
-    ("context", "expected"),
-    [
-        ("own", ["a1", "a1a2", "a1a2a3", "b1", "b1b2"]),
-        ("none", ["a1", "a2", "a3", "b1", "b2"]),
-        ("other", ["a1", "a2", "a3", "a1b1", "a2b2"]),
-    ],
-)
-def test_each_sentence_gets_the_context_asked_for(context, expected):
-    class Echo:
-        def translate(self, lines):
-            return lines
-
-        def translate_documents(self, documents):
-            return [["".join(d[: n + 1]) for n in range(len(d))] for d in documents]
-
-    assert translate_in_context(Echo(), ["a1", "a2", "a3", "b1", "b2"], [0, 3], context) == expected

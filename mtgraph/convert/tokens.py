@@ -1,6 +1,6 @@
 """New tokens for a trained model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -14,17 +14,21 @@ from mtgraph.tokenizers.subwords import NewRows
 
 def add_tokens(model: TranslationModel, tokens: Sequence[str]) -> TranslationModel:
     """A copy of `model` whose tokenizers and tables also have `tokens`."""
-    subwords, (source_rows, target_rows) = model.subwords.with_tokens(tokens)
-    weights = model.network.state_dict()
-    for name in ("source_embedding", "target_embedding", "output_embedding", "output_bias"):
-        if name in weights:
-            rows = source_rows if name == "source_embedding" else target_rows
-            weights[name] = _grown(weights[name], rows)
+    subwords, rows = model.subwords.with_tokens(tokens)
+    weights = grow_tables(model.network.state_dict(), rows)
     sizes = len(subwords.source), len(subwords.target)
     with uninitialized():
         network = Transformer(model.network.config, model.network.topology, *sizes).eval()
     network.load_state_dict(weights)
     return replace(model, network=network, subwords=subwords)
+
+
+def grow_tables(weights: Mapping[str, Tensor], rows: Sequence[NewRows]) -> dict[str, Tensor]:
+    """`weights` with the new rows of the source and of the target, as `with_tokens` gives them."""
+    source, target = rows
+    tables = dict.fromkeys(["target_embedding", "output_embedding", "output_bias"], target)
+    tables["source_embedding"] = source
+    return {key: _grown(w, tables[key]) if key in tables else w for key, w in weights.items()}
 
 
 def _grown(table: Tensor, rows: NewRows) -> Tensor:

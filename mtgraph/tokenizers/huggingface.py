@@ -10,6 +10,7 @@ import sentencepiece
 
 from mtgraph.errors import UserError, require
 from mtgraph.tokenizers.protocol import SPACE_MARK
+from mtgraph.tokenizers.sentencepiece import with_pieces
 
 
 def unused_piece(row: int) -> str:
@@ -51,6 +52,10 @@ class ImportedTokenizer:
     def normalize(self, text: str) -> str:
         raise NotImplementedError
 
+    def with_tokens(self, tokens: Sequence[str]) -> "ImportedTokenizer":
+        """A tokenizer in whose table those of `tokens` that are new follow the last row."""
+        raise NotImplementedError
+
     @cached_property
     def forbidden(self) -> list[int]:
         """Only line breaks and what the model itself bans, so that it translates as it did."""
@@ -73,11 +78,10 @@ class JsonTokenizer(ImportedTokenizer):
     def __init__(
         self, content: bytes, size: int, specials: Collection[str], banned: Sequence[int]
     ) -> None:
-        self.content = content
         self._backend = require("tokenizers", "pretrained").Tokenizer.from_str(content.decode())
         self._backend.no_truncation()
         self._backend.no_padding()
-        self._is_unigram = type(self._backend.model).__name__ == "Unigram"
+        self.is_unigram = type(self._backend.model).__name__ == "Unigram"
         self.is_byte_level = type(self._backend.decoder).__name__ == "ByteLevel"
         table = [self._backend.id_to_token(row) or unused_piece(row) for row in range(size)]
         added = self._backend.get_added_tokens_decoder().values()
@@ -86,7 +90,7 @@ class JsonTokenizer(ImportedTokenizer):
     def encode(self, lines: Sequence[str]) -> list[list[int]]:
         # Some files would make a token of an outer space, which neither their training nor
         # transformers does.
-        texts = [line.strip() for line in lines] if self._is_unigram else list(lines)
+        texts = [line.strip() for line in lines] if self.is_unigram else list(lines)
         encodings, size = self._backend.encode_batch(texts, add_special_tokens=False), len(self)
         return [[i if i < size else self.unknown for i in each.ids] for each in encodings]
 
@@ -105,26 +109,34 @@ class JsonTokenizer(ImportedTokenizer):
         normalizer = self._backend.normalizer
         return normalizer.normalize_str(text) if normalizer else text
 
-    def with_tokens(self, tokens: Sequence[str]) -> bytes:
-        """The tokenizer.json in which `tokens` follow the last row of the table.
-
-        They join the subword model itself where they can. An "added token" splits the text, and
-        Metaspace would then put a space after it.
-        """
-        content = json.loads(self._backend.to_str())
-        model, table = content["model"], [*self.table, *tokens]
+    def with_tokens(self, tokens: Sequence[str]) -> "JsonTokenizer":
+        # They join the subword model itself where they can. An "added token" splits the text,
+        # and Metaspace would then put a space after it.
+        content, new = json.loads(self._backend.to_str()), [t for t in tokens if t not in self.ids]
+        model, table = content["model"], self.table + new
         content["added_tokens"] = [t for t in content["added_tokens"] if t["id"] < len(self)]
-        if self._is_unigram:
+        if self.is_unigram:
             model["vocab"] += [[piece, 0.0] for piece in table[len(model["vocab"]) :]]
-            return json.dumps(content, ensure_ascii=False).encode()
-        model["vocab"] = {piece: row for row, piece in enumerate(table)}
-        # BPE reaches a longer piece only by merges.
-        for token in (token for token in tokens if len(token) > 1 or self.is_byte_level):
-            flags = ["single_word", "lstrip", "rstrip", "normalized", "special"]
-            added = {"id": model["vocab"][token], "content": token, **dict.fromkeys(flags, False)}
-            content["added_tokens"].append(added)
-            _mark_only_real_spaces(content["pre_tokenizer"])
-        return json.dumps(content, ensure_ascii=False).encode()
+        else:
+            ids = model["vocab"] = {piece: row for row, piece in enumerate(table)}
+            flags = dict.fromkeys(
+                ["single_word", "lstrip", "rstrip", "normalized", "special"], False
+            )
+            # BPE reaches a longer piece only by merges.
+            if whole := [token for token in new if len(token) > 1 or self.is_byte_level]:
+                content["added_tokens"] += [{"id": ids[t], "content": t, **flags} for t in whole]
+                _mark_only_real_spaces(content["pre_tokenizer"])
+        return JsonTokenizer(json.dumps(content).encode(), len(table), self.specials, self._banned)
+
+    def framed_json(self, prefix: Sequence[int], suffix: Sequence[int]) -> bytes:
+        """A tokenizer.json that itself puts these ids around a text."""
+        library = require("tokenizers", "pretrained")
+        framed = library.Tokenizer.from_str(self._backend.to_str())
+        framed.post_processor = library.processors.TemplateProcessing(
+            single=[*self.pieces(prefix), "$A", *self.pieces(suffix)],
+            special_tokens=[(self.table[row], row) for row in {*prefix, *suffix}],
+        )
+        return framed.to_str().encode()
 
     def _text(self, ids: list[int]) -> str:
         return self._backend.decode(ids, skip_special_tokens=False)
@@ -147,8 +159,9 @@ class MappedSentencePiece(ImportedTokenizer):
         super().__init__(table, specials, banned)
         self.model = model
         self._processor = sentencepiece.SentencePieceProcessor(model_proto=model)
+        self._whole = whole
         longest_first = sorted({*whole, *specials}, key=len, reverse=True)
-        self._whole = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
+        self._pattern = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
 
     def encode(self, lines: Sequence[str]) -> list[list[int]]:
         return [[self.ids.get(piece, self.unknown) for piece in self._cut(line)] for line in lines]
@@ -156,9 +169,14 @@ class MappedSentencePiece(ImportedTokenizer):
     def normalize(self, text: str) -> str:
         return self._processor.normalize(text).replace(SPACE_MARK, " ").strip()
 
+    def with_tokens(self, tokens: Sequence[str]) -> "MappedSentencePiece":
+        table = self.table + [token for token in tokens if token not in self.ids]
+        model = with_pieces(self.model, tokens)
+        return MappedSentencePiece(model, table, self.specials, self._whole, self._banned)
+
     def _cut(self, line: str) -> list[str]:
         pieces = []
-        for index, part in enumerate(self._whole.split(line)):
+        for index, part in enumerate(self._pattern.split(line)):
             pieces += [part] if index % 2 else self._processor.encode(part, out_type=str)
         return pieces
 

@@ -40,8 +40,9 @@ SPECIALS = ("<s>", "<pad>", "</s>", "<unk>", "<mask>")
 class PretrainedVocabulary:
     """A Hugging Face model's tokenizer files, with what its config says about their ids.
 
-    family: its `model_type`. sizes: the rows of its source and target tables.
+    family: its `model_type`. sizes: the rows that its source and target tables came with.
     forced: the id that BART is made to write first. banned: ids that it never writes.
+    added: the user's tokens, whose rows come after those.
     """
 
     files: dict[str, bytes]
@@ -51,6 +52,7 @@ class PretrainedVocabulary:
     end: int
     forced: int | None
     banned: Sequence[int]
+    added: Sequence[str] = ()
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -70,6 +72,13 @@ class PretrainedVocabulary:
     @cached_property
     def tokenizers(self) -> tuple[ImportedTokenizer, ImportedTokenizer]:
         """Of the source and of the target. Only Marian's are two."""
+        source, target = self._as_published()
+        if not self.added:
+            return source, target
+        grown = source.with_tokens(self.added)
+        return grown, grown if target is source else target.with_tokens(self.added)
+
+    def _as_published(self) -> tuple[ImportedTokenizer, ImportedTokenizer]:
         if self.tagging == "marian":
             own = TARGET_VOCAB if self.settings.get("separate_vocabs") else VOCAB
             return (
@@ -78,7 +87,8 @@ class PretrainedVocabulary:
             )
         name = JOINT_MODELS[self.tagging != "t5"]
         tokenizer: ImportedTokenizer
-        if self.tagging == "m2m100" or (JSON not in self.files and name in self.files):
+        is_older = self.tagging in ("t5", "mbart25", "mbart50") and JSON not in self.files
+        if self.tagging == "m2m100" or is_older:
             tokenizer = self._mapped(name, self._ids(name), self.sizes[0])
         else:
             content = self._byte_level_json() if self._has_only_merges else self._file(JSON)
@@ -86,9 +96,11 @@ class PretrainedVocabulary:
         return tokenizer, tokenizer
 
     def sentencepiece_models(self) -> list[bytes]:
-        """Of the source and of the target. Empty if the model came without them."""
+        """Of the source and of the target. Empty if none would cut text as we do."""
+        if self.tagging == "nllb" and any(len(token) > 1 for token in self.added):
+            return []
         names = MARIAN_MODELS if self.tagging == "marian" else JOINT_MODELS
-        models = [self.files[name] for name in names if name in self.files]
+        models = [with_pieces(self.files[name], self.added) for name in names if name in self.files]
         return [models[0], models[-1]] if models else []
 
     def framing(self, source_lang: str, target_lang: str) -> Framing:
@@ -114,31 +126,6 @@ class PretrainedVocabulary:
         if self.tagging == "mbart25":
             return replace(plain, start=tag(target_lang)[0])
         return replace(plain, start=self.end, target_prefix=tag(target_lang))
-
-    def with_tokens(self, tokens: Sequence[str]) -> "PretrainedVocabulary":
-        """Each table gets, after its last row, those of `tokens` that it lacks."""
-        source, target = self.tokenizers
-        new = [[token for token in tokens if token not in side.ids] for side in (source, target)]
-        files = {
-            name: with_pieces(content, tokens) if name in JOINT_MODELS + MARIAN_MODELS else content
-            for name, content in self.files.items()
-        }
-        if isinstance(source, JsonTokenizer):
-            files[JSON] = source.with_tokens(new[0])
-            files = {name: files[name] for name in files if name not in (VOCAB, "merges.txt")}
-            if self.tagging in ("nllb", "bart") and any(len(token) > 1 for token in new[0]):
-                # They are added tokens there. Neither sentencepiece nor the family's own class
-                # in transformers would cut the text around them as the file says.
-                files.pop(JOINT_MODELS[1], None)
-                settings = self._json(SETTINGS) | {"tokenizer_class": "PreTrainedTokenizerFast"}
-                files[SETTINGS] = json.dumps(settings).encode()
-        else:
-            for name, side, added in zip((VOCAB, TARGET_VOCAB), (source, target), new, strict=True):
-                if name == VOCAB or name in files:
-                    ids = {piece: row for row, piece in enumerate([*side.table, *added])}
-                    files[name] = json.dumps(ids).encode()
-        sizes = [size + len(added) for size, added in zip(self.sizes, new, strict=True)]
-        return replace(self, files=files, sizes=sizes)
 
     def _mapped(self, name: str, ids: dict[str, int], size: int) -> MappedSentencePiece:
         listed = self.settings.get("added_tokens_decoder", {})
@@ -169,8 +156,6 @@ class PretrainedVocabulary:
         if self.tagging == "m2m100":
             languages = M2M100_LANGUAGES[self.settings.get("language_codes", "m2m100")]
             return [f"__{language}__" for language in languages.split()]
-        if self.tagging == "nllb":
-            return [*self._listed_specials, "<mask>"]
         tags = {"mbart25": MBART_TAGS[:25], "mbart50": MBART_TAGS}.get(self.tagging)
         return [*tags, "<mask>"] if tags else []
 

@@ -4,7 +4,7 @@ import hashlib
 import json
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,6 +13,7 @@ from mtgraph.errors import UserError
 from mtgraph.tokenizers.pretrained import TOKENIZER_FILES, PretrainedVocabulary
 from mtgraph.tokenizers.protocol import SPACE_MARK, Framing, Tokenizer
 from mtgraph.tokenizers.sentencepiece import SentencePieceTokenizer, train_tokenizer, with_pieces
+from mtgraph.tokenizers.tagging import t5_task
 
 # A vocabulary of our own keeps format 1, which every release reads.
 FORMAT_VERSION, PRETRAINED_FORMAT_VERSION = 1, 2
@@ -54,6 +55,12 @@ class Subwords:
             return _digest(self._description)
         return hashlib.sha256(b"".join(self.sentencepiece_models())).hexdigest()
 
+    @property
+    def task(self) -> str:
+        """The words that T5 reads before each source. `framing` has their ids."""
+        is_t5 = self.pretrained and self.pretrained.tagging == "t5"
+        return t5_task(*self.languages) if is_t5 else ""
+
     def sentencepiece_models(self) -> list[bytes]:
         """Of the source and of the target. Empty for an imported model that has none."""
         if self.pretrained:
@@ -72,7 +79,8 @@ class Subwords:
         for token in tokens:
             check_token(token, self.source)
         if self.pretrained:
-            grown = Subwords.of_pretrained(self.pretrained.with_tokens(tokens), *self.languages)
+            added = list(dict.fromkeys([*self.pretrained.added, *tokens]))
+            grown = Subwords.of_pretrained(replace(self.pretrained, added=added), *self.languages)
         else:
             models = [with_pieces(model, tokens) for model in self.sentencepiece_models()]
             sides = [SentencePieceTokenizer(model) for model in models[: 1 if self.joint else 2]]

@@ -63,7 +63,7 @@ def test_ids_logits_and_greedy_translations_equal_transformers(pretrained, famil
     assert any(expected)
 
 
-@pytest.mark.parametrize("family", ["t5", "nllb", "mbart25", "mbart50", "bart"])
+@pytest.mark.parametrize("family", ["t5", "mbart25", "mbart50", "bart"])
 def test_a_model_without_tokenizer_json_has_the_same_ids(pretrained, copy, family):
     folder = copy(family)
     (folder / "tokenizer.json").unlink()

@@ -5,11 +5,13 @@ from os import PathLike
 from pathlib import Path
 
 import torch
+from torch import nn
 
 from mtgraph.decoding.quantization import quantize
 from mtgraph.decoding.translator import Translator
 from mtgraph.errors import UserError
 from mtgraph.model.stored import load_model
+from mtgraph.model.transformer import Transformer, sublayers
 
 
 def load_translator(
@@ -24,7 +26,16 @@ def load_translator(
         model.network.to(place)
         if int8:
             quantize(model.network)
+        elif place.type == "cpu":
+            store_by_column(model.network)
     return Translator(*models)
+
+
+def store_by_column(network: Transformer) -> None:
+    """Lay out the decoder's matrices as a CPU multiplies them fastest by a few rows."""
+    layers = sublayers(network.decoder_layers, nn.Linear)
+    for matrix in network.output_matrix, *(layer.weight for layer in layers):
+        matrix.data = matrix.data.T.contiguous().T
 
 
 def _device(name: str) -> torch.device:

@@ -14,6 +14,7 @@ from mtgraph.graphs.batching import BatchedGraph
 from mtgraph.graphs.edges import Blocks, Edges
 from mtgraph.kernels.cpu.dropout import dropout
 from mtgraph.kernels.cpu.linear import Projection
+from mtgraph.kernels.cpu.rms_norm import RMSNorm
 
 # Stores new keys and values, [nodes, 2, heads, head size], and returns all stored so far.
 Cache = Callable[[Tensor], Tensor]
@@ -205,5 +206,5 @@ class Attention(nn.Module):
 
 
 def make_norm(config: ModelConfig) -> nn.Module:
-    kind = nn.LayerNorm if config.norm_type == "layer" else nn.RMSNorm
+    kind = nn.LayerNorm if config.norm_type == "layer" else RMSNorm
     return kind(config.dim, config.norm_eps)

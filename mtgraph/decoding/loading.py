@@ -5,11 +5,11 @@ from os import PathLike
 from pathlib import Path
 
 import torch
-from torch import nn
 
 from mtgraph.decoding.quantization import quantize
 from mtgraph.decoding.translator import Translator
 from mtgraph.errors import UserError
+from mtgraph.kernels.cpu.linear import Projection
 from mtgraph.model.stored import load_model
 from mtgraph.model.transformer import Transformer, sublayers
 
@@ -33,7 +33,7 @@ def load_translator(
 
 def store_by_column(network: Transformer) -> None:
     """Lay out the decoder's matrices as a CPU multiplies them fastest by a few rows."""
-    layers = sublayers(network.decoder_layers, nn.Linear)
+    layers = sublayers(network.decoder_layers, Projection)
     for matrix in network.output_matrix, *(layer.weight for layer in layers):
         matrix.data = matrix.data.T.contiguous().T
 

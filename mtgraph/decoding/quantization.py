@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from mtgraph.errors import UserError
+from mtgraph.kernels.cpu.linear import Projection
 from mtgraph.model.transformer import Transformer
 
 
@@ -39,13 +40,16 @@ class Int8Linear(nn.Module):
 
 
 def quantize(network: Transformer) -> None:
-    """Replace every projection, the output's too. The network can then only decode."""
+    """Replace every projection, the output's too. The network can then only decode.
+
+    An nn.Linear in a user's layer stays as it is, as we do not know how it is used.
+    """
     if not hasattr(torch.ops.quantized, "linear_dynamic"):
         raise UserError(f"torch {torch.__version__} has no int8 product. Translate without int8.")
     if torch.backends.quantized.engine == "none":
         torch.backends.quantized.engine = torch.backends.quantized.supported_engines[0]
     for module in list(network.modules()):
         for name, child in module.named_children():
-            if isinstance(child, nn.Linear):
+            if isinstance(child, Projection):
                 setattr(module, name, Int8Linear(child.weight, child.bias))
     network.logits = Int8Linear(network.output_matrix, network.output_bias).forward  # type: ignore[method-assign,assignment]

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 from sacrebleu.metrics import CHRF
-from small_models import GRAPHS, LINES, saved_model
+from small_models import GRAPHS, LIKE_BART, LINES, network, saved_model, windows
 
 import mtgraph
 from mtgraph.config.model import DECODING_LIMITS
@@ -11,6 +11,7 @@ from mtgraph.decoding.mbr import chrf_matrix, rank_by_agreement
 from mtgraph.decoding.quantization import Int8Linear, quantize
 from mtgraph.decoding.translator import Translator
 from mtgraph.errors import UserError
+from mtgraph.model.batch import make_batch
 from mtgraph.tokenizers.subwords import train_subwords
 
 
@@ -124,13 +125,25 @@ def test_an_ensemble_of_one_model_twice_is_that_model():
 def test_int8_is_close_and_ignores_the_batch():
     torch.manual_seed(0)
     weight, inputs = torch.randn(24, 64), torch.randn(9, 64) * torch.logspace(-2, 2, 9)[:, None]
-    linear, exact = Int8Linear(weight), inputs @ weight.T
+    linear, exact = Int8Linear(weight, None), inputs @ weight.T
     assert ((linear(inputs) - exact).norm(dim=1) < 0.03 * exact.norm(dim=1)).all()
     assert torch.equal(linear(inputs[2:3]), linear(inputs)[2:3])
     model = saved_model()
     expected = Translator(model).score(LINES, LINES)
     quantize(model.network)
     assert expected != Translator(model).score(LINES, LINES) == pytest.approx(expected, rel=0.01)
+
+
+def test_int8_keeps_the_biases():
+    model = network("dense", **LIKE_BART)
+    for name, weight in model.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(weight)
+    batch = make_batch(windows([(5, 7)]), model.topology)
+    with torch.no_grad():
+        expected = model.logits(model.decode(batch))
+        quantize(model)
+        assert 0 < (model.logits(model.decode(batch)) - expected).norm() < 0.03 * expected.norm()
 
 
 def test_translating_leaves_a_training_network_in_training():

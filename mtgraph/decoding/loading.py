@@ -35,7 +35,8 @@ def store_by_column(network: Transformer) -> None:
     """Lay out the decoder's matrices as a CPU multiplies them fastest by a few rows."""
     layers = sublayers(network.decoder_layers, Projection)
     for matrix in network.output_matrix, *(layer.weight for layer in layers):
-        matrix.data = matrix.data.T.contiguous().T
+        if matrix.numel() >= 2**18:  # Smaller ones stay in the cache, and gain nothing.
+            matrix.data = matrix.data.T.contiguous().T
 
 
 def _device(name: str) -> torch.device:

@@ -1,8 +1,32 @@
 """usage: mtgraph prepare [KEY=VALUE...]
 
-Download and encode a corpus, and print what is in it. The keys are those of training.
+Download, read, clean and encode a corpus. Print a table of what is in it, and three pairs as they
+were read. Training does the same first, and shares the cache, so this command is optional.
+
+examples:
+  mtgraph prepare dataset=multi30k
+  mtgraph prepare dataset=custom dataset.path=corpus dataset.source_lang=en dataset.target_lang=fr
+  mtgraph prepare dataset=custom dataset.path=crawl.tsv 'dataset.columns=[3,4]'
+  mtgraph prepare dataset=custom dataset.path=corpus 'dataset.test={source:t.en,target:[a.de,b.de]}'
+
+keys (every key of training is accepted):
+  dataset=NAME           toy, toy_documents, multi30k, iwslt, iwslt14, iwslt17, wmt or custom
+  dataset.path=PATH      a folder, an archive or one file; nothing is downloaded
+  dataset.source_lang=L  any language code, such as de, pt-BR or tha_Thai; also .target_lang
+  dataset.train=FILES    the files, where their names do not say it; also .dev and .test
+  dataset.columns=[S,T]  a table's source and target columns, by name or by number from 1
+  dataset.translator=B   whose references to read from WMT's XML, or all (default: A)
+  dataset.documents=M    auto, blank (blank lines separate documents) or none
+  dataset.vocab_size=N   the number of subwords
+  dataset.max_length=N   training pairs with more subwords on a side are dropped
+  cache_dir=DIR          where downloads and prepared data are kept
+  -m                     prepare for each value of a list, as in dataset.vocab_size=4000,8000
+
+formats: parallel text, TSV, CSV, JSON, Parquet, TMX, XLIFF, and the XML and SGML of WMT and WIT3.
+Any may lie in a zip or tar archive, and all but Parquet may be compressed.
 """
 
+import sys
 from pathlib import Path
 
 from mtgraph.cli.hydra.compose import compose, expand
@@ -25,4 +49,8 @@ def main(arguments: list[str]) -> None:
     from mtgraph.data.prepare import prepare
 
     for config in configs:
-        print(prepare(config.dataset, Path(config.cache_dir)).table())
+        data = prepare(config.dataset, Path(config.cache_dir))
+        examples = data.examples(config.dataset.source_lang, config.dataset.target_lang)
+        # A terminal may lack the corpus's script.
+        encoding = sys.stdout.encoding or "utf-8"
+        print(f"{data.table()}\n\n{examples.encode(encoding, 'backslashreplace').decode(encoding)}")

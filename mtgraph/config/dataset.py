@@ -9,12 +9,20 @@ from mtgraph.errors import UserError, suggest
 
 SPLITS = ("train", "dev", "test")
 DOCUMENT_MODES = ("auto", "blank", "none")
-_ENTRY_OPTIONS = ("ids", "starts", "columns", "documents", "document_marker")
+LIMITS = {
+    **dict.fromkeys(["vocab_size", "max_length", "context"], 10**6),
+    **dict.fromkeys(["vocab_sample", "dev_size", "dev_every"], 10**9),
+}
+_ENTRY_OPTIONS = ("ids", "starts", "columns", "documents", "document_marker", "translator")
+_COLUMNS = (
+    "Give [SOURCE,TARGET] or [SOURCE,TARGET,DOCUMENT], by name or by number from 1. TARGET may be "
+    "a list of references."
+)
 
 
 @dataclass
 class DatasetConfig:
-    """docs/data.md explains each key."""
+    """The `dataset` section of the config. docs/data.md explains each key."""
 
     name: str = "custom"
     path: str | None = None
@@ -30,6 +38,7 @@ class DatasetConfig:
     columns: list[Any] | None = None
     documents: str = "auto"
     document_marker: str | None = None
+    translator: str | None = None
     dev_size: int = 2000
     dev_every: int | None = None
 
@@ -58,16 +67,14 @@ class DatasetConfig:
             self.target_lang != self.source_lang,
             "It must differ from dataset.source_lang. To swap the direction, set both.",
         )
-        check.that(
-            "columns",
-            self.columns is None or len(self.columns) in (2, 3),
-            "Give [SOURCE,TARGET] or [SOURCE,TARGET,DOCUMENT], by name or by number from 1.",
-        )
+        check.that("columns", self.columns is None or _are_columns(self.columns), _COLUMNS)
         check.one_of("documents", DOCUMENT_MODES)
         check.at_least(300, "vocab_size")  # 260 ids are taken by bytes and special tokens
         check.at_least(2, "dev_every")
         check.at_least(1, "dev_size", "vocab_sample", "max_length", "max_ratio")
         check.at_least(0, "context")
+        for key, limit in LIMITS.items():
+            check.that(key, (getattr(self, key) or 0) <= limit, f"The limit is {limit:,}.")
         known = filter(None, (self.checksums or {}).values())
         check.that(
             "checksums",
@@ -106,7 +113,9 @@ def _entry_problem(entry: dict[str, Any], config: DatasetConfig) -> str | None:
         if key not in (*names, *_ENTRY_OPTIONS):
             return f"It has no key {key}. {suggest(key, (*names, *_ENTRY_OPTIONS))}"
         if key == "columns":
-            is_valid = isinstance(value, list) and len(value) in (2, 3)
+            is_valid = _are_columns(value)
+        elif key in ("target", config.target_lang) and isinstance(value, list):
+            is_valid = all(isinstance(name, str) and name for name in value)
         elif key == "starts" and isinstance(value, dict):
             is_valid = all(str(k).isdecimal() and isinstance(v, str) for k, v in value.items())
         else:
@@ -120,6 +129,13 @@ def _entry_problem(entry: dict[str, Any], config: DatasetConfig) -> str | None:
     if sides != ["file" not in entry] * 2:
         return "Give either one file, or a source and a target."
     return None
+
+
+def _are_columns(value: Any) -> bool:
+    if not isinstance(value, list) or len(value) not in (2, 3):
+        return False
+    references = value[1] if isinstance(value[1], list) and value[1] else [value[1]]
+    return all(isinstance(column, str | int) for column in [value[0], *references, *value[2:]])
 
 
 def language_code(value: object) -> str:

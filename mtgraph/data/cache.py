@@ -12,6 +12,7 @@ import filelock
 from mtgraph import storage
 
 FORMAT_VERSION = 1
+SEAL = ".checksums.json"
 REMEMBER_ABOVE = 2**23  # smaller files are hashed each time, which takes milliseconds
 
 log = logging.getLogger(__name__)
@@ -39,13 +40,32 @@ def checksum(path: Path, cache_dir: Path, algorithm: str = "sha256") -> str:
     note = cache_dir / "checksums" / f"{digest([str(path.resolve()), algorithm])[:32]}.json"
     with suppress(storage.DamagedError):
         known = storage.read_json(note, FORMAT_VERSION)
-        if known.get("stamp") == stamp:
+        if known.get("stamp") == stamp and "checksum" in known:
             return known["checksum"]
     value = hash_file(path, algorithm)
     with suppress(OSError):  # a cache that a colleague filled may be read-only
         note.parent.mkdir(parents=True, exist_ok=True)
         storage.write_json(note, {"stamp": stamp, "checksum": value}, FORMAT_VERSION)
     return value
+
+
+def seal(folder: Path) -> None:
+    """Store the checksum of every file in `folder`, for `verify`."""
+    files = sorted(path for path in folder.rglob("*") if path.is_file() and path.name[0] != ".")
+    sums = {path.relative_to(folder).as_posix(): hash_file(path) for path in files}
+    storage.write_json(folder / SEAL, {"files": sums}, FORMAT_VERSION)
+
+
+def verify(folder: Path, cache_dir: Path) -> None:
+    """Raise DamagedError if a file has changed since `seal`. A folder without a seal passes."""
+    if not (folder / SEAL).exists():
+        return
+    sums = storage.read_json(folder / SEAL, FORMAT_VERSION).get("files")
+    if not isinstance(sums, dict):
+        raise storage.DamagedError(f"{folder / SEAL} is damaged.")
+    for name, expected in sums.items():
+        if not (folder / name).is_file() or checksum(folder / name, cache_dir) != expected:
+            raise storage.DamagedError(f"{folder / name} does not have its checksum.")
 
 
 @contextmanager

@@ -5,17 +5,19 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, pairwise, zip_longest
 from pathlib import Path
 
-from mtgraph.data.formats.lines import read_lines
+from mtgraph.data.formats.lines import read_lines, without_compression
+from mtgraph.data.formats.names import language_pair, words
 from mtgraph.data.formats.readers import file_format, read_rows, with_documents
 from mtgraph.data.formats.rows import Layout, Row
 from mtgraph.errors import UserError
 
 Pair = tuple[str, str, bool]  # source, target, and whether it opens a document
+Sentence = tuple[tuple[str, ...], bool]  # the same, with any further references after the target
 
 
 @dataclass
 class Corpus:
-    """`files` is one file with both sides, or the source's and the target's.
+    """A parallel corpus: one file with both sides, or the source's file and each reference's.
 
     `ids` gives each line's document. `starts` are files of the lines at which documents start,
     keyed by the line that each file counts from.
@@ -33,34 +35,55 @@ class Corpus:
     def paths(self) -> list[Path]:
         return [*self.files, *filter(None, [self.ids]), *self.starts.values()]
 
+    @property
+    def name(self) -> str:
+        """The first file's name, less its language."""
+        return without_compression(self.files[0].name).removesuffix(f".{self.layout.langs[0]}")
+
+    @property
+    def formats(self) -> list[str]:
+        return [file_format(path, 2 if len(self.files) == 1 else 1) for path in self.files]
+
     def identity(self, checksums: dict[Path, str]) -> object:
-        """All that decides what is read. Of a file's name, only what it says of the content."""
-        sides, layout = 3 - len(self.files), self.layout
+        """The files' content and the settings. Checkpoints store its hash, so its form is fixed."""
+        layout, first = self.layout, self.files[0]
+        pair = language_pair(first.name, layout.langs)
+        is_short = pair is not None and (pair.first in layout.langs or len(words(pair.first)) == 1)
         return [
             [checksums[path] for path in self.paths],
-            [file_format(path, sides) for path in self.files],
-            sides == 2 and layout.is_backwards(self.files[0]),
+            self.formats,
+            len(self.files) == 1 and is_short and layout.is_backwards(first),
             [layout.langs, layout.columns, layout.documents, layout.marker],
             list(self.starts),
+            *filter(None, [layout.translator]),
         ]
 
 
 def read_pairs(corpus: Corpus) -> Iterator[Pair]:
+    """Each source with its first reference."""
+    return ((texts[0], texts[1], opens) for texts, opens in read_sentences(corpus))
+
+
+def read_sentences(corpus: Corpus) -> Iterator[Sentence]:
+    """Afterwards `corpus.layout.findings` tells what this pass has counted."""
     files, layout = corpus.files, corpus.layout
+    layout.findings.counts.clear()
     if len(files) == 1 and file_format(files[0], 2) not in ("segments", "tags"):
         rows = read_rows(files[0], layout)
     else:
-        rows = _side_by_side(files[0], files[-1], layout)
+        rows = read_rows(files[0], _one_side(layout, 0))
+        for target in files[1:] or files:
+            rows = _side_by_side(rows, files[0], target, layout)
     if corpus.ids:
         rows = _with_ids(rows, corpus.ids, corpus)
     if corpus.starts:
         rows = _with_starts(rows, corpus.starts, corpus)
-    for (source, target), opens in with_documents(rows, layout, corpus):
-        yield source, target, opens
+    return with_documents(rows, layout, corpus)
 
 
-def _side_by_side(source: Path, target: Path, layout: Layout) -> Iterator[Row]:
-    sides = [read_rows(path, _one_side(layout, side)) for side, path in enumerate((source, target))]
+def _side_by_side(rows: Iterator[Row], source: Path, target: Path, layout: Layout) -> Iterator[Row]:
+    """The rows of `source`, each with the texts of `target` added."""
+    sides = [rows, read_rows(target, _one_side(layout, 1))]
     differs = source != target
     for count, (left, right) in enumerate(zip_longest(*sides)):
         if left is None or right is None:
@@ -75,7 +98,8 @@ def _side_by_side(source: Path, target: Path, layout: Layout) -> Iterator[Row]:
                 "sentences do match, set dataset.documents=none."
             )
         differs = differs or left[1] != right[1]
-        yield left[0], left[1] + right[1], right[2] if left[2] is None else left[2]
+        texts = left[1] + right[1] if left[1] and right[1] else ()
+        yield left[0], texts, right[2] if left[2] is None else left[2]
     if not differs:
         raise UserError(f"{source} holds one side only. Give a file for each language.")
 
@@ -93,7 +117,7 @@ def _check_rest_is_blank(
     extra, first_text = 0, None
     for line, texts, _ in rest:
         extra += 1
-        first_text = first_text or (line if texts[0].strip() else None)
+        first_text = first_text or (line if "".join(texts).strip() else None)
     if first_text:
         raise UserError(
             f"{longer} has {count + extra:,} lines of text and {shorter} has {count:,}: line "

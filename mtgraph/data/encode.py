@@ -3,7 +3,7 @@
 import random
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import chain, compress, islice
@@ -14,11 +14,14 @@ import numpy as np
 from tqdm import tqdm
 
 from mtgraph.config.dataset import DatasetConfig
-from mtgraph.data.corpus import Corpus, Pair, read_pairs
-from mtgraph.data.store import SplitWriter
+from mtgraph.data.corpus import Corpus, Pair, Sentence, read_pairs, read_sentences
+from mtgraph.data.formats.readers import reference_streams
+from mtgraph.data.store import Split, SplitWriter
 from mtgraph.data.summary import describe, find_shift
 from mtgraph.errors import UserError
 from mtgraph.tokenizers.subwords import Subwords, train_subwords
+
+MAX_EVALUATED_LENGTH = 4096  # tokens in a dev or test line, unless dataset.max_length is more
 
 _CHUNK = 10_000  # pairs
 
@@ -33,51 +36,158 @@ class _Survey:
 
 @dataclass
 class _Chunk:
+    """Training pairs that are encoded together, and the number of each one's document."""
+
     source: list[str]
     target: list[str]
     documents: np.ndarray
 
 
+@dataclass
+class _HeldOut:
+    """The text of a dev or test set. `parts` has each corpus's size and its references' names."""
+
+    sentences: list[Sentence] = field(default_factory=list)
+    parts: list[tuple[int, list[str]]] = field(default_factory=list)
+
+
 def encode_corpora(
     corpora: dict[str, list[Corpus]], config: DatasetConfig, subwords: Subwords | None, folder: Path
 ) -> dict[str, Any]:
-    """Write the subwords and the splits into `folder`. Returns their statistics and warnings."""
+    """Write the subwords and the splits into `folder`. Returns the summary of them."""
     warnings: list[str] = []
     # Dev and test come first, so that a fault in them shows at once.
     held = {
-        name: [pair for corpus in corpora[name] for pair in _checked_pairs(corpus, warnings)]
-        for name in ("dev", "test")
-        if corpora[name]
+        name: _read_held_out(corpora[name], warnings) for name in ("dev", "test") if corpora[name]
     }
     survey = _survey(corpora["train"], config.vocab_sample, warnings)
     documents = np.cumsum(np.frombuffer(survey.opens, np.uint8), dtype=np.int64)
     is_dev = np.zeros(len(documents), bool) if "dev" in held else _hold_out(documents, config)
     subwords = subwords or _train_on_sample(survey.sample, is_dev, config)
     subwords.save(folder)
+    examples = choose_examples(
+        (row[1:] for row in survey.sample if not is_dev[row[0]]),
+        {name: (texts for texts, _ in held[name].sentences) for name in held},
+    )
     del survey
 
+    splits: dict[str, Any] = {}
+    for name in held:
+        split = _write_whole(held[name].sentences, subwords, folder / name)
+        check_lengths(split, corpora[name], [size for size, _ in held[name].parts], config)
+        splits[name] = describe(split, _counted(corpora[name]))
+    split_off: list[Sentence] = []
     pairs = chain.from_iterable(map(read_pairs, corpora["train"]))
-    chunks = _training_chunks(pairs, documents, is_dev, held.setdefault("dev", []))
-    test_sources = Counter(source for source, _, _ in held.get("test", []) if source.strip())
+    chunks = _training_chunks(pairs, documents, is_dev, split_off)
+    test_sentences = held.get("test", _HeldOut()).sentences
+    test_sources = Counter(texts[0] for texts, _ in test_sentences if texts[0].strip())
     unseen = set(test_sources)
-    splits = {"train": _write_train(chunks, subwords, config, unseen, folder / "train")}
-    for name in sorted(held):
-        splits[name] = _write_whole(held[name], subwords, folder / name)
+    counted = _counted(corpora["train"])
+    train, dropped = _write_train(chunks, subwords, config, unseen, folder / "train")
+    if split_off:
+        fitting = _without_overlong(split_off, subwords, config)
+        too_long = {"dropped: too long": len(split_off) - len(fitting)}
+        splits["dev"] = describe(
+            _write_whole(fitting, subwords, folder / "dev"), +Counter(too_long)
+        )
+    splits = {"train": describe(train, {**counted, **dropped}), **dict(sorted(splits.items()))}
     if seen := sum(count for source, count in test_sources.items() if source not in unseen):
         example = next(source for source in test_sources if source not in unseen)
         warnings.append(
-            f"{seen:,} of {len(held['test']):,} test sentences are also in the training data, "
+            f"{seen:,} of {len(test_sentences):,} test sentences are also in the training data, "
             f"such as {example[:80]!r}."
         )
-    return {"splits": splits, "held_out": bool(is_dev.any()), "warnings": warnings}
+    return {
+        "splits": splits,
+        "held_out": bool(split_off),
+        "warnings": warnings,
+        "parts": {name: held[name].parts for name in held},
+        "examples": examples,
+    }
 
 
-def _checked_pairs(corpus: Corpus, warnings: list[str]) -> Iterator[Pair]:
+def choose_examples(
+    train: Iterable[Sequence[str]], others: Mapping[str, Iterable[Sequence[str]]]
+) -> list[list[str]]:
+    """Three pairs to show, each after its split's name: one of every split, and more of train."""
+
+    def first(name: str, rows: Iterable[Sequence[str]], count: int) -> list[list[str]]:
+        filled = (texts for texts in rows if texts[0].strip() and texts[1].strip())
+        return [[name, *texts] for texts in islice(filled, count)]
+
+    held = [example for name, rows in others.items() for example in first(name, rows, 1)]
+    return first("train", train, 3 - len(held)) + held
+
+
+def check_lengths(
+    split: Split, corpora: list[Corpus], sizes: list[int], config: DatasetConfig
+) -> None:
+    """Refuse a dev or test line that would stall every evaluation."""
+    lengths = np.maximum(split.source.lengths, split.target.lengths)
+    for corpus, own in zip(corpora, np.split(lengths, np.cumsum(sizes)), strict=False):
+        if own.max() > _longest(config):
+            raise UserError(
+                f"{corpus}: sentence {own.argmax() + 1:,} has {own.max():,} tokens, and a dev or "
+                f"test line may have {_longest(config):,}. Split it into sentences, or raise "
+                "dataset.max_length."
+            )
+
+
+def _longest(config: DatasetConfig) -> int:
+    return max(MAX_EVALUATED_LENGTH, config.max_length)
+
+
+def _without_overlong(
+    sentences: list[Sentence], subwords: Subwords, config: DatasetConfig
+) -> list[Sentence]:
+    """A dev set that we split off is not the user's to mend, so it loses such lines instead."""
+    source = subwords.source.encode([texts[0] for texts, _ in sentences])
+    target = subwords.target.encode([texts[1] for texts, _ in sentences])
+    kept, opens = [], False
+    for (texts, own), *ids in zip(sentences, source, target, strict=True):
+        opens |= own
+        if max(map(len, ids)) <= _longest(config):
+            kept.append((texts, opens))
+            opens = False
+    if not kept:
+        raise UserError(
+            f"Every pair that was split off as the dev set has over {_longest(config):,} tokens. "
+            "Put one sentence on a line, or give dataset.dev."
+        )
+    return kept
+
+
+def _counted(corpora: list[Corpus]) -> Counter[str]:
+    return sum((corpus.layout.findings.counts for corpus in corpora), Counter())
+
+
+def _read_held_out(corpora: list[Corpus], warnings: list[str]) -> _HeldOut:
+    held, read = _HeldOut(), []
+    for corpus in corpora:
+        read.append(sentences := list(_checked(corpus, warnings)))
+        is_several = len(corpus.files) > 2
+        names = (
+            [p.name for p in corpus.files[1:]] if is_several else corpus.layout.findings.references
+        )
+        _, names = reference_streams([texts[1:] for texts, _ in sentences], names)
+        held.parts.append((len(sentences), names))
+    most = max(len(names) for _, names in held.parts)
+    for sentences, (_, names) in zip(read, held.parts, strict=True):
+        for texts, opens in sentences:
+            missing, repeated = (
+                ("",) * (len(names) + 1 - len(texts)),
+                texts[1:2] * (most - len(names)),
+            )
+            held.sentences.append((texts + missing + repeated, opens))
+    return held
+
+
+def _checked(corpus: Corpus, warnings: list[str]) -> Iterator[Sentence]:
     source_lengths, target_lengths = array("i"), array("i")
-    for pair in read_pairs(corpus):
-        source_lengths.append(len(pair[0]))
-        target_lengths.append(len(pair[1]))
-        yield pair
+    for sentence in read_sentences(corpus):
+        source_lengths.append(len(sentence[0][0]))
+        target_lengths.append(len(sentence[0][1]))
+        yield sentence
     if not source_lengths:
         raise UserError(f"{corpus} holds no sentences. Check the files, or name others.")
     shifted = find_shift(np.asarray(source_lengths), np.asarray(target_lengths))
@@ -92,13 +202,17 @@ def _checked_pairs(corpus: Corpus, warnings: list[str]) -> Iterator[Pair]:
 def _survey(corpora: list[Corpus], sample_size: int, warnings: list[str]) -> _Survey:
     """Read everything once, keeping a uniform reservoir sample."""
     survey, draw = _Survey(), random.Random(0).random
-    pairs = chain.from_iterable(_checked_pairs(corpus, warnings) for corpus in corpora)
-    for index, (source, target, opens) in enumerate(_progress(pairs, "Reading")):
+    sentences = chain.from_iterable(_checked(corpus, warnings) for corpus in corpora)
+    several = 0
+    for index, (texts, opens) in enumerate(_progress(sentences, "Reading")):
         survey.opens.append(opens)
+        several += len(texts) > 2
         if index < sample_size:
-            survey.sample.append((index, source, target))
+            survey.sample.append((index, texts[0], texts[1]))
         elif (slot := int(draw() * (index + 1))) < sample_size:
-            survey.sample[slot] = (index, source, target)
+            survey.sample[slot] = (index, texts[0], texts[1])
+    if several:
+        warnings.append(f"{several:,} training pairs have several targets. The first is used.")
     return survey
 
 
@@ -134,7 +248,7 @@ def _train_on_sample(
 
 
 def _training_chunks(
-    pairs: Iterable[Pair], documents: np.ndarray, is_dev: np.ndarray, dev: list[Pair]
+    pairs: Iterable[Pair], documents: np.ndarray, is_dev: np.ndarray, dev: list[Sentence]
 ) -> Iterator[_Chunk]:
     """The training pairs in chunks. Those that are held out go to `dev` on the way."""
     pairs = iter(_progress(pairs, "Encoding", len(documents)))
@@ -145,7 +259,7 @@ def _training_chunks(
             raise UserError("The training files changed while they were read. Run again.")
         for index in np.flatnonzero(is_held):
             source, target, opens = chunk[index]
-            dev.append((source, target, opens or not is_dev[start + index - 1]))
+            dev.append(((source, target), opens or not is_dev[start + index - 1]))
         kept = list(compress(chunk, (~is_held).tolist()))
         yield _Chunk([pair[0] for pair in kept], [pair[1] for pair in kept], numbers[~is_held])
 
@@ -156,8 +270,8 @@ def _write_train(
     config: DatasetConfig,
     unseen: set[str],
     folder: Path,
-) -> dict[str, Any]:
-    """Clean and store the pairs, striking their sources from `unseen`."""
+) -> tuple[Split, dict[str, int]]:
+    """Clean and store the pairs, striking their sources from `unseen`. Counts those dropped."""
     writer, dropped = SplitWriter(folder), Counter[str]()
     for chunk, source, target in _encoded(chunks, subwords):
         keep = np.ones(len(source), bool)
@@ -174,7 +288,7 @@ def _write_train(
             f"Every training pair was dropped ({counts}). Check the files, or raise "
             "dataset.max_length or dataset.max_ratio."
         )
-    return describe(writer.finish(), dropped)
+    return writer.finish(), {f"dropped: {reason}": count for reason, count in dropped.items()}
 
 
 def _encoded(
@@ -195,22 +309,24 @@ def _encoded(
 def _faults(
     chunk: _Chunk, source: list[list[int]], target: list[list[int]], config: DatasetConfig
 ) -> dict[str, np.ndarray]:
-    lengths = np.array([list(map(len, source)), list(map(len, target))])
+    lengths = np.array([list(map(len, source)), list(map(len, target))], np.int64)
     pairs = zip(chunk.source, chunk.target, strict=True)
     return {
-        "empty": np.array([not (s.strip() and t.strip()) for s, t in pairs], bool),
+        "empty": np.array([not (s.strip() and t.strip()) for s, t in pairs], bool)
+        | (lengths.min(axis=0) == 0),  # a pretrained tokenizer may normalise a line away
         "too long": lengths.max(axis=0) > config.max_length,
         # Counting the EOS spares a short sentence that became a single piece.
         "length ratio": lengths.max(axis=0) + 1 > config.max_ratio * (lengths.min(axis=0) + 1),
     }
 
 
-def _write_whole(pairs: list[Pair], subwords: Subwords, folder: Path) -> dict[str, Any]:
-    source, target, opens = map(list, zip(*pairs, strict=True))
+def _write_whole(sentences: list[Sentence], subwords: Subwords, folder: Path) -> Split:
+    source, target, *further = map(list, zip(*(texts for texts, _ in sentences), strict=True))
+    documents = np.cumsum([opens for _, opens in sentences])
     writer = SplitWriter(folder)
-    writer.add(subwords.source.encode(source), subwords.target.encode(target), np.cumsum(opens))
-    return describe(writer.finish({"source": source, "target": target}), {})
+    writer.add(subwords.source.encode(source), subwords.target.encode(target), documents)
+    return writer.finish({"source": source, "target": target, "further references": further})
 
 
-def _progress(pairs: Iterable[Pair], task: str, total: int | None = None) -> Iterable[Pair]:
+def _progress(pairs: Iterable[Any], task: str, total: int | None = None) -> Iterable[Any]:
     return tqdm(pairs, task, total, leave=False, unit=" pairs", delay=2, disable=None)

@@ -76,7 +76,7 @@ def is_language(word: str) -> bool:
 def similarity(first: str, second: str) -> int:
     """2 for one language (deu_Latn, German), 1 if one code says more (de-AT, de), else 0."""
     if not _subtags(first) or code_of(first) != code_of(second):
-        return 0
+        return int({code_of(first), code_of(second)} == {"no", "nb"})  # both stand for Bokmål
     ours, theirs = _details(first), _details(second)
     if ours == theirs:
         return 2

@@ -3,28 +3,34 @@
 import logging
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any
 
 from mtgraph import storage
 from mtgraph.config.dataset import DatasetConfig
 from mtgraph.data import cache
-from mtgraph.data.corpus import Corpus
-from mtgraph.data.encode import encode_corpora
+from mtgraph.data.corpus import Corpus, read_sentences
+from mtgraph.data.encode import check_lengths, choose_examples, encode_corpora
+from mtgraph.data.formats.rows import TURNED
 from mtgraph.data.sources.resolve import Sources, find_sources
-from mtgraph.data.store import Split
-from mtgraph.data.summary import format_table
+from mtgraph.data.store import Part, Split
+from mtgraph.data.summary import format_examples, format_table
 from mtgraph.errors import UserError
 from mtgraph.tokenizers.subwords import Subwords
 
-# Part of the cache key: raise it whenever the same files and settings would give other data.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  # part of the fingerprint, so raising it stops every stored run from resuming
+# Raise this when a reader gives other text for the same file. It renews the cache, and leaves the
+# fingerprint alone. Plain text is read as by version 1, whose cached data therefore still serves.
+READER_VERSION = 2
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
 class PreparedData:
+    """A dataset that is ready for training. `fingerprint` stands for its files and settings."""
+
     subwords: Subwords
     train: Split
     dev: Split
@@ -34,8 +40,17 @@ class PreparedData:
     contrastive: Path | None
     summary: dict[str, Any]
 
+    @property
+    def turned(self) -> int:
+        """How many training pairs ran the other way in their files."""
+        return self.summary["splits"]["train"].get(TURNED, 0)
+
     def table(self) -> str:
         return format_table(self.summary["splits"])
+
+    def examples(self, source_lang: str, target_lang: str) -> str:
+        """A few pairs as they were read, under their languages."""
+        return format_examples(self.summary["examples"], (source_lang, target_lang))
 
 
 def prepare(
@@ -60,22 +75,42 @@ def _prepare(config: DatasetConfig, cache_dir: Path, subwords: Subwords | None) 
     sources = find_sources(config, cache_dir)
     checksums = _checksums(sources.corpora, cache_dir)
     key = _key(config, sources.corpora, checksums, subwords)
-    folder = cache_dir / "prepared" / key[:32] / "data"
+    folder = cache_dir / "prepared" / _folder_name(key, sources.corpora) / "data"
+
+    def load() -> PreparedData:
+        cache.verify(folder, cache_dir)
+        return _load(folder, key, sources, checksums, config)
+
     with suppress(storage.DamagedError):
-        return _load(folder, key, sources, checksums)
+        return load()
     with cache.sole_writer(folder.parent):
         try:
-            return _load(folder, key, sources, checksums)
-        except storage.DamagedError:
+            return load()
+        except storage.DamagedError as error:
             if folder.exists():
-                log.warning("The cached data in %s is damaged, and is made again.", folder)
+                reason = str(error).partition(" Restore")[0]
+                log.warning("The prepared data is damaged, and is made again: %s", reason)
         log.info("Preparing %s in %s", config.name, folder)
         with storage.atomic_folder(folder) as partial:
             summary = encode_corpora(sources.corpora, config, subwords, partial)
             if _checksums(sources.corpora, cache_dir) != checksums:
                 raise UserError("The corpus changed while it was read. Run again.")
+            summary["notices"] = [list(c.layout.findings.notices.items()) for c in _all(sources)]
             storage.write_json(partial / "summary.json", summary, FORMAT_VERSION)
-    return _load(folder, key, sources, checksums)
+            cache.seal(partial)
+    return load()
+
+
+def _all(sources: Sources) -> list[Corpus]:
+    return [corpus for split in sources.corpora.values() for corpus in split]
+
+
+def _folder_name(key: str, corpora: dict[str, list[Corpus]]) -> str:
+    everything = [corpus for split in corpora.values() for corpus in split]
+    if all(set(corpus.formats) <= {"text", "tags"} for corpus in everything):
+        return key[:32]
+    directions = [c.layout.is_backwards(path) for c in everything for path in c.files]
+    return cache.digest([key, READER_VERSION, directions])[:32]
 
 
 def _checksums(corpora: dict[str, list[Corpus]], cache_dir: Path) -> dict[Path, str]:
@@ -101,8 +136,23 @@ def _key(
     )
 
 
-def _load(folder: Path, key: str, sources: Sources, checksums: dict[Path, str]) -> PreparedData:
+def _load(
+    folder: Path, key: str, sources: Sources, checksums: dict[Path, str], config: DatasetConfig
+) -> PreparedData:
     summary = storage.read_json(folder / "summary.json", FORMAT_VERSION)
+    if "parts" not in summary:
+        summary |= _missing_from_summary(sources.corpora)
+    # What the readers had to say holds for the cached data too.
+    for corpus, notices in zip(_all(sources), summary["notices"], strict=False):
+        for message, level in notices:
+            corpus.layout.notice(message, level)
+    held = {
+        name: _held_out(
+            folder / name, sources.corpora[name], summary["parts"].get(name, []), config
+        )
+        for name in ("dev", "test")
+        if name in summary["splits"]
+    }
     subwords = Subwords.load(folder)
     by_name: dict[str, str] = {}
     for number, (path, value) in enumerate(checksums.items(), 1):
@@ -110,14 +160,54 @@ def _load(folder: Path, key: str, sources: Sources, checksums: dict[Path, str]) 
     return PreparedData(
         subwords=subwords,
         train=Split(folder / "train"),
-        dev=Split(folder / "dev"),
-        test=Split(folder / "test") if "test" in summary["splits"] else None,
+        dev=held["dev"],
+        test=held.get("test"),
         # Another release of sentencepiece may learn other pieces from the same text.
         fingerprint=cache.digest([key, subwords.fingerprint]),
         checksums=by_name,
         contrastive=sources.contrastive,
         summary=summary,
     )
+
+
+def _held_out(
+    folder: Path, corpora: list[Corpus], parts: list[Any], config: DatasetConfig
+) -> Split:
+    split, sizes = Split(folder), [size for size, _ in parts]
+    check_lengths(split, corpora, sizes, config)
+    split.parts = [
+        Part(name, range(stop - size, stop), references)
+        for name, stop, (size, references) in zip(
+            _names(corpora), accumulate(sizes), parts, strict=True
+        )
+    ] or [Part(folder.name, range(len(split)), [""])]
+    return split
+
+
+def _names(corpora: list[Corpus]) -> list[str]:
+    """The shortest kind of name that tells the corpora apart."""
+    for names in (
+        [c.name for c in corpora],
+        [f"{c.files[0].parent.name}/{c.name}" for c in corpora],
+    ):
+        if len(set(names)) == len(names):
+            return names
+    return [f"{corpus.name} ({number})" for number, corpus in enumerate(corpora, 1)]
+
+
+def _missing_from_summary(corpora: dict[str, list[Corpus]]) -> dict[str, Any]:
+    """What data of reader version 1 lacks. Its files are plain text, and quick to look into."""
+    held = {
+        name: [[texts for texts, _ in read_sentences(corpus)] for corpus in corpora[name]]
+        for name in ("dev", "test")
+        if corpora[name]
+    }
+    train = (texts for texts, _ in islice(read_sentences(corpora["train"][0]), 1000))
+    return {
+        "parts": {name: [(len(part), [""]) for part in parts] for name, parts in held.items()},
+        "examples": choose_examples(train, {name: parts[0] for name, parts in held.items()}),
+        "notices": [],
+    }
 
 
 def _report(data: PreparedData, config: DatasetConfig, is_trained: bool) -> None:

@@ -76,15 +76,21 @@ def _sized_windows(split: Split, context: int) -> tuple[np.ndarray, np.ndarray]:
     return spans, offsets[spans[:, 1]] - offsets[spans[:, 0]]
 
 
-def _cut(sizes: np.ndarray, budget: int) -> list[int]:
-    """Bounds of consecutive groups that fill `budget`."""
+def budget_cuts(sizes: Sequence[int] | np.ndarray, budget: int) -> list[int]:
+    """Bounds of consecutive groups that fill `budget`. An item over it is a group by itself."""
     offsets = np.append(0, np.cumsum(sizes))
     cuts = [0]
     while cuts[-1] < len(sizes):
         fitting = int(offsets.searchsorted(offsets[cuts[-1]] + budget, side="right")) - 1
         cuts.append(max(fitting, cuts[-1] + 1))
+    return cuts
+
+
+def _cut(sizes: np.ndarray, budget: int) -> list[int]:
+    """Like `budget_cuts`, but the last two groups share their load: a tiny batch is noisy."""
+    cuts = budget_cuts(sizes, budget)
     if len(cuts) > 2:
-        # The last two groups share their load, since a stub would make a noisy update.
+        offsets = np.append(0, np.cumsum(sizes))
         middle = int(offsets.searchsorted((offsets[cuts[-3]] + offsets[-1]) / 2))
         cuts[-2] = min(cuts[-2], middle)
     return cuts

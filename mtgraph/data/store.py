@@ -1,6 +1,7 @@
 """Encoded splits on disk: raw little-endian arrays, memory-mapped for reading."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -36,9 +37,21 @@ class Sentences:
         return np.diff(self._ends, prepend=0)
 
 
+@dataclass(frozen=True)
+class Part:
+    """One of the corpora that a dev or test set was joined from, and its references' names."""
+
+    name: str
+    lines: range
+    references: list[str]
+
+
 class Split:
+    """The training, dev or test set, as token ids. Dev and test also have their text and parts."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.parts: list[Part] = []
         counts = storage.read_json(folder / "split.json", FORMAT_VERSION)
         self.source, self.target = (Sentences(folder, side, counts["pairs"]) for side in SIDES)
         self.document_starts = _map(folder / "document.starts", _INDEX, counts["documents"])
@@ -46,10 +59,6 @@ class Split:
 
     def __len__(self) -> int:
         return len(self.source)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Another process maps the files itself, instead of being sent their content."""
-        return Split, (self.folder,)
 
     @property
     def has_documents(self) -> bool:
@@ -60,7 +69,12 @@ class Split:
         return list(self._text["source"])
 
     def reference_text(self) -> list[str]:
+        """The first reference, whose ids are the target side."""
         return list(self._text["target"])
+
+    def reference_texts(self) -> list[list[str]]:
+        """A stream for each reference. A part that has fewer repeats its first, at no gain."""
+        return [self.reference_text(), *map(list, self._text.get("further references", ()))]
 
     def windows(self, spans: np.ndarray) -> list[Window]:
         ranges = [range(first, stop) for first, stop in np.asarray(spans).tolist()]
@@ -68,7 +82,7 @@ class Split:
 
 
 class SplitWriter:
-    """Appends pairs to a new split. The caller makes the folder appear atomically."""
+    """A split that is being written. The caller makes the folder appear atomically."""
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir()
@@ -95,7 +109,7 @@ class SplitWriter:
         if len(documents):
             self._last_document = documents[-1]
 
-    def finish(self, text: dict[str, list[str]] | None = None) -> Split:
+    def finish(self, text: dict[str, Any] | None = None) -> Split:
         content = {"pairs": self.pairs, "documents": self.documents, "text": text}
         storage.write_json(self.folder / "split.json", content, FORMAT_VERSION)
         return Split(self.folder)

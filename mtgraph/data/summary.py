@@ -1,19 +1,22 @@
 """Statistics of prepared data, and the table that shows them."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from mtgraph.data.formats.rows import TURNED
 from mtgraph.data.store import Split
 
 _BLOCK = 100  # pairs judged together by `find_shift`
 
 
-def describe(split: Split, dropped: Mapping[str, int]) -> dict[str, Any]:
+def describe(split: Split, found: Mapping[str, int]) -> dict[str, Any]:
+    """`found` counts the pairs that were turned, and those dropped for each reason."""
     counts: dict[str, Any] = {
-        "pairs read": len(split) + sum(dropped.values()),
-        **{f"dropped: {reason}": count for reason, count in dropped.items()},
+        "pairs read": len(split) + sum(count for what, count in found.items() if what != TURNED),
+        **found,
         "pairs": len(split),
         "documents": len(split.document_starts) if split.has_documents else None,
     }
@@ -25,11 +28,28 @@ def describe(split: Split, dropped: Mapping[str, int]) -> dict[str, Any]:
 
 
 def format_table(splits: dict[str, dict[str, Any]]) -> str:
-    lines = [" " * 22 + "".join(f"{name:>13}" for name in splits)]
-    for key in splits["train"]:
+    found = dict.fromkeys(key for counts in splits.values() for key in counts)
+    # Counts that only dev or test has go among their kind.
+    keys = sorted(found, key=lambda key: not key.startswith(("pairs read", TURNED, "dropped")))
+    lines = [" " * 24 + "".join(f"{name:>13}" for name in splits)]
+    for key in keys:
         values = [counts.get(key) for counts in splits.values()]
         cells = ["-" if value is None else f"{value:,}" for value in values]
-        lines.append(f"{key:<22}" + "".join(f"{cell:>13}" for cell in cells))
+        lines.append(f"{key:<24}" + "".join(f"{cell:>13}" for cell in cells))
+    return "\n".join(lines)
+
+
+def format_examples(examples: list[list[str]], langs: tuple[str, str]) -> str:
+    """Each example is a split's name, a source and its references."""
+    lines, width = [], max(map(len, langs))
+    for split, source, *references in examples:
+        lines.append(f"{split}:")
+        for lang, text in [(langs[0], source), *((langs[1], text) for text in references)]:
+            # A control character in the corpus must not steer the terminal.
+            shown = re.sub(
+                r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", lambda c: repr(c[0])[1:-1], text[:200]
+            )
+            lines.append(f"  {lang:<{width}}  {shown}{'...' if text[200:] else ''}")
     return "\n".join(lines)
 
 

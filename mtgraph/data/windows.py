@@ -1,5 +1,6 @@
 """Document windows: the runs of sentences that the model reads together."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +12,18 @@ class Window:
 
     source: list[np.ndarray]
     target: list[np.ndarray]
+
+
+def blank_separated(lines: Iterable[str]) -> Iterator[list[str]]:
+    """The documents of plain text: its lines up to and including each blank one."""
+    document: list[str] = []
+    for line in lines:
+        document.append(line)
+        if not line.strip():
+            yield document
+            document = []
+    if document:
+        yield document
 
 
 def window_spans(

@@ -50,7 +50,7 @@ def test_cleaning_drops_and_counts_training_pairs_but_no_others(folder):
     for split in (data.dev, data.test):
         assert text(data, split) == pairs
         assert list(zip(split.source_text(), split.reference_text(), strict=True)) == pairs
-    table = {line[:22].strip(): line[22:].split() for line in data.table().splitlines()}
+    table = {line[:24].strip(): line[24:].split() for line in data.table().splitlines()}
     assert (table["pairs read"], table["pairs"]) == (["6", "6", "6"], ["2", "6", "6"])
     assert [table[f"dropped: {why}"][0] for why in ("empty", "too long", "length ratio")] == [
         *"211"
@@ -131,8 +131,10 @@ def test_a_large_file_is_hashed_again_only_when_it_changes(folder, monkeypatch):
     monkeypatch.setattr(cache, "REMEMBER_ABOVE", 0)
     monkeypatch.setattr(cache, "hash_file", lambda *a: hashed.append(a[0].name) or hash_file(*a))
     first = folder.write(numbered(50)).prepare()
+    assert hashed.count("train.en") == 1
+    hashed.clear()
     assert folder.prepare().fingerprint == first.fingerprint
-    assert hashed == ["train.en", "train.de"]
+    assert not hashed
     path = folder.path / "train.de"
     before = path.stat()
     path.write_text(path.read_text().replace("Wort", "Satz"))

@@ -1,5 +1,3 @@
-import pickle
-
 import numpy as np
 import pytest
 
@@ -83,9 +81,3 @@ def test_evaluation_batches_hold_each_sentence_once(split):
     batches = evaluation_batches(split, 64, 500)
     assert sentences(batches) == list(range(len(split)))
     assert max(tokens(split, spans) for spans in batches) <= 500
-
-
-def test_a_split_is_sent_to_another_process_without_its_content(split):
-    sent = pickle.dumps(split)
-    assert len(sent) < 1000
-    assert pickle.loads(sent).target[2999].tolist() == [2999] * split.target.lengths[2999]

@@ -1,13 +1,18 @@
-"""Bytes to lines: decompression, encodings and line ends, in the one place all readers share."""
+"""Bytes to lines: decompression, encodings and line ends, in the one place all readers share.
+
+The standard library does the work. xopen would pick the decompressor too, but cannot tell how much
+of the packed file it has read, which the limit on expansion needs.
+"""
 
 import bz2
 import codecs
 import gzip
+import io
 import lzma
 import re
 import zlib
 from collections.abc import Callable, Iterator
-from itertools import chain
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,6 +22,7 @@ MAX_LINE = 2**20
 MAX_EXPANSION = 500  # text compresses about 3 to 10 times
 FREE_EXPANSION = 2**26  # bytes that may be unpacked at any ratio
 READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
+XML_OPENING = re.compile(r"\s*(<\?xml\s|<!doctype\s|<(tmx|xliff)\s+(version|xmlns))", re.IGNORECASE)
 
 _BLOCK = 2**18
 _DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
@@ -24,30 +30,48 @@ _DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
     rb"BZh\d(1AY&SY|\x17rE8P)": bz2.open,
     rb"\xfd7zXZ": lzma.open,
 }
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
+_ENCODINGS = {
+    rb"\xff\xfe\0\0|\0\0\xfe\xff": "utf-32",  # first, as its mark begins with UTF-16's
+    rb"\xff\xfe|\xfe\xff": "utf-16",
 }
 _XML_ENCODING = re.compile(rb"<\?xml[^>]*encoding=[\"']((?!utf)[\w-]+)", re.IGNORECASE)
 
+# Invalid bytes become a character that no valid text holds, so that their line can be named.
+_INVALID = "\udfff"
+codecs.register_error("mtgraph", lambda error: (_INVALID, error.end))  # type: ignore[attr-defined]
 
-def read_lines(path: Path) -> Iterator[str]:
-    """The lines of a plain or compressed file. Only LF and CRLF end a line."""
-    return _split(read_chunks(path), str(path))
+
+def read_lines(path: Path, is_table: bool = False) -> Iterator[str]:
+    """The lines of a plain or compressed file. A lone CR is text, unless it ends all the lines."""
+    with _opened(path) as read:
+        yield from _lines(_as_text(read, str(path), is_table), str(path))
 
 
 def stream_lines(stream: IO[bytes], name: str) -> Iterator[str]:
-    """Like `read_lines`, yielding each line as soon as it arrives."""
-    return _split(_decode(_blocks(stream), name), name)
+    """The lines of plain text, each as soon as it arrives."""
+    read = getattr(stream, "read1", stream.read)  # read1 does not wait for a full block
+    yield from plain_text(_lines(_as_text(read, name), name), name)
+
+
+def plain_text(lines: Iterator[str], name: object) -> Iterator[str]:
+    """The same lines, unless they are XML, which in a pipe nothing has looked at yet."""
+    for first in lines:
+        if XML_OPENING.match(first):
+            raise UserError(f"{name} is XML, which is read only from a file. Give the file's name.")
+        yield first
+        yield from lines
 
 
 def read_chunks(path: Path) -> Iterator[str]:
     """The text of a plain or compressed file in pieces, for formats that have no lines."""
-    return _decode(_file_blocks(path), str(path))
+    with _opened(path) as read:
+        text, line = _as_text(read, str(path)), 1
+        while chunk := text.read(_BLOCK):
+            valid, invalid, _ = chunk.partition(_INVALID)
+            yield valid
+            line += valid.count("\n")
+            if invalid:
+                raise _not_decodable(text, str(path), line)
 
 
 def without_compression(name: str) -> str:
@@ -62,86 +86,93 @@ def check_expansion(name: object, unpacked: int, packed: int) -> None:
         )
 
 
-def _blocks(stream: IO[bytes]) -> Iterator[bytes]:
-    read = getattr(stream, "read1", stream.read)  # read1 does not wait for a full block
-    while block := read(_BLOCK):
-        yield block
-
-
-def _file_blocks(path: Path) -> Iterator[bytes]:
+@contextmanager
+def _opened(path: Path) -> Iterator[Callable[[int], bytes]]:
+    """A function that reads the file's unpacked bytes."""
     try:
-        with path.open("rb") as raw:
-            head = raw.peek(10)
-            opener = next((o for magic, o in _DECOMPRESSORS.items() if re.match(magic, head)), None)
+        with path.open("rb") as packed:
+            head = packed.peek(10)
             if head.startswith(b"PK\x03\x04"):
                 raise UserError(
                     f"{path} is a zip archive or a workbook. Name a file in it, as in "
                     "corpus.zip/train.en, or save the sheet as CSV."
                 )
-            unpacked = 0
-            for block in _blocks(opener(raw) if opener else raw):
-                unpacked += len(block)
-                if opener and raw.seekable():
-                    check_expansion(path, unpacked, raw.tell())
-                yield block
-    except READ_ERRORS as error:
+            opener = next((o for magic, o in _DECOMPRESSORS.items() if re.match(magic, head)), None)
+            content = opener(packed) if opener else packed
+
+            def read(size: int) -> bytes:
+                if opener and packed.seekable():
+                    check_expansion(path, content.tell(), packed.tell())
+                return content.read(size)
+
+            yield read
+    except (*READ_ERRORS, UnicodeError) as error:
         reason = getattr(error, "strerror", None) or f"it is damaged or cut short ({error})"
         raise UserError(f"Cannot read {path}: {reason}.") from error
 
 
-def _decode(blocks: Iterator[bytes], name: str) -> Iterator[str]:
-    head = b""
-    while len(head) < 4 and b"\n" not in head and (block := next(blocks, b"")):
-        head += block
-    encoding, head = _encoding(head, name)
-    decoder = codecs.getincrementaldecoder(encoding)()
-    line = 1
-    for block, is_last in chain([(head, False)], ((b, False) for b in blocks), [(b"", True)]):
-        try:
-            text = decoder.decode(block, is_last)
-        except UnicodeDecodeError as error:
-            valid = error.object[: error.start].decode(encoding, "replace")
-            yield valid  # so that the lines before the fault are still answered
-            line += valid.count("\n")
-            raise UserError(
-                f"{name}, line {line}: not valid {encoding.upper()}. Save the file as UTF-8."
-            ) from error
-        line += text.count("\n")
-        yield text
+class _Source(io.RawIOBase):
+    """A function that reads bytes, as the stream that `io` can buffer and decode."""
+
+    def __init__(self, read: Callable[[int], bytes]) -> None:
+        self._read = read
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        block = self._read(len(buffer))
+        buffer[: len(block)] = block
+        return len(block)
 
 
-def _encoding(head: bytes, name: str) -> tuple[str, bytes]:
-    """The encoding that the first bytes announce, and those bytes without the mark."""
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if head.startswith(mark):
-            return encoding, head[len(mark) :]
+def _as_text(read: Callable[[int], bytes], name: str, is_table: bool = False) -> io.TextIOWrapper:
+    stream = io.BufferedReader(_Source(read), 2**18)
+    head = stream.peek()
+    encoding = _encoding(head, name)
+    ends = re.findall(r"\r\n?|\n", head.decode(encoding, "ignore"))
+    returns = ends.count("\r")
+    # Excel for Mac ends rows with CR, and the lines inside a cell with LF.
+    is_mac = ends[:1] == ["\r"] and (
+        2 * returns > len(ends) if is_table else 1 < returns == len(ends)
+    )
+    return io.TextIOWrapper(stream, encoding, "mtgraph", newline=None if is_mac else "\n")
+
+
+def _encoding(head: bytes, name: str) -> str:
+    """The encoding that the first bytes announce."""
+    for mark, encoding in _ENCODINGS.items():
+        if re.match(mark, head):
+            return encoding
     if head.count(0) > max(1, len(head) // 8):
         raise UserError(
             f"{name}, line 1: binary data, or UTF-16 with no byte-order mark. Save it as UTF-8."
         )
     declared = _XML_ENCODING.match(head)
-    encoding = declared[1].decode() if declared else "utf-8"
+    encoding = declared[1].decode() if declared else "utf-8-sig"
     try:
-        "a".encode(encoding)
-    except LookupError:
+        b"a".decode(encoding, "ignore")
+    except (LookupError, UnicodeError):
         raise UserError(f"{name}, line 1: unknown encoding {encoding}. Save it as UTF-8.") from None
-    return encoding, head
+    return encoding
 
 
-def _split(chunks: Iterator[str], name: str) -> Iterator[str]:
-    rest, count = "", 0
-    for chunk in chunks:
-        lines = (rest + chunk).replace("\r\n", "\n").split("\n")
-        # A chunk is shorter than the limit, so only the line carried over can exceed it.
-        if len(lines[0]) > MAX_LINE:
+def _lines(text: io.TextIOWrapper, name: str) -> Iterator[str]:
+    number = 0
+    while line := text.readline(MAX_LINE + 2):
+        number += 1
+        if line[-1] == "\n":
+            line = line[:-1].removesuffix("\r")
+        if _INVALID in line:
+            raise _not_decodable(text, name, number)
+        if len(line) > MAX_LINE:
             raise UserError(
-                f"{name}, line {count + 1}: longer than {MAX_LINE:,} characters. "
+                f"{name}, line {number}: longer than {MAX_LINE:,} characters. "
                 "Put one sentence on a line, and end lines with LF or CRLF."
             )
-        rest = lines.pop()
-        count += len(lines)
-        yield from lines
-    if count == 0 and rest.count("\r") > 1:
-        raise UserError(f"{name} ends its lines with CR alone. Save it with LF or CRLF line ends.")
-    if rest:
-        yield rest
+        yield line
+
+
+def _not_decodable(text: io.TextIOWrapper, name: str, line: int) -> UserError:
+    encoding = text.encoding.removesuffix("-sig").upper()
+    return UserError(f"{name}, line {line}: not valid {encoding}. Save the file as UTF-8.")

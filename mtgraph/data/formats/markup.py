@@ -1,15 +1,16 @@
-"""TMX, and the markup of WMT and WIT3. Only TMX can be trusted to be well-formed XML."""
+"""The markup of WMT and WIT3, which is too often not well-formed for an XML parser."""
 
 import html
+import logging
 import re
 from collections.abc import Iterator
-from itertools import chain
+from dataclasses import dataclass, field
 from pathlib import Path
-from xml.parsers import expat
 
 from mtgraph.data.formats.lines import MAX_LINE, read_chunks, read_lines
-from mtgraph.data.formats.names import best_matches, language_match
-from mtgraph.data.formats.rows import Layout, Row
+from mtgraph.data.formats.memories import entities_refused, too_long
+from mtgraph.data.formats.names import language_match
+from mtgraph.data.formats.rows import NO_REFERENCE, Layout, Row
 from mtgraph.errors import UserError
 
 MAX_SEGMENT_FILE = 2**30  # characters; such files are test sets, and are read whole
@@ -17,13 +18,34 @@ MAX_SEGMENT_FILE = 2**30  # characters; such files are test sets, and are read w
 _PADDING = " \t\r\n"
 _ENTITY = re.compile(r"&(?:amp|lt|gt|quot|apos|#\d{1,7}|#x[0-9a-fA-F]{1,6});")
 _CDATA = re.compile(r"<!\[CDATA\[(.*?)\]\]>", re.DOTALL)
-_TAG = re.compile(r"<!--|<!ENTITY|<(/?)(?:\w+:)?(seg|doc|src|ref|hyp)(\s[^<>]*|/)?>", re.IGNORECASE)
+_TAG = re.compile(
+    r"<!--|<!ENTITY|<(/?)(?:\w+:)?(seg|doc|src|ref|hyp|refset)(\s[^<>]*|/)?>", re.IGNORECASE
+)
 _SEGMENT_TAG = re.compile(r"<(/?)(?:\w+:)?seg(?:\s[^<>]*)?>", re.IGNORECASE)
 _TALK_METADATA = re.compile(
     r"\s*</?(url|keywords|speaker|talkid|title|description|doc|reviewer|translator|transcript)"
     r"(\s[^<>]*)?/?>"
 )
-_TMX_CODES = {"bpt", "ept", "it", "ph", "ut"}  # these hold the original file's formatting
+
+
+@dataclass
+class _Version:
+    """A document's source, or one translation of it. Each segment is its line, id and text."""
+
+    kind: str  # src, ref or hyp; "" in a file of one language
+    lang: str = ""
+    translator: str = ""
+    segments: list[tuple[int, str, str]] = field(default_factory=list)
+
+
+@dataclass
+class _Document:
+    """A <doc> element, or the text outside any."""
+
+    label: str | None
+    id: str = ""
+    is_test_suite: bool = False
+    versions: list[_Version] = field(default_factory=list)
 
 
 def tags_rows(path: Path, layout: Layout) -> Iterator[Row]:
@@ -39,104 +61,152 @@ def tags_rows(path: Path, layout: Layout) -> Iterator[Row]:
 
 def segment_rows(path: Path, layout: Layout) -> Iterator[Row]:
     """WMT's SGML and WIT3's XML, or one language of WMT's newer XML, which holds several."""
-    text = _read_whole(path)
-    document, count, at, line = None, 0, 0, 1
-    is_open, is_wanted, has_side = False, True, None
-    while tag := _TAG.search(text, at):
-        line += text.count("\n", at, tag.start())
-        at, name, attributes = tag.end(), (tag[2] or "").lower(), tag[3] or ""
-        if tag[0] == "<!--":
-            at = text.find("-->", at) % (len(text) + 1)
-        elif not name:
-            raise _entities_refused(path, line)
-        elif name == "doc":
-            if has_side is False:
-                raise UserError(f"{path}, line {line}: the document has no {layout.langs[0]} side.")
-            is_open, has_side, count = not tag[1], None, count + (not tag[1])
-            document = f"{count} ({_attribute('(?:doc)?id', attributes)})"
-        elif name != "seg" and not tag[1]:
-            is_ours = language_match(_attribute("lang", attributes), layout.langs[0]) > 0
-            is_wanted = is_ours and name != "hyp" and not has_side
-            has_side = has_side or is_wanted
-        elif name == "seg":
-            body, at = _segment(text, tag, f"{path}, line {line}")
-            if is_wanted:
-                yield line, (body,), document
-        line += text.count("\n", tag.start(), at)
-    if is_open:
-        raise UserError(f"{path}, line {line}: <doc> is never closed. The file may be cut short.")
-    if not _SEGMENT_TAG.search(text):
-        raise UserError(f"{path} has no <seg> elements. Give WMT's or WIT3's markup, or TMX.")
-
-
-def tmx_rows(path: Path, layout: Layout) -> Iterator[Row]:
-    """A unit that lacks a language gives an empty sentence, so that the sides stay aligned."""
-    seen: set[str] = set()
-    for line, unit in _TmxParser(path).units():
-        names, texts = list(unit), list(unit.values())
-        seen.update(names)
-        matches = [best_matches(names, lang, None) for lang in layout.langs]
-        if any(len(found) > 1 for found in matches):
-            layout.find_sides(names, f"{path}, line {line}")
-        yield line, tuple(texts[found[0]] if found else "" for found in matches), None
-    if missing := [lang for lang in layout.langs if not best_matches(list(seen), lang, None)]:
-        raise UserError(
-            f"{path} has no text in {missing[0]}. Its languages: {', '.join(sorted(seen)) or '-'}."
+    documents, lang = _documents(path), layout.langs[0]
+    has_sets = _join_reference_sets(documents, lang)
+    versions = [version for document in documents for version in document.versions]
+    if not any(version.kind for version in versions):
+        for document in documents:
+            for version in document.versions:
+                yield from ((line, (text,), document.label) for line, _, text in version.segments)
+        return
+    sources, references = ([v for v in versions if v.kind == kind] for kind in ("src", "ref"))
+    as_source, as_reference = (
+        max((language_match(version.lang, lang) for version in found), default=0)
+        for found in (sources, references)
+    )
+    if not as_source and not as_reference:
+        langs = ", ".join(sorted({version.lang for version in sources + references}))
+        raise UserError(f"{path} has no source or reference in {lang}. Its languages: {langs}.")
+    if reads_references := as_reference > as_source - layout.has_target:
+        references = [v for v in references if language_match(v.lang, lang) == as_reference]
+    # What is translated needs no reference, and a file of sources alone has none.
+    needs_reference = reads_references or (layout.has_target and bool(references))
+    names = _translators(references, path, layout, has_sets) if needs_reference else []
+    usable, left_out, total = set(map(id, references)), 0, 0
+    for document in documents:
+        found = [v for v in reversed(document.versions) if id(v) in usable]
+        source = next((v for v in document.versions if v.kind == "src"), None)
+        if not (base := source or next(iter(found), None)):
+            continue
+        if not reads_references and not language_match(base.lang, lang):
+            raise UserError(f"{path}: document {document.label} has no {lang} side.")
+        by_name = {version.translator: version for version in found}
+        streams = [_aligned(by_name.get(name), base, path) for name in names]
+        for (line, _, text), *translations in zip(base.segments, *streams, strict=True):
+            total += 1
+            if needs_reference and (document.is_test_suite or not any(translations)):
+                left_out += 1
+                yield line, (), document.label
+            else:
+                yield line, tuple(translations) if reads_references else (text,), document.label
+    if left_out:
+        layout.count(NO_REFERENCE, left_out)
+        layout.notice(
+            f"{path}: leaving out {left_out:,} of {total:,} sentences, which are in test suites or "
+            f"have no reference{' by ' + ' or '.join(names) if any(names) else ''}.",
+            logging.WARNING,
         )
 
 
-class _TmxParser:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.parser = expat.ParserCreate()
-        self.parser.StartElementHandler = self._start
-        self.parser.EndElementHandler = self._end
-        self.parser.CharacterDataHandler = self._text
-        self.parser.EntityDeclHandler = self.parser.SkippedEntityHandler = self._refuse_entity
-        self.open: list[str] = []
-        self.ready: list[tuple[int, dict[str, str]]] = []
-        self.line, self.lang = 0, ""
-        self.unit: dict[str, str] = {}
-        self.segment = ""
+def _translators(
+    references: list[_Version], path: Path, layout: Layout, all_by_default: bool
+) -> list[str]:
+    """Whose references are read. Like sacreBLEU, we take A's unless told otherwise."""
+    known = sorted({version.translator for version in references})
+    by_letter = {name.removeprefix("ref"): name for name in known} | {name: name for name in known}
+    if unknown := [name for name in layout.translators if name not in by_letter]:
+        raise UserError(
+            f"{path} has no reference by translator {unknown[0]}. Choose from "
+            f"{', '.join(known)}, or all."
+        )
+    names = [by_letter[name] for name in layout.translators] or known
+    if layout.translator is None and not all_by_default:
+        names = [by_letter.get("A", known[0])]
+    names = names if layout.has_target else names[:1]
+    if any(names):
+        others = [name for name in known if name not in names]
+        layout.notice(
+            f"{path}: reading the translation by translator {' and '.join(names)}."
+            + (f" It also has {', '.join(others)}." if others else "")
+        )
+    if layout.has_target:
+        layout.findings.references[:] = names
+    return names
 
-    def units(self) -> Iterator[tuple[int, dict[str, str]]]:
-        """The line of each translation unit, and its text by language."""
-        chunks = read_chunks(self.path)
-        try:
-            for chunk in chain([next(chunks).lstrip()], chunks):
-                self.parser.Parse(chunk)
-                yield from self.ready
-                self.ready.clear()
-            self.parser.Parse("", True)
-        except expat.ExpatError as error:
-            raise UserError(
-                f"{self.path}, line {error.lineno}: not valid XML "
-                f"({expat.ErrorString(error.code)}). Mend it; a bare & is written &amp;."
-            ) from error
-        yield from self.ready
 
-    def _start(self, name: str, attributes: dict[str, str]) -> None:
-        self.open.append(name.rpartition(":")[2].lower())
-        if self.open[-1] == "tu":
-            self.line, self.unit = self.parser.CurrentLineNumber, {}
-        elif self.open[-1] == "tuv":
-            self.lang, self.segment = attributes.get("xml:lang", attributes.get("lang", "")), ""
+def _aligned(version: _Version | None, base: _Version, path: Path) -> list[str]:
+    """The text of `version` for each segment of `base`: by their ids, or else by their order."""
+    if version is None:
+        return [""] * len(base.segments)
+    texts = {name: text for _, name, text in version.segments}
+    names = [name for _, name, _ in base.segments]
+    is_unique = len(texts) == len(version.segments) and len(set(names)) == len(names)
+    if is_unique and texts.keys() <= set(names):
+        return [texts.get(name, "") for name in names]
+    if len(version.segments) != len(names):
+        raise UserError(
+            f"{path}, line {version.segments[0][0]}: a reference of {len(version.segments)} "
+            f"segments, where the document has {len(names)}. Mend the document."
+        )
+    return [text for _, _, text in version.segments]
 
-    def _end(self, _: str) -> None:
-        name = self.open.pop()
-        if name == "tuv":
-            self.unit.setdefault(self.lang, self.segment)
-        elif name == "tu":
-            self.ready.append((self.line, self.unit))
 
-    def _text(self, text: str) -> None:
-        if "seg" in self.open and _TMX_CODES.isdisjoint(self.open):
-            self.segment += text
-            if len(self.segment) > MAX_LINE:
-                raise _too_long(f"{self.path}, line {self.line}")
+def _join_reference_sets(documents: list[_Document], lang: str) -> bool:
+    """NIST's files repeat each document for each translator. Make those versions of one."""
+    plain = [d for d in documents if d.id and [v.kind for v in d.versions] == [""]]
+    keys = {(document.id, document.versions[0].translator) for document in plain}
+    if len(keys) < len(plain) or len({name for name, _ in keys}) == len(plain):
+        return False
+    first: dict[str, _Document] = {}
+    for document in plain:
+        version = document.versions.pop()
+        version.kind, version.lang = "ref", lang
+        first.setdefault(document.id, document).versions.append(version)
+    for number, document in enumerate(first.values(), 1):
+        document.label = f"{number} ({document.id})"
+    return True
 
-    def _refuse_entity(self, *_: object) -> None:
-        raise _entities_refused(self.path, self.parser.CurrentLineNumber)
+
+def _documents(path: Path) -> list[_Document]:
+    text = _read_whole(path)
+    documents, count, at, line = [_Document(None)], 0, 0, 1
+    is_open, translator, reference_set = False, "", ""
+    while tag := _TAG.search(text, at):
+        line += text.count("\n", at, tag.start())
+        at, name, attributes = tag.end(), (tag[2] or "").lower(), tag[3] or ""
+        versions = documents[-1].versions
+        if tag[0] == "<!--":
+            at = text.find("-->", at) % (len(text) + 1)
+        elif not name:
+            raise entities_refused(path, line)
+        elif name == "refset":
+            reference_set = _attribute("refid", attributes)
+        elif name == "doc":
+            is_open, count = not tag[1], count + (not tag[1])
+            own_id, suite = (
+                _attribute("(?:doc)?id", attributes),
+                _attribute("testsuite", attributes),
+            )
+            documents.append(_Document(f"{count} ({own_id})", own_id, bool(suite)))
+            translator = reference_set or _attribute("sysid", attributes)
+        elif name == "seg":
+            body, at = _segment(text, tag, f"{path}, line {line}")
+            versions += [] if versions else [_Version("", translator=translator)]
+            versions[-1].segments.append((line, _attribute("id", attributes), body))
+        elif not tag[1]:
+            versions.append(
+                _Version(name, _attribute("lang", attributes), _attribute("translator", attributes))
+            )
+        line += text.count("\n", tag.start(), at)
+    if is_open and _SEGMENT_TAG.search(text):
+        raise UserError(f"{path}, line {line}: <doc> is never closed. The file may be cut short.")
+    if not _SEGMENT_TAG.search(text):
+        root = re.search(r"<([^\W\d][\w:.-]{0,40})", text)
+        raise UserError(
+            f"{path} is XML of another kind{f' (<{root[1]}>)' if root else ''}, with no <seg> "
+            "elements. Give TMX, XLIFF, WMT's or WIT3's markup, or plain text."
+        )
+    return documents
 
 
 def _read_whole(path: Path) -> str:
@@ -157,7 +227,7 @@ def _segment(text: str, tag: re.Match[str], where: str) -> tuple[str, int]:
     if tag[1] or not closing or not closing[1]:
         raise UserError(f"{where}: <seg> and </seg> do not match. Mend the line.")
     if closing.start() - tag.end() > MAX_LINE:
-        raise _too_long(where)
+        raise too_long(where)
     parts = _CDATA.split(text[tag.end() : closing.start()])
     parts[::2] = map(_unescape, parts[::2])
     return "".join(parts).strip(_PADDING), closing.end()
@@ -171,11 +241,3 @@ def _attribute(name: str, attributes: str) -> str:
 def _unescape(text: str) -> str:
     """Only XML's own entities, so that a bare & stays, as in R&D or `&copy=1`."""
     return _ENTITY.sub(lambda entity: html.unescape(entity[0]), text)
-
-
-def _too_long(where: str) -> UserError:
-    return UserError(f"{where}: a segment of over {MAX_LINE:,} characters. Split it.")
-
-
-def _entities_refused(path: Path, line: int) -> UserError:
-    return UserError(f"{path}, line {line}: custom entities are not read. Write their text out.")

@@ -2,80 +2,114 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
 
-_LANGUAGES = """
-ar ara arabic; bg bul bulgarian; cs ces cze czech; da dan danish; de deu ger german deutsch;
-el ell greek; en eng english englisch; es spa spanish español; et est estonian; fa fas persian;
-fi fin finnish; fr fra fre french français; he heb hebrew; hi hin hindi; hu hun hungarian;
-it ita italian italiano; ja jpn japanese; ko kor korean; lt lit lithuanian; lv lav latvian;
-nl nld dutch; no nor norwegian; pl pol polish; pt por portuguese; ro ron romanian; ru rus russian;
-sv swe swedish; th tha thai; tr tur turkish; uk ukr ukrainian; vi vie vietnamese;
-zh zho chi cmn chinese 中文
-"""
-_CODES = {name: row.split()[0] for row in _LANGUAGES.split(";") for name in row.split()}
-_ROLES = {
+from mtgraph.data.languages import SUBTAG, code_of, is_language, similarity
+
+ROLES = ("source", "target")
+
+_ROLE_WORDS = {
     **dict.fromkeys(["source", "src", "input", "original"], "source"),
     **dict.fromkeys(["target", "tgt", "trg", "output", "reference", "ref"], "target"),
     **dict.fromkeys(["translation", "translated"], "target"),
 }
 _FILLERS = {"text", "texts", "sentence", "sentences", "sent", "segment", "string"}
 _DOCUMENT_NAMES = {"doc", "docid", "document", "documentid", "talkid", "chatid", "conversationid"}
+# The mark of one reference among several: ref2, reference_b, refB, ref:A.
+_NUMBER = re.compile(r"(?<!\d)\d{1,2}$|(?<=[\W_])[A-Za-d]$|(?<=[a-z])[A-Z]$")
+_LISTS = {"references": "reference", "refs": "ref", "targets": "target", "translations": "target"}
+
+
+class LanguagePair(NamedTuple):
+    """Two languages in a name, and where they stand in it."""
+
+    first: str
+    second: str
+    start: int
+    stop: int
 
 
 def words(name: str) -> list[str]:
     return re.findall(r"[^\W_]+", name.lower())
 
 
-def is_language(word: str) -> bool:
-    return word in _CODES
-
-
 def role_of(word: str) -> str | None:
-    return _ROLES.get(word)
+    return _ROLE_WORDS.get(word)
+
+
+def title_role(title: str) -> str | None:
+    """The side that a column's title names without a language: source_text, refB, targets."""
+    return _role(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", without_number(title)))
+
+
+def without_number(title: str) -> str:
+    return _LISTS.get(title.lower()) or _NUMBER.sub("", title[:100])
+
+
+def is_filler(title: str) -> bool:
+    """Whether a title says no more than that its column holds text."""
+    return title.lower() in _FILLERS
 
 
 def language_match(name: str, lang: str) -> int:
-    """2 if `name` means `lang` (German, de), 1 if only one has a region (de-AT, de), else 0."""
-    found, wanted = _language_words(name), _language_words(lang)
-    if not found or found[:1] != wanted[:1]:
-        return 0
-    if found == wanted:
-        return 2
-    return int(sorted([len(found), len(wanted)]) == [1, 2])
+    """2 if `name` means `lang` (German text, de), 1 if one says more (de-AT, de), else 0."""
+    return similarity(_language_part(name), _language_part(lang))
 
 
 def names_a_side(name: str) -> bool:
     """Whether a cell reads like a column's title, for any language."""
-    found = _language_words(name)
-    if found:
-        return is_language(found[0]) and len(found) <= 2 and all(len(w) <= 4 for w in found[1:])
-    return _role(name) is not None
+    found = _language_part(name).split()
+    is_short = len(found) <= 2 and all(len(word) <= 4 for word in found[1:])
+    return (is_short and is_language(" ".join(found))) or title_role(name) is not None
 
 
 def best_matches(names: Sequence[str], lang: str, role: str | None) -> list[int]:
     """The indices of the names that fit a side best: by its language, or else by its role."""
     scores = [language_match(name, lang) for name in names]
-    if any(scores):
-        return [index for index, score in enumerate(scores) if score == max(scores)]
-    return [index for index, name in enumerate(names) if role and _role(name) == role]
+    if best := max(scores, default=0):
+        return [index for index, score in enumerate(scores) if score == best]
+    return with_role(names, role)
+
+
+def with_role(names: Sequence[str], role: str | None) -> list[int]:
+    """The indices of the names for a role. A plain `ref` is preferred to `ref1`."""
+    plain = [index for index, name in enumerate(names) if role and _role(name) == role]
+    return plain or [index for index, name in enumerate(names) if role and title_role(name) == role]
 
 
 def find_document(names: Sequence[str]) -> int | None:
     return next((i for i, n in enumerate(names) if "".join(words(n)) in _DOCUMENT_NAMES), None)
 
 
-def language_pair(file_name: str, langs: Sequence[str] = ()) -> re.Match[str] | None:
-    """The `en-de` or `en2de` in a file name. `langs` are codes that count as languages too."""
-    known = "|".join(map(re.escape, [*(lang.lower() for lang in langs), *_CODES]))
-    pairs = re.finditer(rf"(?<![a-z])({known})[-_2]({known})(?![a-z])", file_name, re.IGNORECASE)
-    # de-DE and es-AR are one language each.
-    return next((p for p in pairs if not (p[1].islower() and p[2].isupper())), None)
+@lru_cache(4096)
+def language_pair(name: str, langs: tuple[str, ...] = ()) -> LanguagePair | None:
+    """The en-de, en2de or eng_Latn-deu_Latn in a name. `langs` count as languages too."""
+    own = sorted((re.sub(r"\\-|_", "[-_]", re.escape(lang)) for lang in langs), key=len)
+    longest = f"(?i:{'|'.join([*reversed(own), '(?!)'])})"
+    # With subtags first, for de_DE-en_US; then without, for EN-DE.
+    for tail in (f"(?:{SUBTAG})*", ""):
+        one = f"((?:{longest}|[A-Za-z]+){tail})"
+        for found in re.finditer(
+            rf"(?<![A-Za-z])(?={one}(?:[-_]to[-_]|[-_2]){one}(?![A-Za-z]))", name
+        ):
+            first, second = found.groups()
+            known = [
+                is_language(s) or any(similarity(s, x) for x in langs) for s in (first, second)
+            ]
+            is_own = all(re.fullmatch(longest, side) for side in (first, second))
+            # de-DE, es-AR and tha_Thai are one language each.
+            is_one = (first.islower() and second.isupper()) or (
+                code_of(first) == code_of(second) and len(words(f"{first} {second}")) < 4
+            )
+            if all(known) and ((is_own and second in langs) or not is_one):
+                return LanguagePair(first, second, found.start(), found.end(2))
+    return None
 
 
-def _language_words(name: str) -> list[str]:
-    found = [word for word in words(name) if word not in _FILLERS and word not in _ROLES]
-    return [_CODES.get(word, word) for word in found[:1]] + found[1:]
+def _language_part(name: str) -> str:
+    return " ".join(word for word in words(name) if word not in _FILLERS and not role_of(word))
 
 
 def _role(name: str) -> str | None:
-    return _ROLES.get(" ".join(word for word in words(name) if word not in _FILLERS))
+    return role_of(" ".join(word for word in words(name) if word not in _FILLERS))

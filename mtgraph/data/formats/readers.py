@@ -2,14 +2,23 @@
 
 import re
 import tempfile
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import count, repeat
+from itertools import count, repeat, zip_longest
 from pathlib import Path
 
-from mtgraph.data.formats.lines import read_chunks, read_lines, without_compression
-from mtgraph.data.formats.markup import segment_rows, tags_rows, tmx_rows
-from mtgraph.data.formats.records import json_rows
+from mtgraph.data.formats.lines import (
+    XML_OPENING,
+    plain_text,
+    read_chunks,
+    read_lines,
+    without_compression,
+)
+from mtgraph.data.formats.markup import segment_rows, tags_rows
+from mtgraph.data.formats.memories import tmx_rows, xliff_rows
+from mtgraph.data.formats.records import json_rows, parquet_rows
 from mtgraph.data.formats.rows import Layout, Row, on_one_line
 from mtgraph.data.formats.tables import csv_rows, tsv_rows
 from mtgraph.data.sources import archives
@@ -22,7 +31,9 @@ SUFFIXES = {
     ".json": "json",
     ".jsonl": "json",
     ".ndjson": "json",
+    ".parquet": "parquet",
     ".tmx": "tmx",
+    **dict.fromkeys([".xlf", ".xliff", ".sdlxliff", ".mxliff", ".mqxliff"], "xliff"),
     ".sgm": "segments",
     ".sgml": "segments",
     ".xml": "segments",
@@ -31,21 +42,48 @@ _READERS: dict[str, Callable[[Path, Layout], Iterator[Row]]] = {
     "tsv": tsv_rows,
     "csv": csv_rows,
     "json": json_rows,
+    "parquet": parquet_rows,
     "tmx": tmx_rows,
+    "xliff": xliff_rows,
     "segments": segment_rows,
     "tags": tags_rows,
 }
+_PROLOG = r"(<!--(?:(?!-->).)*-->\s*|<(?!!--)[?!][^>]*>\s*)*"
 _OPENINGS = {
-    "tmx": r"(<[?!][^>]*>\s*)*<tmx\b",
+    "tmx": _PROLOG + r"<tmx\b",
+    "xliff": _PROLOG + r"<(\w+:)?xliff\b",
     "tags": r"(<doc\b[^>]*>\s*)?<(url|talkid|keywords|speaker)>(?!.*<seg\b)",
-    "segments": r"(<[?!][^>]*>\s*)*<(mteval|srcset|refset|tstset|dataset|doc)\b.*<seg\b",
+    "segments": _PROLOG + r"<(mteval|srcset|refset|tstset|dataset|doc)\b.*<seg\b",
 }
 
 
 @dataclass
 class Text:
+    """The sentences of one side of a file, and where its documents start if it marks any."""
+
     lines: list[str]
     document_starts: list[int] | None
+
+
+@dataclass
+class References:
+    """The references in one file: a stream of lines for each translator or column in `names`.
+
+    `left_out` numbers the file's source sentences that have no reference, from 0.
+    """
+
+    streams: list[list[str]]
+    names: list[str]
+    document_starts: list[int] | None
+    left_out: list[int]
+
+    def matching(self, text: Text) -> Text:
+        """A source or its translation without the sentences left out here, if it has them."""
+        if not self.left_out or len(text.lines) != len(self.streams[0]) + len(self.left_out):
+            return text
+        kept = sorted(set(range(len(text.lines))) - set(self.left_out))
+        starts = sorted({bisect_left(kept, at) for at in text.document_starts or ()} - {len(kept)})
+        return Text([text.lines[i] for i in kept], starts if 0 < len(starts) < len(kept) else None)
 
 
 def read_side(path: Path, lang: str, role: str | None = None) -> Text:
@@ -53,15 +91,39 @@ def read_side(path: Path, lang: str, role: str | None = None) -> Text:
 
     `role`, "source" or "target", picks the column of a table that names no languages.
     """
+    found = _read_streams(path, Layout((lang,), (role,)))
+    return Text(found.streams[0], found.document_starts)
+
+
+def read_references(path: Path, lang: str, choice: str | None = None) -> References:
+    """`choice` is "all", or names such as "B" or "A,C".
+
+    Without it, every reference column is read, and of WMT's XML translator A.
+    """
+    return _read_streams(path, Layout((lang,), ("target",), translator=choice))
+
+
+def reference_streams(
+    rows: list[tuple[str, ...]], names: list[str]
+) -> tuple[list[list[str]], list[str]]:
+    """Each row's references as streams, with "" where a row has fewer, and a name for each."""
+    streams = [list(stream) for stream in zip_longest(*rows, fillvalue="")] or [[]]
+    if len(names) != len(streams):
+        names = [str(number) for number in range(1, len(streams) + 1)] if streams[1:] else [""]
+    return streams, list(names)
+
+
+def _read_streams(path: Path, layout: Layout) -> References:
     archive, member = archives.split_name(str(path))
     if archive and Path(archive).is_file():
         with tempfile.TemporaryDirectory() as folder:
-            return read_side(archives.extract(Path(archive), member, Path(folder)), lang, role)
-    layout = Layout((lang,), (role,))
-    sentences = list(with_documents(read_rows(path, layout), layout, path))
+            return _read_streams(archives.extract(Path(archive), member, Path(folder)), layout)
+    rows = list(read_rows(path, layout))
+    sentences = list(with_documents(rows, layout, path))
     starts = [index for index, (_, opens) in enumerate(sentences) if opens]
-    lines = [texts[0] for texts, _ in sentences]
-    return Text(lines, starts if len(starts) < len(lines) else None)
+    streams, names = reference_streams([row[0] for row in sentences], layout.findings.references)
+    left_out = [index for index, (_, texts, _) in enumerate(rows) if not texts]
+    return References(streams, names, starts if len(starts) < len(sentences) else None, left_out)
 
 
 def is_plain_text(path: Path) -> bool:
@@ -77,17 +139,27 @@ def file_format(path: Path, sides: int = 1) -> str:
     name = without_compression(path.name).lower()
     by_suffix = SUFFIXES.get(Path(name).suffix, "tags" if "train.tags" in name else None)
     if by_suffix in (None, "segments") and path.is_file():  # a pipe can be read only once
-        head = next(read_chunks(path)).lstrip()
+        if _is_parquet(path):
+            return "parquet"
+        head = next(read_chunks(path), "").lstrip()
         for kind, opening in _OPENINGS.items():
             if re.match(opening, head, re.IGNORECASE | re.DOTALL):
                 return kind
+        if XML_OPENING.match(head):
+            return "segments"  # whose reader refuses XML of other kinds
     return by_suffix or ("text" if sides == 1 else "tsv")
+
+
+def _is_parquet(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(5) == b"PAR1\x15"
+    return False
 
 
 def read_rows(path: Path, layout: Layout) -> Iterator[Row]:
     kind = file_format(path, len(layout.langs))
     if kind == "text":
-        return zip(count(1), zip(read_lines(path)), repeat(None))
+        return zip(count(1), zip(plain_text(read_lines(path), path)), repeat(None))
     return on_one_line(_READERS[kind](path, layout), path, layout)
 
 
@@ -102,6 +174,8 @@ def with_documents(
     stand_alone = layout.documents == "none"
     has_text, opens, previous = False, True, None
     for line, texts, document in rows:
+        if not texts:
+            continue
         if not has_text and any(map(str.strip, texts)):
             has_text = True
             marker = marker or (DEFAULT_MARKER if DEFAULT_MARKER in map(str.strip, texts) else None)

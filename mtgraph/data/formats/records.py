@@ -1,14 +1,14 @@
-"""JSON Lines and JSON arrays, with Hugging Face's `translation` field or without."""
+"""JSON Lines, JSON arrays and Parquet, with Hugging Face's `translation` field or without."""
 
 import json
 import re
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from mtgraph.data.formats.lines import read_chunks
-from mtgraph.data.formats.names import find_document
+from mtgraph.data.formats.fields import Directions, Fields
+from mtgraph.data.formats.lines import check_expansion, read_chunks
+from mtgraph.data.formats.names import best_matches
 from mtgraph.data.formats.rows import Layout, Row
 from mtgraph.errors import UserError
 
@@ -19,26 +19,74 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def json_rows(path: Path, layout: Layout) -> Iterator[Row]:
-    @cache
-    def chosen(names: tuple[str, ...]) -> tuple[list[str], str | None]:
-        sides = len(layout.langs)
-        if missing := [column for column in layout.columns if column not in names]:
-            raise UserError(f"{path}, line {line}: no field {missing[0]}. See dataset.columns.")
-        if layout.columns:
-            return list(layout.columns[:sides]), next(iter(layout.columns[sides:]), None)
-        found, document = layout.find_sides(names, f"{path}, line {line}"), find_document(names)
-        return [names[index] for index in found], None if document is None else names[document]
+    records = ((line, record) for line, value in _values(path) for record in _unwrapped(value))
+    return record_rows(records, path, layout)
 
-    for line, value in _values(path):
-        for record in _unwrapped(value):
-            fields = _fields(record, f"{path}, line {line}")
-            sides, document = chosen(tuple(fields))
-            texts = tuple(_text(fields, name, f"{path}, line {line}") for name in sides)
-            yield line, texts, None if document is None else str(fields[document])
+
+def parquet_rows(path: Path, layout: Layout) -> Iterator[Row]:
+    """Messages call the number of a row its line."""
+    return record_rows(enumerate(_parquet_records(path), 1), path, layout)
+
+
+def record_rows(records: Iterable[tuple[int, Any]], path: Path, layout: Layout) -> Iterator[Row]:
+    directions = Directions(path, layout)
+    known: dict[tuple[str, ...], Fields] = {}
+    for line, record in records:
+        if not isinstance(record, dict):
+            raise UserError(
+                f'{path}, line {line}: expected an object such as {{"en": "...", "de": "..."}}.'
+            )
+        record = _flattened(record, layout)
+        names, values = tuple(record), list(record.values())
+        if (fields := known.get(names)) is None:
+            fields = known[names] = Fields(names, line, directions)
+        texts = []
+        for side, place in enumerate(fields.in_row(values, line)):
+            value = values[place]
+            is_several = (
+                isinstance(value, list)
+                and layout.roles[min(side, len(layout.roles) - 1)] == "target"
+            )
+            for text in (value or [None]) if is_several else [value]:
+                if text is not None and (problem := _problem(text)):
+                    raise UserError(f"{path}, line {line}: the field {names[place]} {problem}")
+                texts.append(text or "")
+        yield line, tuple(texts), None if fields.document is None else str(values[fields.document])
+    directions.report()
+
+
+def _parquet_records(path: Path) -> Iterator[dict[str, Any]]:
+    try:
+        import pyarrow
+        import pyarrow.parquet
+    except ImportError:
+        raise UserError(
+            f"{path} is Parquet, which needs pyarrow. Run: pip install 'mtgraph[parquet]'"
+        ) from None
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            # Sound, pictures and dates are of no use here, and slow to convert.
+            unwanted = re.compile(r"\b(large_)?binary|\b(timestamp|date\d+|time\d+|duration)\[")
+            columns = [f.name for f in file.schema_arrow if not unwanted.search(str(f.type))]
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            check_expansion(path, sum(g.total_byte_size for g in groups), path.stat().st_size)
+            for batch in file.iter_batches(4096, columns=columns, use_threads=False):
+                table = pyarrow.Table.from_batches([batch]).flatten()
+                names = [name.removeprefix("translation.") for name in table.column_names]
+                yield from table.rename_columns(names).to_pylist()
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        reason = str(error).partition("\n")[0].rstrip(".")
+        raise UserError(
+            f"Cannot read {path} as Parquet ({reason}). If it is damaged, fetch it again."
+        ) from error
 
 
 def _values(path: Path) -> Iterator[tuple[int, Any]]:
-    """Each top-level value, or each item of a top-level array, with its line. Streams."""
+    """Each top-level value, or each item of a top-level array, with its line. Streams.
+
+    `json` parses each value. ijson would stream too, but gives no line for a message, and refuses
+    the unescaped tabs of scraped corpora.
+    """
     chunks, decoder = read_chunks(path), json.JSONDecoder(strict=False)
     text, at, line, in_array = "", 0, 1, False
     while True:
@@ -84,19 +132,19 @@ def _unwrapped(value: Any) -> list[Any]:
     return [value]
 
 
-def _fields(record: Any, where: str) -> dict[str, Any]:
-    if not isinstance(record, dict):
-        raise UserError(f'{where}: expected an object such as {{"en": "...", "de": "..."}}.')
-    fields = dict(record)
-    if isinstance(fields.get("translation"), dict):
-        fields.update(fields.pop("translation"))
-    return fields
+def _flattened(record: dict[str, Any], layout: Layout) -> dict[str, Any]:
+    if isinstance(record.get("translation"), dict):
+        record = dict(record)
+        record.update(record.pop("translation"))
+    langs, texts = record.get("language"), record.get("translation")
+    if isinstance(langs, list) and isinstance(texts, list):  # languages that vary by row
+        found = dict(zip(map(str, langs), texts, strict=False))
+        missing = [lang for lang in layout.langs if not best_matches(list(found), lang, None)]
+        return found | dict.fromkeys(missing)
+    return record
 
 
-def _text(fields: dict[str, Any], name: str, where: str) -> str:
-    value = "" if fields[name] is None else fields[name]
-    if not isinstance(value, str):
-        raise UserError(f"{where}: the field {name} is not text. Make it a string.")
-    if _SURROGATE.search(value):
-        raise UserError(f"{where}: the field {name} holds half a surrogate pair. Mend the escape.")
-    return value
+def _problem(text: Any) -> str | None:
+    if not isinstance(text, str):
+        return "is not text. Make it a string."
+    return "holds half a surrogate pair. Mend the escape." if _SURROGATE.search(text) else None

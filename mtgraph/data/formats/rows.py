@@ -2,17 +2,34 @@
 
 import logging
 import re
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mtgraph.data.formats.names import best_matches, language_match, language_pair
-from mtgraph.errors import UserError
+from mtgraph.data.formats.names import language_match, language_pair
 
-# The line in the file, a text for each side asked for, and the document (None if unknown).
+# The line in the file, the texts, and the document (None if unknown). There is a text for each side
+# asked for, and then any further references. A row that is left out has none: it stays in the
+# stream, so that a file beside this one remains in step.
 Row = tuple[int, tuple[str, ...], Hashable]
 
+# What readers count, named as in the summary.
+TURNED = "turned"
+ODD_ROW = "dropped: odd row"
+OTHER_LANGUAGE = "dropped: other language"
+NO_REFERENCE = "dropped: no reference"
+
 log = logging.getLogger(__name__)
+
+
+@dataclass
+class Findings:
+    """What one pass over a corpus has found besides its text."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    references: list[str] = field(default_factory=list)  # their translators or columns
+    notices: dict[str, int] = field(default_factory=dict)  # with their log levels
 
 
 @dataclass(frozen=True)
@@ -21,35 +38,41 @@ class Layout:
 
     langs: tuple[str, ...]
     roles: tuple[str | None, ...]
-    columns: tuple[str, ...] = ()
+    columns: tuple[str | tuple[str, ...], ...] = ()  # a tuple holds several references
     documents: str = "auto"
     marker: str | None = None
-    _noticed: set[str] = field(default_factory=set, compare=False)
+    translator: str | None = None
+    is_training: bool = False
+    findings: Findings = field(default_factory=Findings, compare=False)
+
+    @property
+    def has_target(self) -> bool:
+        return self.roles[-1] == "target"
+
+    @property
+    def translators(self) -> list[str]:
+        """The references that were chosen by name."""
+        is_named = self.translator not in (None, "all")
+        return [name.strip() for name in str(self.translator).split(",")] if is_named else []
 
     def notice(self, message: str, level: int = logging.INFO) -> None:
         """Log once, though the files are read several times."""
-        if message not in self._noticed:
-            self._noticed.add(message)
+        if message not in self.findings.notices:
+            self.findings.notices[message] = level
             log.log(level, "%s", message)
 
-    def find_sides(self, names: Sequence[str], where: str) -> list[int]:
-        """For each side, which of a header's or a record's `names` holds it."""
-        found = []
-        for lang, role in zip(self.langs, self.roles, strict=True):
-            matches = best_matches(names, lang, role)
-            if len(matches) != 1 or matches[0] in found:
-                raise UserError(
-                    f"{where}: cannot tell which of {', '.join(names)[:200]} holds {lang}. Check "
-                    "the languages, name the columns after them, or set dataset.columns=[A,B]."
-                )
-            found.append(matches[0])
-        return found
+    def count(self, what: str, rows: int = 1) -> None:
+        """Sides that are read apart meet the same rows, so only the target's reader counts."""
+        if self.has_target and rows:
+            self.findings.counts[what] += rows
 
     def is_backwards(self, path: Path) -> bool:
         """Whether the file's name, as in train.de-en.tsv, puts the target language first."""
         pair = language_pair(path.name, self.langs)
-        lang, role = self.langs[0], self.roles[0]
-        return bool(pair and language_match(pair[1 if role == "target" else 2], lang))
+        if pair is None:
+            return False
+        first, second = (language_match(side, self.langs[0]) for side in pair[:2])
+        return first > second if self.roles[0] == "target" else second > first
 
 
 def on_one_line(rows: Iterable[Row], path: Path, layout: Layout) -> Iterator[Row]:
@@ -57,7 +80,7 @@ def on_one_line(rows: Iterable[Row], path: Path, layout: Layout) -> Iterator[Row
     changed = []
     for line, texts, document in rows:
         if any("\n" in text for text in texts):
-            texts = tuple(re.sub(r"[ \t]*\r?\n\s*", " ", text).strip(" ") for text in texts)
+            texts = tuple(map(_joined, texts))
             changed.append(line)
         yield line, texts, document
     if changed:
@@ -66,3 +89,8 @@ def on_one_line(rows: Iterable[Row], path: Path, layout: Layout) -> Iterator[Row
             f"{changed[0]}.",
             logging.WARNING,
         )
+
+
+def _joined(text: str) -> str:
+    # The look-behind keeps a long run of spaces from being tried at each of them.
+    return re.sub(r"(?<![ \t])[ \t]*\r?\n\s*", " ", text).strip(" ")

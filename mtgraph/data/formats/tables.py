@@ -6,33 +6,49 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 
+from mtgraph.data.formats.fields import Directions, Fields
 from mtgraph.data.formats.lines import read_lines
-from mtgraph.data.formats.names import best_matches, find_document, names_a_side
-from mtgraph.data.formats.rows import Layout, Row
+from mtgraph.data.formats.names import best_matches, names_a_side
+from mtgraph.data.formats.rows import ODD_ROW, Layout, Row
+from mtgraph.data.languages import is_code
 from mtgraph.errors import UserError
 
 Record = tuple[int, list[str]]  # the line it starts on, and its cells
 
+MAX_ODD_SHARE = 0.1  # of a training file's rows, which may have another width than the rest
+
+_WIDTH_SAMPLE = 1000  # rows that decide the usual width
+_ADDRESS = re.compile(
+    r"\w+://\S*|www\.\S+|[\w-]+(\.[\w-]+)*\.[a-z]{2,}(/\S*)?|(/[\w.-]+)+/?", re.ASCII
+)
 _SAMPLE = 50  # rows that decide the delimiter and the columns
+_QUOTE_IT = "A field with a delimiter in it needs quotation marks."
 _HIDDEN_CR = "\ud800"  # csv ends a row at a lone CR; no decoded text holds a surrogate
 
 
 def csv_rows(path: Path, layout: Layout) -> Iterator[Row]:
-    sample = list(islice(read_lines(path), _SAMPLE))
+    sample = list(islice(read_lines(path, is_table=True), _SAMPLE))
     delimiter = max("\t,;|", key=lambda candidate: _regularity(sample, candidate))
     if delimiter == "\t":
         return tsv_rows(path, layout)
     is_padded = all(delimiter + " " in line for line in sample if line.strip())
-    return _rows(_quoted_records(read_lines(path), delimiter, is_padded, path), path, layout)
+    return _rows(
+        _quoted_records(read_lines(path, is_table=True), delimiter, is_padded, path), path, layout
+    )
 
 
 def tsv_rows(path: Path, layout: Layout) -> Iterator[Row]:
     if _is_quoted_tsv(path):
-        return _rows(_quoted_records(read_lines(path), "\t", False, path), path, layout)
-    return _rows(enumerate((line.split("\t") for line in read_lines(path)), 1), path, layout)
+        return _rows(
+            _quoted_records(read_lines(path, is_table=True), "\t", False, path), path, layout
+        )
+    return _rows(
+        enumerate((line.split("\t") for line in read_lines(path, is_table=True)), 1), path, layout
+    )
 
 
 def _regularity(sample: list[str], delimiter: str) -> tuple[bool, int]:
@@ -51,7 +67,7 @@ def _is_quoted_tsv(path: Path) -> bool:
     cell = r'(?:"(?:[^"]|"")*"|[^"\t\n]*)'
     well_formed = re.compile(rf"{cell}(?:\t{cell})*")
     has_escapes, all_quoted = False, True
-    lines = read_lines(path)
+    lines = read_lines(path, is_table=True)
     for row in lines:
         if '"' not in row:
             all_quoted &= "\t" not in row.strip()
@@ -88,33 +104,61 @@ def _quoted_records(
 
 
 def _rows(records: Iterator[Record], path: Path, layout: Layout) -> Iterator[Row]:
-    sample = list(islice(records, _SAMPLE))
+    sample = list(islice(records, _WIDTH_SAMPLE))
     if sample and sample[0][1][:1] == ["sep="]:  # Excel's note of the delimiter
         del sample[0]
     sample += islice(((n, cells) for n, cells in records if _filled(cells)), 1)
     if not any(_filled(cells) for _, cells in sample):
         return
     header, body = _split_header(sample, path, layout)
-    first = header or next(record for record in body if _filled(record[1]) > 1)
-    sides, document = _columns(header, body, f"{path}, line {first[0]}", path, layout)
-    width = len(first[1])
-    needed = 1 + max(*sides, document or 0, *(i for i, cell in enumerate(first[1]) if cell))
-    label = None
+    usual = header or _usual_row(body)
+    fields = _fields(header, usual, body, path, layout)
+    width = len(usual[1])
+    needed = max(_used_width(usual[1]), 1 + max(*fields.places, fields.document or 0))
+    label, total, odd, first_odd = None, 0, 0, ""
     for line, cells in chain(body, records):
         if not _filled(cells):
             if layout.documents == "blank":
-                yield line, ("",) * len(sides), label
-        elif header and cells == header[1]:
+                yield line, ("",) * len(layout.langs), label
+            continue
+        total += 1
+        if header and cells == header[1]:
             layout.notice(f"{path}: skipping repeats of the header.")
         elif len(cells) < needed or any(cells[width:]):
-            raise UserError(
-                f"{path}, line {line}: {len(cells)} column(s), where line {first[0]} has {width}. "
-                "Mend the line. A field with a delimiter in it needs quotation marks."
+            odd += 1
+            first_odd = first_odd or (
+                f"{path}, line {line}: {len(cells)} column(s), where line {usual[0]} has {width}."
             )
+            if not layout.is_training:
+                raise UserError(f"{first_odd} Mend the line. {_QUOTE_IT}")
+            yield line, (), label
         else:
-            if document is not None:  # merged cells give the id on a document's first row only
-                label = cells[document].strip() or label or ""
-            yield line, tuple(cells[side] for side in sides), label
+            if fields.document is not None:  # merged cells give the id on the first row only
+                label = cells[fields.document].strip() or label or ""
+            yield line, tuple([cells[place] for place in fields.in_row(cells, line)]), label
+    if odd > MAX_ODD_SHARE * total:
+        raise UserError(
+            f"{first_odd} In all {odd:,} of {total:,} rows are odd, and only {MAX_ODD_SHARE:.0%} "
+            f"may be. Mend them, or cut the file down to the columns with text. {_QUOTE_IT}"
+        )
+    if odd:
+        layout.count(ODD_ROW, odd)
+        layout.notice(f"{first_odd} Dropping {odd:,} such row(s).", logging.WARNING)
+    fields.directions.report()
+
+
+def _used_width(cells: list[str]) -> int:
+    return max((index + 1 for index, cell in enumerate(cells) if cell), default=0)
+
+
+def _usual_row(body: list[Record]) -> Record:
+    """The row that the others are held to: the first, unless most do not fit it."""
+    rows = [record for record in body if _filled(record[1]) > 1]
+    first = rows[0][1]
+    needed = _used_width(first)
+    fitting = sum(len(cells) >= needed and not any(cells[len(first) :]) for _, cells in rows)
+    width = Counter(len(cells) for _, cells in rows).most_common(1)[0][0]
+    return rows[0] if 2 * fitting >= len(rows) else next(r for r in rows if len(r[1]) == width)
 
 
 def _filled(cells: list[str]) -> int:
@@ -131,7 +175,8 @@ def _is_header(cells: list[str], layout: Layout) -> bool:
     sides = zip(layout.langs, layout.roles, strict=True)
     named = sum(bool(best_matches(titles, lang, role)) for lang, role in sides)
     if layout.columns:
-        return named > 1 or not all(column.isdecimal() for column in layout.columns)
+        given = chain.from_iterable([c] if isinstance(c, str) else c for c in layout.columns)
+        return named > 1 or not all(column.isdecimal() for column in given)
     # One title that we know, among single words, is a header that lacks the other side.
     is_terse = all(len(cell.split()) < 2 for cell in cells)
     return named > 1 or (named == 1 and is_terse) or _looks_like_header(cells)
@@ -147,7 +192,7 @@ def _split_header(
             f"{path}, line {sample[0][0]}: one column only. Separate source and target by a tab "
             "(or a comma, in a .csv file), or give a plain text file for each language."
         )
-    if not _is_header(sample[start][1], layout):
+    if _opens_with_languages(sample) or not _is_header(sample[start][1], layout):
         if any(_filled(cells) for _, cells in sample[:start]):
             layout.notice(
                 f"{path}: text above line {sample[start][0]} has one column, and is read as "
@@ -160,46 +205,59 @@ def _split_header(
     return sample[start], sample[start + 1 :]
 
 
-def _columns(
-    header: Record | None, body: list[Record], where: str, path: Path, layout: Layout
-) -> tuple[list[int], int | None]:
-    """The index of each side's column, and of the document's."""
-    names = [cell.strip() for cell in header[1]] if header else []
-    if layout.columns:
-        given = [_index(column, names, where) for column in layout.columns]
-        return given[: len(layout.langs)], next(iter(given[len(layout.langs) :]), None)
-    if header:
-        return layout.find_sides(names, where), find_document(names)
-    rows = [cells for _, cells in body if _filled(cells) > 1]
+def _opens_with_languages(sample: list[Record]) -> bool:
+    """Whether each row is two language codes and two sentences, as in the Tatoeba Challenge."""
+    rows = [cells for _, cells in sample[:_SAMPLE] if len(cells) > 3]
+    codes = [cell for cells in rows for cell in cells[:2]]
+    is_coded = all(re.fullmatch(r"[a-z]{2,3}([-_]\w+)*", code) and is_code(code) for code in codes)
+    return len(rows) > 1 and is_coded and len(set(codes)) < len(codes)
+
+
+def _fields(
+    header: Record | None, usual: Record, body: list[Record], path: Path, layout: Layout
+) -> Fields:
+    names = [cell.strip() if header else "" for cell in usual[1]]
+    if not header and _opens_with_languages(body):
+        names[:4] = "source_language", "target_language", "source", "target"
+    elif not header and not layout.columns:
+        rows = [cells for _, cells in body if _filled(cells) > 1 and len(cells) <= len(names)]
+        columns = _text_columns(rows[:_SAMPLE])
+        if len(columns) != 2 or None in layout.roles:
+            raise UserError(
+                f"{path}, line {usual[0]}: cannot tell which columns hold the text. Add a header "
+                "that names the languages, or set dataset.columns=[SOURCE,TARGET], counting from 1."
+            )
+        is_backwards = layout.is_backwards(path)
+        sides = [str(columns[(role == "target") != is_backwards] + 1) for role in layout.roles]
+        chosen = (f"column {n} as {lang}" for n, lang in zip(sides, layout.langs, strict=True))
+        layout.notice(f"{path} has no header: reading {' and '.join(chosen)}.")
+        layout = replace(layout, columns=tuple(sides))
+    return Fields(names, usual[0], Directions(path, layout))
+
+
+def _text_columns(rows: list[list[str]]) -> list[int]:
+    """The first two columns if they hold text, and otherwise all that surely do."""
     used = sorted({i for cells in rows for i, cell in enumerate(cells) if cell.strip()})
-    used = [column for column in used if column < len(rows[0])]
-    has_ids = any(_holds_labels(rows, column, len(used) > 2) for column in used[:2])
-    if has_ids or None in layout.roles:
-        raise UserError(
-            f"{where}: cannot tell which columns hold the text. Add a header that names the "
-            "languages, or set dataset.columns=[SOURCE,TARGET], counting from 1."
-        )
-    roles = ["target", "source"] if layout.is_backwards(path) else ["source", "target"]
-    sides = [used[roles.index(str(role))] for role in layout.roles]
-    chosen = (f"column {i + 1} as {lang}" for i, lang in zip(sides, layout.langs, strict=True))
-    layout.notice(f"{path} has no header: reading {' and '.join(chosen)}.")
-    return sides, None
+    body = rows[len(rows) > 1 :]  # the first row may be a header that we do not know
+    columns = {i: [cells[i].strip() for cells in body if i < len(cells)] for i in used}
+    texts = [i for i in used if not _holds_labels(columns[i], has_spare=len(used) > 2)]
+    if texts[:2] == used[:2]:
+        return texts[:2]
+    # A header that we do not know would be read as a pair, and a category as a sentence.
+    labels = [[rows[0][i].strip()] for i in used if i not in texts and i < len(rows[0])]
+    has_header = any(re.fullmatch(r"[^\W\d]+", cell) for (cell,) in labels)
+    is_varied = all(2 * len(set(columns[i])) > len(columns[i]) for i in texts)
+    return texts if is_varied and not has_header else []
 
 
-def _holds_labels(rows: list[list[str]], column: int, has_spare: bool) -> bool:
-    """Whether a column holds numbers or ids. Single words count only beside a spare column."""
-    cells = [cells[column].strip() for cells in rows[len(rows) > 1 :] if column < len(cells)]
-    if all(re.fullmatch(r"[!-~]*\d[!-~]*", cell) for cell in cells):
-        return True
-    return has_spare and all(re.fullmatch(r"[\w-]*", cell, re.ASCII) for cell in cells)
-
-
-def _index(column: str, names: list[str], where: str) -> int:
-    if column in names:
-        return names.index(column)
-    if column.isdecimal() and int(column) > 0:
-        return int(column) - 1
-    raise UserError(
-        f"{where}: no column {column}. Give dataset.columns by the header's names, or by "
-        "numbers from 1."
-    )
+def _holds_labels(cells: list[str], has_spare: bool) -> bool:
+    """Whether a column holds numbers, ids or addresses. Single words count beside a spare one."""
+    is_label = [
+        bool(_ADDRESS.fullmatch(cell[:2000]))
+        or (bool(re.fullmatch(r"[!-~]+", cell)) and bool(re.search(r"\d", cell)))
+        for cell in cells
+    ]
+    if not has_spare:
+        return all(is_label)
+    is_word = all(re.fullmatch(r"[\w-]*", cell, re.ASCII) for cell in cells)
+    return is_word or 2 * sum(is_label) > len(cells)

@@ -1,5 +1,6 @@
 """Single members of zip and tar archives, unpacked into the cache."""
 
+import logging
 import posixpath
 import re
 import shutil
@@ -23,6 +24,8 @@ MAX_MEMBERS = 10**6
 _SUFFIX = r"\.(?:zip|tar|tgz|tbz2|txz|tar\.gz|tar\.bz2|tar\.xz)"
 # zipfile raises RuntimeError for a password or an unknown method.
 _ARCHIVE_ERRORS = (*READ_ERRORS, tarfile.TarError, zipfile.BadZipFile, RuntimeError)
+
+log = logging.getLogger(__name__)
 
 
 def is_archive(name: str) -> bool:
@@ -58,11 +61,21 @@ def extract(archive: Path, member: str, cache_dir: Path) -> Path:
         raise UserError(f"{archive} has no file {member}. {hint}")
     position = listing[matches[0]]
     path = _folder(archive, cache_dir) / str(position) / (base.strip(".") or "member")
-    if not path.exists():
+    if not _is_whole(path, cache_dir):
         with cache.sole_writer(path.parent):
-            if not path.exists():
+            if not _is_whole(path, cache_dir):
+                if path.exists():
+                    log.warning("The cached %s is damaged, and is unpacked again.", path)
                 _unpack(archive, position, path)
+                cache.seal(path.parent)
     return path
+
+
+def _is_whole(path: Path, cache_dir: Path) -> bool:
+    with suppress(storage.DamagedError):
+        cache.verify(path.parent, cache_dir)
+        return path.exists()
+    return False
 
 
 def _ends_alike(name: str, member: str) -> bool:

@@ -7,23 +7,25 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
 from mtgraph.data.formats.lines import without_compression
-from mtgraph.data.formats.names import is_language, language_match, language_pair, role_of, words
+from mtgraph.data.formats.names import ROLES, language_match, language_pair, role_of, words
 from mtgraph.data.formats.readers import SUFFIXES
+from mtgraph.data.languages import SUBTAG, is_language
 from mtgraph.errors import UserError
 
 _SPLIT_WORDS = {
     "train": r"train(ing)?",
     "dev": r"(news)?dev(el|elopment)?|val(id|idation)?",
     "test": r"(news)?test(ing)?|tst",
+    "devtest": r"devtest",  # FLORES' test set
 }
-_ROLES = ("source", "target")
+_SHARD = re.compile(r"-\d+-of-\d+(-[0-9a-f]+)?")  # as Hugging Face numbers them
 _SIDECARS = {".ids": "ids", ".docids": "ids", ".starts": "starts"}
 _TEXT_SUFFIXES = {".txt", *SUFFIXES}
 
 
 @dataclass
 class Group:
-    """The files of one corpus by the keys of a config entry: file, source, target, ids, starts."""
+    """The files of one corpus, by the keys of a config entry: file, source, target, ids, starts."""
 
     stem: str
     files: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
@@ -35,15 +37,14 @@ class Group:
     def split(self) -> str | None:
         """The file's name decides, or else the nearest folder's."""
         for part in reversed(self.stem.split("/")):
-            for word in reversed(re.findall(r"[a-z]+", part.lower())):
-                for split, pattern in _SPLIT_WORDS.items():
-                    if re.fullmatch(pattern, word.removesuffix("set")):
-                        return split
+            for word in reversed(re.findall(r"[a-z]+", _SHARD.sub("", part.lower()))):
+                if split := _split_of(word):
+                    return split
         return None
 
     @property
     def is_whole(self) -> bool:
-        return "file" in self.files or all(role in self.files for role in _ROLES)
+        return "file" in self.files or all(role in self.files for role in ROLES)
 
     def entry(self, langs: Sequence[str]) -> dict[str, str]:
         if not self.is_whole:
@@ -72,24 +73,49 @@ def group_files(names: Sequence[str], langs: Sequence[str]) -> list[Group]:
         for group in groups.values() if path.suffix in _SIDECARS else ():
             if group.stem == _stem(path.parent, path.stem):
                 group.files[_SIDECARS[path.suffix]].append(name)
-    return list(groups.values())
+    # OPUS puts its sentence alignment beside the two sides, under the same name.
+    texts = {
+        group.stem for group in groups.values() if "file" not in group.files and group.is_whole
+    }
+    return [g for g in groups.values() if not (g.stem in texts and _suffix(g) == ".xml")]
 
 
 def choose(groups: list[Group], split: str) -> list[Group]:
-    """The corpus for a split. Several are taken only as numbered shards of the training data."""
+    """The corpus for a split. Several are taken only as numbered shards."""
     named = [group for group in groups if group.split == split]
+    if not named and split == "test":
+        named = [group for group in groups if group.split == "devtest" and group.is_whole]
     if not named and split == "train":
         named = [group for group in groups if group.split is None and group.is_whole]
     named = [group for group in named if group.is_whole] or named
     # Notes and the like end in .txt too, so such a file counts only if nothing else does.
     named = [g for g in named if not g.files.get("file", [""])[0].endswith(".txt")] or named
-    shapes = {re.sub(r"\d+", "0", str(group)) for group in named}
-    if len(named) > 1 and (split != "train" or len(shapes) > 1):
+    shapes = {_SHARD.sub("", str(group)) for group in named}
+    if split == "train":
+        shapes = {re.sub(r"\d+", "0", shape) for shape in shapes}
+    if len(shapes) > 1:
+        are_references = split != "train" and not any(group.is_whole for group in named)
         raise UserError(
             f"Several corpora could be the {split} set: {'; '.join(map(str, named[:6]))}. "
             f"Choose with dataset.{split}=NAME, or take several with dataset.{split}=[A,B]."
+            + are_references
+            * f" For several references: dataset.{split}={{source:A,target:[B,C]}}."
         )
     return named
+
+
+def _split_of(word: str) -> str | None:
+    word = word.lower().removesuffix("set")
+    return next((name for name, form in _SPLIT_WORDS.items() if re.fullmatch(form, word)), None)
+
+
+def _suffix(group: Group) -> str:
+    return PurePosixPath(without_compression(group.files.get("file", [""])[0])).suffix.lower()
+
+
+def _is_other_pair(name: str, langs: Sequence[str]) -> bool:
+    pair = language_pair(name, tuple(langs))
+    return bool(pair and not all(any(language_match(x, lang) for x in pair[:2]) for lang in langs))
 
 
 def _classify(name: str, langs: Sequence[str]) -> tuple[str, str] | None:
@@ -99,35 +125,41 @@ def _classify(name: str, langs: Sequence[str]) -> tuple[str, str] | None:
     base = path.stem if has_suffix else path.name
     if base.lower().startswith(("readme", "license", "licence")) or path.suffix in _SIDECARS:
         return None
+    if _is_other_pair(base, langs):
+        return None
     masked = base
-    if pair := language_pair(base, langs):
-        if not all(any(language_match(pair[i], lang) for i in (1, 2)) for lang in langs):
-            return None
-        masked = base[: pair.start()] + "#" * len(pair[0]) + base[pair.end() :]
-    # A word may carry a region, as in zh-CN or pt_BR.
-    found = list(re.finditer(r"[^\W_]+(?:[-_](?:[A-Z]{2}|Han[st]|Latn|Cyrl)(?![^\W_]))?", masked))
-    if not has_suffix and "." in base:
+    if pair := language_pair(base, tuple(langs)):
+        masked = base[: pair.start] + "#" * (pair.stop - pair.start) + base[pair.stop :]
+    # A word may carry a script or a region, as in tha_Thai or zh-CN, and an ending also pt_br.
+    found = list(re.finditer(rf"(?<=\.)[a-z]{{2}}[-_][a-z]{{2}}$|[^\W_]+(?:{SUBTAG})*", masked))
+    if not has_suffix and "." in base and not _split_of(path.suffix[1:]):  # as in eng_Latn.dev
         found = [word for word in found if word.start() > base.rindex(".")]
     if side := _side(base, found, langs):
         return _stem(path.parent, side[0]), side[1]
     for index, folder in enumerate(path.parent.parts):  # en/train.txt beside de/train.txt
-        for lang, role in zip(langs, _ROLES, strict=True):
+        for lang, role in zip(langs, ROLES, strict=True):
             if language_match(folder, lang) == 2 or role_of(folder) == role:
                 others = path.parent.parts[:index] + path.parent.parts[index + 1 :]
                 return _stem(PurePosixPath(*others), base), role
-    is_foreign = found and is_language(found[-1][0].lower()) and path.suffix.lower() == ".txt"
+    last = found[-1][0] if found else ""
+    if path.suffix.lower() == ".txt":
+        is_foreign = is_language(last)
+    else:  # one of FLORES' files, or in the folder of another pair
+        is_foreign = (last == base and is_language(last)) or (
+            not pair and _is_other_pair(path.parent.name, langs)
+        )
     return (_stem(path.parent, base), "file") if has_suffix and not is_foreign else None
 
 
 def _side(base: str, found: list[re.Match[str]], langs: Sequence[str]) -> tuple[str, str] | None:
-    for lang, role in zip(langs, _ROLES, strict=True):
+    for lang, role in zip(langs, ROLES, strict=True):
         if base.lower().endswith("." + lang.lower()):
             return base[: -len(lang)], role
     for word in reversed(found):
         scores = [language_match(word[0], lang) for lang in langs]
         if any(scores):
-            return base[: word.start()] + base[word.end() :], _ROLES[scores[1] > scores[0]]
-    if not any(is_language(word[0].lower()) for word in found):
+            return base[: word.start()] + base[word.end() :], ROLES[scores[1] > scores[0]]
+    if not any(is_language(word[0]) for word in found):
         for word in reversed(found):
             if role := role_of(word[0].lower()) or "":
                 return base, role

@@ -1,9 +1,14 @@
-"""Downloads that retry, resume and are verified before they get their name."""
+"""Downloads that retry, resume and are verified before they get their name.
+
+urllib3's Retry repeats a request, but does not continue a transfer that breaks half-way, which is
+how downloads of gigabytes fail. So the retries are ours.
+"""
 
 import logging
 import time
 import urllib.error
 import urllib.request
+from contextlib import suppress
 from http.client import HTTPException
 from pathlib import Path
 
@@ -22,7 +27,7 @@ log = logging.getLogger(__name__)
 
 def download(url: str, path: Path, checksum: str | None) -> None:
     """Fetch `url` to `path`, unless another job does. A partial file is kept to resume from."""
-    part = path.with_name(f".{path.name}.part")
+    part = _part(path)
     with cache.sole_writer(path.parent):
         if path.exists():
             return
@@ -44,6 +49,18 @@ def download(url: str, path: Path, checksum: str | None) -> None:
                 "holds it, or dataset.mirror to a server that does."
             ) from error
         part.replace(path)
+
+
+def remove_unfinished(path: Path) -> None:
+    """Delete what a killed download left of a file that has since arrived another way."""
+    with suppress(OSError):  # a cache that a colleague filled may be read-only
+        if _part(path).exists():
+            with cache.sole_writer(path.parent):
+                _part(path).unlink()
+
+
+def _part(path: Path) -> Path:
+    return path.with_name(f".{path.name}.part")
 
 
 def algorithm_of(checksum: str) -> str:

@@ -9,14 +9,14 @@ from mtgraph.config.dataset import DatasetConfig
 from mtgraph.data import cache
 from mtgraph.data.formats.lines import without_compression
 from mtgraph.data.sources import archives
-from mtgraph.data.sources.download import algorithm_of, download
+from mtgraph.data.sources.download import algorithm_of, download, remove_unfinished
 from mtgraph.errors import UserError, suggest
 
 log = logging.getLogger(__name__)
 
 
 class Locator:
-    """Finds names under `root`. A name may lead into archives, as in `corpus.tgz/train.en`."""
+    """A dataset's files by their names under `root`, such as `corpus.tgz/train.en`."""
 
     def __init__(self, config: DatasetConfig, root: Path, cache_dir: Path) -> None:
         self.config = config
@@ -28,6 +28,8 @@ class Locator:
 
     def locate(self, name: str) -> Path:
         if found := self._on_disk(name):
+            if self.may_download:
+                remove_unfinished(found)
             return self._verified(found)
         archive, member = archives.split_name(name)
         if archive is None:
@@ -39,6 +41,12 @@ class Locator:
             except UserError as error:
                 log.info("%s Trying %s instead.", error, PurePosixPath(archive).name)
         return archives.extract(self.locate(archive), member, self.cache_dir)
+
+    def download_all(self) -> None:
+        """Fetch every file that `dataset.urls` names."""
+        for url in self.config.urls:
+            if not url.endswith("/"):
+                self.locate(url.rpartition("/")[2])
 
     def names_in(self, folder: str, depth: int) -> list[str]:
         """The files in a folder or an archive, named as `locate` takes them."""
@@ -102,7 +110,7 @@ class Locator:
         path = self.root / Path(name).expanduser()
         neighbours = _walk(path.parent, 1, self.cache_dir)[:50]
         hint = suggest(base, neighbours) if neighbours else "Check dataset.path."
-        raise UserError(f"There is no file {path}. {hint}")
+        raise UserError(f"There is no file {path}. {self.config.instructions or hint}")
 
     def _url(self, base: str) -> str | None:
         if self.config.mirror:
@@ -112,7 +120,9 @@ class Locator:
 
 
 def is_published(config: DatasetConfig) -> bool:
-    return bool(config.urls or config.mirror or config.instructions)
+    """Whether the config names the files of a release, which may lie packed or unpacked."""
+    is_own = config.name == "custom" and (config.path is not None or config.train is None)
+    return bool(config.urls or config.mirror or (config.instructions and not is_own))
 
 
 def _is_hidden(name: str) -> bool:

@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Sources:
+    """A dataset's files: each split's corpora, and any contrastive test set."""
+
     corpora: dict[str, list[Corpus]]
     contrastive: Path | None
 
@@ -35,10 +37,16 @@ def find_sources(config: DatasetConfig, cache_dir: Path) -> Sources:
     root, only_file = _root(config, cache_dir)
     locator = Locator(config, root, cache_dir)
     entries = {split: split_entries(config, split) for split in SPLITS}
-    if not locator.is_published and (config.path is not None or config.train is None):
+    if config.train is None and locator.may_download:
+        locator.download_all()
+    if config.train is None or (config.path is not None and not locator.is_published):
         entries |= _discover(locator, only_file)
     corpora = {
-        split: [_corpus(e, locator) for entry in entries[split] for e in _expand(entry, locator)]
+        split: [
+            _corpus(one, locator, split)
+            for entry in entries[split]
+            for one in _expand(entry, locator)
+        ]
         for split in SPLITS
     }
     if not corpora["train"]:
@@ -66,12 +74,14 @@ def _root(config: DatasetConfig, cache_dir: Path) -> tuple[Path, str | None]:
     if config.path is not None:
         path = Path(config.path).expanduser()
         if not path.exists():
-            raise UserError(f"dataset.path={config.path} does not exist. Give the corpus's folder.")
+            advice = config.instructions or "Give the corpus's folder."
+            raise UserError(f"dataset.path={config.path} does not exist. {advice}")
         return (path, None) if path.is_dir() else (path.parent, path.name)
     if is_published(config):
         return cache_dir / "downloads" / config.name, None
     if config.train is None:
-        raise UserError("Set dataset.path to the folder of your corpus, or name dataset.train.")
+        advice = "Set dataset.path to the folder of your corpus, or name dataset.train."
+        raise UserError(f"{config.instructions or ''} {advice}".strip())
     return Path(), None
 
 
@@ -103,9 +113,10 @@ def _discover(locator: Locator, only_file: str | None) -> dict[str, list[dict[st
     found = {split: [group.entry(langs) for group in choose(groups, split)] for split in splits}
     if "train" in found and not found["train"]:
         raise UserError(
-            f"Found no training data for {langs[0]} and {langs[1]} in {config.path}, which holds "
-            f"{', '.join(names[:8]) or 'no files'}. Usual names are train.{langs[0]} with "
-            f"train.{langs[1]}, or train.tsv. Check the languages, or name dataset.train."
+            f"Found no training data for {langs[0]} and {langs[1]} in "
+            f"{config.path or locator.root}, which holds {', '.join(names[:8]) or 'no files'}. "
+            f"Usual names are train.{langs[0]} with train.{langs[1]}, or train.tsv. Check the "
+            f"languages, or name dataset.train. {config.instructions or ''}".strip()
         )
     return found
 
@@ -147,7 +158,7 @@ def _matching(names: list[str], pattern: str, langs: tuple[str, str]) -> list[st
     return exact if any(like(f".{lang}") for lang in langs) else like("[._-]*")
 
 
-def _corpus(entry: dict[str, Any], locator: Locator) -> Corpus:
+def _corpus(entry: dict[str, Any], locator: Locator, split: str) -> Corpus:
     config = locator.config
     langs = (config.source_lang, config.target_lang)
 
@@ -159,15 +170,22 @@ def _corpus(entry: dict[str, Any], locator: Locator) -> Corpus:
     if "file" in entry:
         names = [entry["file"]]
     else:
-        names = [entry.get(langs[0]) or entry["source"], entry.get(langs[1]) or entry["target"]]
+        source, target = (
+            entry.get(langs[0]) or entry["source"],
+            entry.get(langs[1]) or entry["target"],
+        )
+        names = [source, *(target if isinstance(target, list) else [target])]
+    columns = entry.get("columns", config.columns) or ()
     starts = entry.get("starts") or {}
     starts = {0: starts} if isinstance(starts, str) else starts
     layout = Layout(
         langs,
         roles=("source", "target"),
-        columns=tuple(map(str, entry.get("columns", config.columns) or ())),
+        columns=tuple(tuple(map(str, c)) if isinstance(c, list) else str(c) for c in columns),
         documents=entry.get("documents", config.documents),
         marker=entry.get("document_marker", config.document_marker),
+        translator=entry.get("translator", config.translator),
+        is_training=split == "train",
     )
     return Corpus(
         files=[locate(name) for name in names],

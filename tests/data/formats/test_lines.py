@@ -49,11 +49,10 @@ def test_every_way_of_saving_gives_the_same_lines(read, content, block, monkeypa
         (b"ok\n" * 100_000 + b"Gr\xfc\xdfe\n", "line 100001: not valid UTF-8"),
         (b"ok\n\xe4\xb8", "line 2: not valid UTF-8"),
         ("no mark\n".encode("utf-16-le"), "UTF-16 with no byte-order mark"),
-        (b"one\rtwo\rthree\r", "CR alone"),
         (b"ok\n" + b"x" * (lines.MAX_LINE + 1) + b"\n", "line 2: longer than"),
         (gzip.compress(b"some text\n" * 1000)[:-20], "damaged or cut short"),
     ],
-    ids=["latin1", "cut", "utf16", "cr", "long", "gz"],
+    ids=["latin1", "cut", "utf16", "long", "gz"],
 )
 def test_unreadable_text_stops_with_file_and_line(read, content, message):
     with pytest.raises(UserError, match=f"file.*{message}"):

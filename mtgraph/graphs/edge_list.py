@@ -1,6 +1,5 @@
 """What a graph function returns: a DGL graph or plain edge tensors, read into one form."""
 
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -105,7 +104,9 @@ def _whole_numbers(name: str, values: Any, limit: int) -> np.ndarray:
 def _type_count(declared: Any) -> int | None:
     if torch.is_tensor(declared):
         declared = declared.tolist()
-    if declared is not None and not (isinstance(declared, Integral) and 0 <= declared <= MAX_TYPES):
+    if declared is not None and not (
+        isinstance(declared, int | np.integer) and 0 <= declared <= MAX_TYPES
+    ):
         raise InvalidGraphError(
             f"its type_count is {declared}. Use a whole number up to {MAX_TYPES:,}."
         )

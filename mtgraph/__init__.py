@@ -2,13 +2,20 @@
 
 from collections.abc import Collection
 from os import PathLike
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mtgraph.decoding.translator import Translator
 
 __version__ = "0.1.0"
-__all__ = ["load"]
+__all__ = ["load", "train"]
+
+
+def train(*overrides: str) -> dict[str, Any]:
+    """Train as `python -m mtgraph OVERRIDES` does, and return what results.json then holds."""
+    from mtgraph.cli import library  # Here, as Hydra and torch are slow to import.
+
+    return library.train(overrides)
 
 
 def load(
@@ -22,7 +29,7 @@ def load(
 
     device: by default a GPU if there is one.
     int8: multiply in 8 bits, on the CPU.
-    trust: the `_target_` of each graph from outside mtgraph that may be imported.
+    trust: the `_target_` of each graph or layer from outside mtgraph that may be imported.
     """
     from mtgraph.decoding.loading import load_translator  # Here, as torch is slow to import.
 

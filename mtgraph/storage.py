@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import uuid
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,8 +24,11 @@ def write_text(path: Path, text: str) -> None:
         partial.write_bytes(text.encode())
 
 
-def write_json(path: Path, content: dict[str, Any], version: int) -> None:
+def write_json(path: Path, content: dict[str, Any], version: int, checked: bool = False) -> None:
+    """`checked` adds a checksum of the content, for `is_intact`."""
     versioned = {"format_version": version, **content}
+    if checked:
+        versioned["crc32"] = _json_checksum(versioned)
     write_text(path, json.dumps(versioned, indent=2, ensure_ascii=False) + "\n")
 
 
@@ -41,6 +45,21 @@ def read_json(path: Path, version: int) -> dict[str, Any]:
             f"{version}. Upgrade mtgraph."
         )
     return content
+
+
+def is_intact(content: dict[str, Any]) -> bool:
+    """Whether JSON content matches its checksum. Content that has none passes."""
+    rest = {key: value for key, value in content.items() if key != "crc32"}
+    return content.get("crc32") in (None, _json_checksum(rest))
+
+
+def file_checksum(path: Path) -> str:
+    """CRC-32, which finds accidents as well as a cryptographic hash does, and much faster."""
+    total = 0
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            total = zlib.crc32(block, total)
+    return f"{total:08x}"
 
 
 @contextmanager
@@ -85,6 +104,10 @@ def remove_partials(folder: Path) -> None:
             shutil.rmtree(leftover)
         else:
             leftover.unlink()
+
+
+def _json_checksum(content: dict[str, Any]) -> str:
+    return f"{zlib.crc32(json.dumps(content).encode()):08x}"
 
 
 def _partial_name(path: Path) -> Path:

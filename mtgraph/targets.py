@@ -3,7 +3,8 @@
 import inspect
 import pkgutil
 import traceback
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from mtgraph.errors import UserError, suggest
@@ -69,6 +70,17 @@ class Target:
             ) from None
         except Exception as error:
             raise UserError(f"{self} cannot be imported: {locate(error)}") from None
+
+
+@contextmanager
+def reported(target: Target) -> Iterator[None]:
+    """Turn an error in a user's code into a message that names its file and line."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"{target} failed: {locate(error)}") from error
 
 
 def locate(error: BaseException) -> str:

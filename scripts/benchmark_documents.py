@@ -24,7 +24,7 @@ from mtgraph.graphs.topology import Topology
 from mtgraph.memory import peak_memory, reuse_freed_memory
 from mtgraph.model.batch import make_batch
 from mtgraph.model.transformer import Transformer
-from mtgraph.training.optimizers import Optimizer
+from mtgraph.training.optimizers import build_optimizer, take_step
 
 TOKENS, SENTENCE, VOCABULARY = 8192, 32, 8000
 
@@ -38,14 +38,14 @@ def training_step(overrides: list[str], window: int) -> tuple[float, float]:
     reuse_freed_memory()
     config, random = compose(overrides), np.random.default_rng(0)
     network = Transformer(config.model, Topology(config.graph), VOCABULARY, VOCABULARY)
-    optimizer = Optimizer(config.optimizer, network, World())
+    optimizer = build_optimizer(config.optimizer, network, World())
 
     def step(windows: int, length: int) -> None:
         ids = random.integers(4, VOCABULARY, (windows, 2, length // SENTENCE, SENTENCE - 1))
         batch = make_batch([Window(list(s), list(t)) for s, t in ids], network.topology)
         network.zero_grad(set_to_none=False)
         (network(batch, 0.1).total / batch.target_tokens).backward()
-        optimizer.step(1e-4)
+        take_step(optimizer, 1e-4)
 
     step(1, 2 * SENTENCE)
     started, before = time.perf_counter(), peak_gib()

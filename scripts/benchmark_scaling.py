@@ -18,12 +18,12 @@ import torch
 
 from mtgraph.cli.hydra.compose import compose
 from mtgraph.config.run import RunConfig
-from mtgraph.distributed.launch import supervise
 from mtgraph.distributed.ranks import Rank
 from mtgraph.distributed.signals import Signals
+from mtgraph.distributed.supervisor import supervise
 from mtgraph.distributed.world import World, join
 from mtgraph.memory import reuse_freed_memory
-from mtgraph.training.worker import set_up
+from mtgraph.training.setup import set_up
 
 WARM_UP_STEPS = 2
 
@@ -35,13 +35,13 @@ def measure(config: RunConfig, steps: int, me: Rank) -> dict[str, list[float]]:
         torch.set_num_threads(1)
         worlds = {"together": world, "alone": World(), "side by side": World()}
         trainers = {way: set_up(config, one, Signals(False)) for way, one in worlds.items()}
-        feeds = {way: trainer.feed.shards(0, 0) for way, trainer in trainers.items()}
+        feeds = {way: trainer.loader.shards(0, 0) for way, trainer in trainers.items()}
         rates: dict[str, list[float]] = {way: [] for way in worlds}
         for _ in range(WARM_UP_STEPS + steps):
             for way, trainer in trainers.items():
                 started, tokens = time.perf_counter(), 0
-                if world.is_first or way != "alone":
-                    tokens = trainer.stepper.step(next(feeds[way]), 1e-4).tokens
+                if world.is_rank_zero or way != "alone":
+                    tokens = trainer.step(next(feeds[way]), 1e-4).tokens
                 world.max([0.0])  # As the training loop does.
                 copies = world.size if way == "side by side" else 1
                 rates[way].append(copies * tokens / (time.perf_counter() - started))

@@ -22,9 +22,9 @@ from mtgraph.cli.hydra.compose import compose
 from mtgraph.config.run import RunConfig
 from mtgraph.data.prepare import PreparedData, prepare
 from mtgraph.data.sampler import BatchPlan
-from mtgraph.distributed.world import World
+from mtgraph.graphs.topology import Topology
 from mtgraph.model.batch import make_batch
-from mtgraph.training.state import State
+from mtgraph.model.transformer import Transformer
 
 # Sockeye's optimizer, with no running average.
 ADAM = ["dataset=multi30k", "optimizer=noam", "trainer.ema=false"]
@@ -35,7 +35,8 @@ BUCKET_WIDTHS = (8, 2)
 
 def flops_per_token(config: RunConfig, data: PreparedData) -> float:
     """In the matrix products of one step's projections, forward and backward."""
-    network = State.fresh(config, data.subwords, World()).network
+    sizes = len(data.subwords.source), len(data.subwords.target)
+    network = Transformer(config.model, Topology(config.graph), *sizes)
     size = config.trainer.batch_tokens
     spans = BatchPlan(data.train, 0, size, size, config.seed).epoch(0)[0].micro_batches[0]
     batch = make_batch(data.train.windows(spans), network.topology)

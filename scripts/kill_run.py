@@ -21,7 +21,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 import mtgraph.cli.train
-import mtgraph.training.worker
+import mtgraph.training.run
 
 STEPS_PER_KILL = 8
 SETTINGS = [

@@ -19,7 +19,7 @@ from mtgraph.distributed.ranks import Rank
 from mtgraph.distributed.signals import Signals
 from mtgraph.distributed.world import join
 from mtgraph.kernels.cpu.linear import is_amd_with_avx512, onednn_product
-from mtgraph.training.worker import set_up
+from mtgraph.training.setup import set_up
 
 PEER_SCRIPTS = Path(__file__).parent / "peers"
 
@@ -53,11 +53,12 @@ def training_speed(config: RunConfig, warm_up: int, steps: int) -> float:
     """Real target tokens a second of the trainer's own steps, batch building included."""
     memory.reuse_freed_memory()
     with tempfile.TemporaryDirectory() as config.run_dir, join(Rank()) as world:
-        trainer = set_up(config, world, Signals(is_first=True))
-        shards = trainer.feed.shards(0, 0)
+        Path(config.run_dir, "checkpoints").mkdir()
+        trainer = set_up(config, world, Signals(is_rank_zero=True))
+        shards = trainer.loader.shards(0, 0)
         for count in (warm_up, steps):
             started = time.perf_counter()
-            tokens = sum(trainer.stepper.step(next(shards), 1e-4).tokens for _ in range(count))
+            tokens = sum(trainer.step(next(shards), 1e-4).tokens for _ in range(count))
         seconds = time.perf_counter() - started
         shards.close()
     return tokens / seconds

@@ -1,3 +1,4 @@
+import logging
 import os
 from pathlib import Path
 
@@ -30,3 +31,36 @@ def toy_run(tmp_path_factory, private_cache):
     steps = ["trainer.max_steps=200", "trainer.save_every=50", "trainer.eval_every=100"]
     run(f"run_dir={folder}", "wandb.mode=disabled", *steps)
     return folder
+
+
+@pytest.fixture(scope="session")
+def cache(tmp_path_factory):
+    """A cache, and in it corpus/: enough of `toy` for an epoch of about ten steps."""
+    from mtgraph.data.synthetic import toy
+
+    folder = tmp_path_factory.mktemp("cache")
+    (folder / "corpus").mkdir()
+    for name, text in toy.generate().items():
+        lines = text.splitlines(keepends=True)[: 140 if name.startswith("train") else 11]
+        (folder / "corpus" / name).write_text("".join(lines), "utf-8")
+    return folder
+
+
+@pytest.fixture
+def messages(caplog, monkeypatch):
+    """The package's log, which the command line may have taken off the root logger."""
+    monkeypatch.setattr(logging.getLogger("mtgraph"), "propagate", True)
+    caplog.set_level(logging.INFO, "mtgraph")
+    return caplog
+
+
+@pytest.fixture(autouse=True, scope="module")
+def one_thread(request):
+    """The models of the training tests are too small to gain from a second."""
+    import torch
+
+    threads = torch.get_num_threads()
+    if request.path.parent.name in ("training", "runs", "distributed"):
+        torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)

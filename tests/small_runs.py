@@ -11,10 +11,11 @@ import torch
 from safetensors.torch import load_file
 
 from mtgraph.cli.hydra.compose import compose
+from mtgraph.config.run import Job
 from mtgraph.distributed.signals import Signals
 from mtgraph.distributed.world import World
-from mtgraph.training import job as launch
-from mtgraph.training.worker import set_up
+from mtgraph.training.launch import launch
+from mtgraph.training.setup import set_up
 
 SMALL = [
     *("model.encoder_layers=1", "model.decoder_layers=1", "model.dim=16", "model.ff_dim=32"),
@@ -51,7 +52,7 @@ def configure(run_dir, cache, *groups, **settings):
 
 
 def train(run_dir, cache, *groups, **settings):
-    launch.run(configure(run_dir, cache, *groups, **settings), launch.Job())
+    launch(configure(run_dir, cache, *groups, **settings), Job())
     return results(run_dir)
 
 

@@ -29,7 +29,7 @@ def assert_as_recorded(run_dir):
     assert found["translations"] == recorded["translations"]
 
 
-@pytest.mark.parametrize("case", record.CASES)
+@pytest.mark.parametrize("case", [case for case in record.CASES if case != "init_from"])
 def test_the_loss_curve_and_translations_are_the_releases(folder, capfd, case):
     call(capfd, *record.overrides(case))
     assert_as_recorded(folder / case)
@@ -39,6 +39,16 @@ def test_a_run_that_the_release_stopped_ends_as_it_would_have(folder, capfd):
     (folder / "stopped").rename(folder / "muon")
     assert "Resuming from step" in call(capfd, *record.overrides("muon")).err
     assert_as_recorded(folder / "muon")
+
+
+def test_a_stopped_init_from_run_keeps_the_releases_defaults(folder, capfd):
+    """Today init_from brings a lower rate, and a run that began without it must not get it."""
+    shutil.copytree(record.HERE / "stopped_init_from", folder / "init_from")
+    shutil.rmtree(folder / "stopped")
+    path = folder / "init_from/checkpoints/step-00000010/training.json"
+    path.write_text(path.read_text().replace('"stopped"', json.dumps(str(folder / "stopped"))))
+    call(capfd, *record.overrides("init_from"))
+    assert_as_recorded(folder / "init_from")
 
 
 @pytest.mark.slow

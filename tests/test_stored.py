@@ -1,6 +1,7 @@
 """What a release stored opens in every later one.
 
-Each folder of tests/stored was written by the release that introduced its format. Never write one
+Each folder of tests/stored was written by the release that introduced its format, and its
+continued.json is the dev NLL that that release reached in two more steps. Never write one
 again: add the next.
 """
 
@@ -39,4 +40,6 @@ def test_a_stored_run_is_read_and_continued(stored, capfd):
     assert "Resuming from step" in call(capfd, *before["overrides"], more).err
     after = json.loads(Path("run/results.json").read_text())
     assert after["steps"] == before["steps"] + 2
-    assert after["dev"]["nll"] == pytest.approx(before["dev"]["nll"], rel=0.1)
+    assert after["dev"]["nll"] == pytest.approx(
+        json.loads(Path("continued.json").read_text()), rel=1e-4
+    )

@@ -91,9 +91,7 @@ def mean_weights(network: Transformer, batch: Batch) -> list[np.ndarray]:
         for hook in hooks:
             hook.remove()
     if not all(calls.values()):
-        raise UserError(
-            "The model's layers do not use mtgraph's attention. Leave out --attention."
-        )
+        raise UserError("The model's layers do not use mtgraph's attention. Leave out --attention.")
     return [np.mean(layers, axis=0) for layers in calls.values()]
 
 

@@ -5,63 +5,103 @@ import os
 import shlex
 import sys
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from mtgraph.cli import show_messages
 from mtgraph.cli.hydra.compose import (
     CONF,
     absolute,
     compose,
+    composed_config,
     expand,
-    is_search,
+    inherit,
     short_errors,
     validate,
 )
 from mtgraph.cli.hydra.folders import default_folder
-from mtgraph.cli.hydra.overrides import is_sweep, key_of, quote, split_arguments
-from mtgraph.config.run import RunConfig
+from mtgraph.cli.hydra.overrides import as_override, is_sweep, key_of, quote, split_arguments
+from mtgraph.config.run import Job, RunConfig, dotted
 from mtgraph.errors import UserError
 
+log = logging.getLogger(__name__)
 ONLY_PRINTING = ("--help", "-h", "--hydra-help", "--cfg", "-c", "--info", "-i", "-sc")
 
 
 def main(arguments: list[str]) -> None:
+    if not any(argument.partition("=")[0] in ONLY_PRINTING for argument in arguments):
+        run_jobs(arguments)
+        return
     flags, overrides = split_arguments(arguments)
-    common: set[str] = set()
-    failures: list[UserError] = []
-    if not any(flag.partition("=")[0] in ONLY_PRINTING for flag in flags):
-        jobs = expand(overrides)
-        configs = [compose(job, flags) for job in jobs]
-        _check_graphs(configs)
-        submits = any(config.cluster.name == "slurm" for config in configs)
-        is_many = is_sweep(flags) and (len(jobs) > 1 or is_search(jobs[0], flags))
-        overrides = _with_folder(overrides, configs, is_sweep(flags), submits, is_many)
-        if submits:
-            flags, overrides = _for_slurm(flags, overrides, configs)
-        common = {key_of(o) for o in set.intersection(*map(set, jobs))} | {"run_dir"}
-    elif "--cfg" in flags or "-c" in flags:
-        compose(overrides, flags)
+    if ("--cfg" in flags or "-c" in flags) and compose(overrides, flags).init_from:
+        overrides = _with_inherited(overrides, flags)
+    _call_hydra(flags, overrides, lambda _composed: None)
 
+
+def run_jobs(arguments: list[str]) -> Path:
+    """Run what the arguments ask for. Returns the folder of the run, or of the sweep."""
+    flags, overrides = split_arguments(arguments)
+    jobs = expand(overrides)
+    composed = [composed_config(job, flags) for job in jobs]
+    configs = list(map(validate, composed))
+    submits = any(config.cluster.name == "slurm" for config in configs)
+    sweeper = composed[0].hydra.runtime.choices["hydra/sweeper"]
+    is_many = is_sweep(flags) and (len(jobs) > 1 or sweeper != "basic")
+    overrides, folder = _with_folder(overrides, flags, configs, submits, is_many)
+    _check_jobs(composed, configs, None if is_sweep(flags) else folder)
+    if submits:
+        flags, overrides = _for_slurm(flags, overrides, configs, folder)
+    common = {key_of(o) for o in set.intersection(*map(set, jobs))} | {"run_dir"}
     command = shlex.join(["python", "-m", "mtgraph", *arguments])
-    sys.argv = [sys.argv[0], *flags, *overrides]
-    # Hydra then raises errors instead of printing them, and we choose which need a traceback.
-    os.environ["HYDRA_FULL_ERROR"] = "1"
-    job = partial(run_job, command=command, common_keys=common)
-    with short_errors():
-        hydra.main(str(CONF), "config", version_base="1.3")(partial(_noting, failures, job))()
+    job = partial(run_job, command=command, common_keys=common, launcher_pid=os.getpid())
+    failures: list[UserError] = []
+    _call_hydra(flags, overrides, partial(_noting, failures, job))
+    if is_many:
+        _print_table([folder, *(Path(config.run_dir) for config in configs if config.run_dir)])
     if len(failures) == 1:
         raise failures[0]
     if failures:
         raise UserError(f"{len(failures)} jobs failed. Each one's error is above.")
+    return folder
+
+
+def run_job(
+    composed: DictConfig, command: str, common_keys: set[str], launcher_pid: int
+) -> float | None:
+    """One job, here or in a process that SLURM started. A search maximises what it returns."""
+    from mtgraph.training.launch import launch
+
+    if os.getpid() != launcher_pid:
+        show_messages()
+    state = HydraConfig.get()
+    overrides = list(state.overrides.task)
+    name = " ".join(o.lstrip("+") for o in overrides if key_of(o) not in common_keys)
+    sweep_dir = absolute(state.sweep.dir) if state.mode == RunMode.MULTIRUN else None
+    if name and sweep_dir:
+        log.info(f"\nJob {state.job.num}: {name}")
+    run_dir = absolute(composed.run_dir or state.runtime.output_dir)
+    config, inherited = inherit(composed, state, Path(run_dir))
+    config.run_dir = run_dir
+    return launch(config, Job(overrides, command, sweep_dir, name, inherited))
+
+
+def _call_hydra(flags: list[str], overrides: list[str], job: Callable) -> None:
+    sys.argv = [sys.argv[0], *flags, *overrides]
+    # Hydra then raises errors instead of printing them, and we choose which need a traceback.
+    os.environ["HYDRA_FULL_ERROR"] = "1"
+    with short_errors():
+        hydra.main(str(CONF), "config", version_base="1.3")(job)()
 
 
 def _noting(failures: list[UserError], job: Callable, composed: DictConfig) -> float | None:
-    """Hydra would add words of its own to an error, and of a sweep's report only the first."""
+    """Collect a job's error. Hydra would reword it, and report only the first of a sweep."""
     state = HydraConfig.get()
     try:
         return job(composed)
@@ -71,46 +111,84 @@ def _noting(failures: list[UserError], job: Callable, composed: DictConfig) -> f
         ):
             raise
         if state.mode == RunMode.MULTIRUN:
-            logging.getLogger(__name__).error(f"Job {state.job.num} failed: {error}")
+            log.error(f"Job {state.job.num} failed: {error}")
         failures.append(error)
         return None
 
 
-def run_job(composed: DictConfig, command: str, common_keys: set[str]) -> float | None:
-    """One job, here or in a process that SLURM started. A search maximises what it returns."""
-    from mtgraph.graphs.topology import Topology
-    from mtgraph.training.job import Job, run
+def _check_jobs(jobs: list[DictConfig], configs: list[RunConfig], run_dir: Path | None) -> None:
+    """Refuse a wrong init_from, graph, loss, layer or optimizer before any folder is made."""
+    from mtgraph.training.launch import process_count
+    from mtgraph.training.setup import check_parts
 
-    show_messages()
-    config, state = validate(composed), HydraConfig.get()
-    config.graph = Topology(config.graph).config
-    config.run_dir = absolute(config.run_dir or state.runtime.output_dir)
-    sweep_dir = absolute(state.sweep.dir) if state.mode == RunMode.MULTIRUN else None
-    overrides = list(state.overrides.task)
-    name = " ".join(o.lstrip("+") for o in overrides if key_of(o) not in common_keys)
-    if name and sweep_dir:
-        logging.getLogger(__name__).info(f"\nJob {state.job.num}: {name}")
-    return run(config, Job(overrides, command, sweep_dir, name))
+    checked = set()
+    for composed, config in zip(jobs, configs, strict=True):
+        if config.init_from:
+            try:
+                config = inherit(composed, composed.hydra, run_dir, is_quiet=True)[0]
+            except UserError:
+                if run_dir:
+                    raise
+                continue  # In a sweep, an earlier job may yet write it.
+        if config.cluster.name == "local":
+            process_count(config)
+        own = config.model if config.model.targets else None
+        parts = str(
+            [
+                config.graph,
+                config.loss,
+                config.schedule,
+                config.optimizer.custom,
+                own,
+                config.trainer.attention,
+            ]
+        )
+        if parts not in checked:
+            checked.add(parts)
+            check_parts(config)
 
 
-def _check_graphs(configs: list[RunConfig]) -> None:
-    from mtgraph.graphs.dgl_import import import_dgl
-    from mtgraph.graphs.topology import Topology
+def _with_inherited(overrides: list[str], flags: list[str]) -> list[str]:
+    """Overrides under which Hydra prints what a new run would inherit from init_from."""
+    composed = composed_config(overrides, flags)
+    try:
+        config, defaults = inherit(composed, composed.hydra, None)
+    except UserError as error:
+        log.warning(f"This is without what init_from would bring. {error}")
+        return overrides
+    values = dotted(asdict(config))
+    graph = ["graph=custom"] * ("graph._target_" in defaults)
+    shown = [key for key in values if key in defaults or (graph and key.startswith("graph."))]
+    return [*overrides, *graph, *(as_override(key, values[key]) for key in shown)]
 
-    if any(config.trainer.attention == "dgl" for config in configs):
-        import_dgl()
-    for graph in {str(config.graph): config.graph for config in configs}.values():
-        Topology(graph).check()
+
+def _print_table(folders: list[Path]) -> None:
+    from mtgraph.analysis.compare import compare
+    from mtgraph.analysis.runs import Run, find_runs
+    from mtgraph.analysis.tables import FORMATS
+    from mtgraph.distributed.ranks import Rank, given_rank
+
+    runs: dict[Path, Run] = {}
+    for folder in dict.fromkeys(folders) if (given_rank() or Rank()).number == 0 else []:
+        with suppress(UserError):  # A job that was refused has left no run.
+            runs |= {run.folder.resolve(): run for run in find_runs([folder])}
+    if runs:
+        print(f"\n{FORMATS['text'](compare(list(runs.values()), None))}")
 
 
 def _for_slurm(
-    flags: list[str], overrides: list[str], configs: list[RunConfig]
+    flags: list[str], overrides: list[str], configs: list[RunConfig], folder: Path
 ) -> tuple[list[str], list[str]]:
     """Hydra launches only sweeps, so a single job goes as a sweep of one, in the same folder."""
     from mtgraph.cli.hydra import slurm
 
     if any(config.cluster.name != "slurm" for config in configs):
         raise UserError("The jobs of a sweep must share their cluster. Start one sweep for each.")
+    if "%" in str(folder) or "\\" in str(folder) or not str(folder).isprintable():
+        raise UserError(
+            f"SLURM would rewrite the folder {str(folder)!r}. Choose a run_dir without %, \\ or a "
+            "line break."
+        )
     slurm.register()
     if is_sweep(flags):
         return flags, overrides
@@ -118,13 +196,20 @@ def _for_slurm(
 
 
 def _with_folder(
-    overrides: list[str], configs: list[RunConfig], sweep: bool, submits: bool, is_many: bool
-) -> list[str]:
+    overrides: list[str], flags: list[str], configs: list[RunConfig], submits: bool, is_many: bool
+) -> tuple[list[str], Path]:
     """Point Hydra at the output folder. A run_dir that a sweep's jobs share is the sweep's."""
-    key = "hydra.sweep.dir" if sweep or submits else "hydra.run.dir"
-    folder = default_folder(overrides, sweep)
+    key = "hydra.sweep.dir" if is_sweep(flags) or submits else "hydra.run.dir"
+    folder = default_folder(overrides, is_sweep(flags))
     if configs[0].run_dir and len({config.run_dir for config in configs}) == 1:
         folder = absolute(configs[0].run_dir)
         if is_many:
             overrides = [*(o for o in overrides if key_of(o) != "run_dir"), "run_dir=''"]
-    return overrides if key in map(key_of, overrides) else [*overrides, f"{key}={quote(folder)}"]
+    if key not in map(key_of, overrides):
+        overrides = [*overrides, f"{key}={quote(folder)}"]
+    elif is_many or not configs[0].run_dir:
+        with short_errors():
+            folder = OmegaConf.select(composed_config(expand(overrides)[0], flags), key)
+        # Resolved once, in case it holds the time.
+        overrides = [*(o for o in overrides if key_of(o) != key), f"{key}={quote(folder)}"]
+    return overrides, Path(absolute(folder))

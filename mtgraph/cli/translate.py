@@ -46,7 +46,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--attention", type=Path, metavar="FILE", help="draw the first translation's attention")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--n-best", type=beam_size, metavar="N", help="print N of: line number, score, translation")
-    add("--mbr", type=beam_size, metavar="N", help="of N candidates, print the most typical by chrF")
+    add(
+        "--mbr", type=beam_size, metavar="N", help="of N candidates, print the most typical by chrF"
+    )
     add("--score", type=Path, metavar="FILE", help="print the log-probability of these targets")
     add = parser.add_argument_group("sampling").add_argument
     add("--sample", action="store_true", help="draw translations at random instead of searching")

@@ -1,33 +1,92 @@
 """The whole config of a run."""
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any
 
 from mtgraph.config.checks import Checks
 from mtgraph.config.dataset import DatasetConfig
 from mtgraph.config.model import DecodingConfig, ModelConfig
-from mtgraph.config.training import ClusterConfig, OptimizerConfig, TrainerConfig, WandbConfig
+from mtgraph.config.roles import Role, setting
+from mtgraph.config.training import (
+    ClusterConfig,
+    FinetuneConfig,
+    OptimizerConfig,
+    TrainerConfig,
+    WandbConfig,
+)
+
+HUB_PREFIX = "hf:"
 
 
 @dataclass
 class RunConfig:
+    """Every setting of a run, as `mtgraph --cfg job` prints them."""
+
     dataset: DatasetConfig = field(default_factory=DatasetConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
-    # A topology function under `_target_`, and its settings.
+    # Each of these three is a function under `_target_`, and its settings. None is our own.
     graph: dict[str, Any] = field(default_factory=lambda: {"_target_": "mtgraph.graphs.bpt"})
+    loss: dict[str, Any] | None = None
+    schedule: dict[str, Any] | None = None
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
-    decoding: DecodingConfig = field(default_factory=DecodingConfig)
-    cluster: ClusterConfig = field(default_factory=ClusterConfig)
-    wandb: WandbConfig = field(default_factory=WandbConfig)
+    finetune: FinetuneConfig = field(default_factory=FinetuneConfig)
+    decoding: DecodingConfig = field(default_factory=DecodingConfig, metadata={"role": Role.ENDING})
+    cluster: ClusterConfig = field(default_factory=ClusterConfig, metadata={"role": Role.EFFORT})
+    wandb: WandbConfig = field(default_factory=WandbConfig, metadata={"role": Role.BOOKKEEPING})
     seed: int = 1
     # Empty is Hydra's output folder.
-    run_dir: str = ""
-    cache_dir: str = "~/.cache/mtgraph"
+    run_dir: str = setting("", Role.BOOKKEEPING)
+    cache_dir: str = setting("~/.cache/mtgraph", Role.BOOKKEEPING)
     init_from: str | None = None
 
     def __post_init__(self) -> None:
         Checks("", self).that("seed", 0 <= self.seed < 2**32, "Use 0 to 4294967295.")
-        if self.model.tie == "all" and not self.dataset.joint_vocab:
+        Checks("trainer", self.trainer).that(
+            "r_drop",
+            not (self.trainer.r_drop and self.loss),
+            "R-Drop is part of the built-in loss. Leave out it or loss._target_.",
+        )
+        for key in ("lora_rank", "add_tokens", "add_characters", "new_vocabulary"):
+            Checks("finetune", self.finetune).that(
+                key,
+                bool(self.init_from) or not getattr(self.finetune, key),
+                "It needs a model to start from. Set init_from.",
+            )
+        if self.model.tie in ("all", "inputs") and not self.dataset.joint_vocab:
             # Two vocabularies cannot share a table, so tie all that can be tied.
-            self.model = replace(self.model, tie="target")
+            self.model = replace(self.model, tie="target" if self.model.tie == "all" else "none")
+
+
+@dataclass
+class Job:
+    """How a run was asked for."""
+
+    overrides: list[str] = field(default_factory=list)
+    command: str = ""
+    sweep_dir: str | None = None
+    # In a sweep, the overrides that set this job apart.
+    name: str = ""
+    # The defaults that init_from brought, by dotted key. Checkpoints keep them for a resume.
+    inherited: dict[str, Any] = field(default_factory=dict)
+
+
+def role_of(key: str) -> Role:
+    """The role of a dotted key, or of a whole section."""
+    role, owner = Role.WEIGHTS, RunConfig
+    for name in key.split("."):
+        known = {f.name: f for f in fields(owner)} if is_dataclass(owner) else {}
+        if name not in known:
+            break
+        role, owner = known[name].metadata.get("role", role), known[name].type  # type: ignore[assignment]
+    return role
+
+
+def dotted(config: Mapping[str, Any]) -> dict[str, Any]:
+    """{"model": {"dim": 8}, "seed": 1} as {"model.dim": 8, "seed": 1}. Deeper values stay whole."""
+    flat: dict[str, Any] = {}
+    for name, value in config.items():
+        is_section = isinstance(value, Mapping)
+        flat |= {f"{name}.{key}": v for key, v in value.items()} if is_section else {name: value}
+    return flat

@@ -1,14 +1,19 @@
 """How a model is trained, where, and who is told about it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from mtgraph.config.checks import Checks
+from mtgraph.config.roles import Role, setting
 
 BACKENDS = ("auto", "dgl", "torch", "sdpa", "numba", "triton")
+MAX_PROCESSES, MAX_NODES, MAX_LORA_RANK = 1024, 10_000, 4096
 
 
 @dataclass
 class OptimizerConfig:
+    """The update rule and its learning-rate schedule."""
+
     name: str = "noam"
     # Noam's peak is factor / sqrt(model.dim * warmup_steps). A peak_rate takes its place.
     factor: float = 1.0
@@ -18,11 +23,13 @@ class OptimizerConfig:
     # None decays by the inverse square root. A power decays to zero at decay_steps, which
     # is by default where trainer.max_steps or trainer.max_epochs ends the run.
     decay_power: float | None = None
-    decay_steps: int | None = None
+    decay_steps: int | None = setting(None, Role.METHOD)
     beta1: float = 0.9
     beta2: float = 0.98
     epsilon: float = 1e-9
     weight_decay: float = 0.0
+    # A user's optimizer._target_ and its settings, which take the place of `name`.
+    custom: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         check = Checks("optimizer", self)
@@ -41,14 +48,16 @@ class OptimizerConfig:
 
 @dataclass
 class TrainerConfig:
+    """The training loop: limits, batches, regularisation, checkpoints and hardware."""
+
     # Training ends at the first of these limits that is reached.
-    max_steps: int | None = 100_000
-    max_epochs: int | None = None
-    max_minutes: float | None = None
-    patience: int | None = None
+    max_steps: int | None = setting(100_000, Role.EFFORT)
+    max_epochs: int | None = setting(None, Role.EFFORT)
+    max_minutes: float | None = setting(None, Role.EFFORT)
+    patience: int | None = setting(None, Role.EFFORT)
 
     batch_tokens: int = 4096
-    micro_batch_tokens: int = 2048
+    micro_batch_tokens: int = setting(2048, Role.EFFORT)
     label_smoothing: float = 0.1
     clip_norm: float | None = 2.0
     clip_percentile: float | None = None
@@ -56,34 +65,70 @@ class TrainerConfig:
     r_drop: float = 0.0
     subword_sampling: float = 0.0
 
-    log_every: int = 100
-    eval_every: int = 1000
-    save_every: int = 1000
-    save_minutes: float | None = 15.0
-    average_last: int = 5
+    log_every: int = setting(100, Role.BOOKKEEPING)
+    eval_every: int = setting(1000, Role.EFFORT)
+    save_every: int = setting(1000, Role.EFFORT)
+    save_minutes: float | None = setting(15.0, Role.EFFORT)
+    average_last: int = setting(5, Role.ENDING)
     # None keeps as many as average_last needs, and at least two.
-    keep_last: int | None = None
+    keep_last: int | None = setting(None, Role.EFFORT)
 
     # Processes on each node. None is one for each visible GPU, or one without any.
-    nproc: int | None = None
-    precision: str = "fp32"
-    attention: str = "auto"
-    recompute: bool = False
-    compile: bool = False
-    deterministic: bool = False
-    tensorboard: bool = False
+    nproc: int | None = setting(None, Role.EFFORT)
+    precision: str = setting("fp32", Role.METHOD)
+    attention: str = setting("auto", Role.EFFORT)
+    recompute: bool = setting(False, Role.EFFORT)
+    compile: bool = setting(False, Role.EFFORT)
+    deterministic: bool = setting(False, Role.EFFORT)
+    tensorboard: bool = setting(False, Role.BOOKKEEPING)
 
     def __post_init__(self) -> None:
         check = Checks("trainer", self)
         check.at_least(1, "max_steps", "max_epochs", "patience", "nproc")
         check.at_least(1, "batch_tokens", "micro_batch_tokens")
         check.at_least(1, "log_every", "eval_every", "save_every", "keep_last", "average_last")
+        check.that("nproc", (self.nproc or 1) <= MAX_PROCESSES, f"The limit is {MAX_PROCESSES:,}.")
         check.positive("max_minutes", "save_minutes", "clip_norm", "clip_percentile")
         check.that("clip_percentile", (self.clip_percentile or 0) <= 100, "Use 100 or less.")
         check.fraction("label_smoothing", "subword_sampling")
         check.at_least(0, "r_drop")
         check.one_of("precision", ("fp32", "bf16", "fp16"))
         check.one_of("attention", BACKENDS)
+
+
+@dataclass
+class FinetuneConfig:
+    """Which weights of the init_from model learn, and what becomes of its vocabulary."""
+
+    # Shell patterns over the names that `mtgraph inspect` shows.
+    freeze: list[str] = field(default_factory=list)
+    lora_rank: int = 0
+    # None is twice the rank.
+    lora_alpha: float | None = None
+    lora_targets: list[str] = field(default_factory=lambda: ["*"])
+    add_tokens: list[str] = field(default_factory=list)
+    add_characters: bool = False
+    new_vocabulary: bool = False
+
+    def __post_init__(self) -> None:
+        check = Checks("finetune", self)
+        check.at_least(0, "lora_rank")
+        check.that("lora_rank", self.lora_rank <= MAX_LORA_RANK, f"The limit is {MAX_LORA_RANK:,}.")
+        check.positive("lora_alpha")
+        for key, is_set in [
+            ("lora_alpha", self.lora_alpha),
+            ("lora_targets", self.lora_targets != ["*"]),
+        ]:
+            check.that(key, self.lora_rank > 0 or not is_set, "Also set finetune.lora_rank.")
+        check.that(
+            "new_vocabulary",
+            not (self.new_vocabulary and (self.add_tokens or self.add_characters)),
+            "It replaces the vocabulary that you ask to add to. Choose one of the two.",
+        )
+
+    @property
+    def lora_scale(self) -> float:
+        return self.lora_alpha / self.lora_rank if self.lora_alpha else 2.0
 
 
 @dataclass
@@ -94,16 +139,20 @@ class ClusterConfig:
     nodes: int = 1
     gpus_per_node: int = 0
     cpus_per_task: int | None = None
-    memory_gb: int | None = None
-    minutes: int = 240
-    partition: str | None = None
-    account: str | None = None
+    memory_gb: int | None = setting(None, Role.BOOKKEEPING)
+    minutes: int = setting(240, Role.BOOKKEEPING)
+    partition: str | None = setting(None, Role.BOOKKEEPING)
+    account: str | None = setting(None, Role.BOOKKEEPING)
     container: str | None = None
 
     def __post_init__(self) -> None:
         check = Checks("cluster", self)
         check.one_of("name", ("local", "slurm"))
         check.at_least(1, "nodes", "cpus_per_task", "memory_gb")
+        check.that("nodes", self.nodes <= MAX_NODES, f"The limit is {MAX_NODES:,}.")
+        check.that(
+            "gpus_per_node", self.gpus_per_node <= MAX_PROCESSES, f"The limit is {MAX_PROCESSES:,}."
+        )
         check.at_least(2, "minutes")
         check.at_least(0, "gpus_per_node")
         check.that(
@@ -115,6 +164,8 @@ class ClusterConfig:
 
 @dataclass
 class WandbConfig:
+    """Where in Weights & Biases a run's metrics go."""
+
     mode: str = "auto"
     project: str = "mtgraph"
     entity: str | None = None

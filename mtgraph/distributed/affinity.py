@@ -9,6 +9,8 @@ from pathlib import Path
 
 @dataclass(frozen=True, order=True)
 class Core:
+    """A physical core."""
+
     numa_node: int
     cpus: tuple[int, ...]  # Its hardware threads.
 

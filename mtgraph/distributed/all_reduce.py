@@ -17,13 +17,18 @@ MIN_BUCKETS = 4
 
 @dataclass
 class Bucket:
+    """A stretch of the flat buffer that is sent as one. `awaited` counts its missing gradients."""
+
     weights: list[nn.Parameter]
     gradients: Tensor
     awaited: int = 0
 
 
-class Gradients:
-    """Owns every `.grad` of a network. A step is `zero`, some `backward`s and one `reduce`.
+class GradientBuffer:
+    """The `.grad`s of a network's trained weights, as views of one flat tensor.
+
+    A step is `zero`, some `backward`s and one `all_reduce`. Each loss comes divided by the tokens
+    of the whole step, so the sum over micro-batches and ranks is the average gradient.
 
     Every rank sends every bucket once a step and in the same order, whatever it has computed, so
     an empty shard or an unused weight cannot leave the others waiting.
@@ -31,7 +36,7 @@ class Gradients:
 
     def __init__(self, network: nn.Module, world: World) -> None:
         # Backward reaches the weights roughly in reverse order.
-        weights = list(network.parameters())[::-1]
+        weights = [weight for weight in network.parameters() if weight.requires_grad][::-1]
         self.world = world
         self.flat = weights[0].new_zeros(sum(weight.numel() for weight in weights))
         for weight, view in zip(weights, self._views([[w] for w in weights]), strict=True):
@@ -58,7 +63,8 @@ class Gradients:
         elif unsent := [weight for bucket in self._unsent() for weight in bucket.weights]:
             loss.backward(inputs=unsent)  # A second try, after memory ran out.
 
-    def reduce(self) -> None:
+    def all_reduce(self) -> None:
+        """Send what the backward pass has not sent yet, and wait for all the sums."""
         if self.world.size > 1:
             self.transfers += [self.world.start_sum(b.gradients) for b in self._unsent()]
         for transfer in self.transfers:

@@ -18,7 +18,7 @@ ECHO_SECONDS = 1.0
 
 
 class Stopped(SystemExit):
-    """Ends the process, and with it a local sweep, with the shell's code for the signal."""
+    """The exit of a run or a sweep that a signal stopped, with the shell's code for it."""
 
     def __init__(self, number: int) -> None:
         super().__init__(128 + number)
@@ -27,7 +27,9 @@ class Stopped(SystemExit):
 
 @dataclass
 class Signals:
-    is_first: bool
+    """One rank's handler of the stop signals, and its record of the one that came."""
+
+    is_rank_zero: bool
     received: int = 0
     received_at: float = 0.0
     deferring: bool = False
@@ -42,8 +44,8 @@ class Signals:
         if is_insistent:
             raise Stopped(number)
         # On a warning, the other ranks must outlive rank 0's request to requeue.
-        if not self.deferring and (self.is_first or number != TIME_WARNING):
-            if self.is_first:
+        if not self.deferring and (self.is_rank_zero or number != TIME_WARNING):
+            if self.is_rank_zero:
                 requeue(number)
             raise Stopped(number)
 

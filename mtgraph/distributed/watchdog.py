@@ -3,6 +3,9 @@
 Rank 0 holds an idle connection to each other rank. A rank that leaves gives its error, or an
 empty one if all is well. The kernel closes the connection of a killed process, and
 its keep-alive probes find a machine that is gone, however busy Python is.
+
+torchrun and `srun --kill-on-bad-exit` end the ranks too. But they do not say which error began it,
+they miss a machine that falls silent, and ranks started over ssh have neither.
 """
 
 import json
@@ -14,6 +17,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from mtgraph.distributed.ranks import LOOPBACK, Rank
 from mtgraph.distributed.signals import Stopped
 from mtgraph.distributed.world import World
 from mtgraph.errors import UserError
@@ -25,8 +29,9 @@ CONNECT_SECONDS = 60
 
 
 @contextmanager
-def lifeline(world: World, first_host: str) -> Iterator[None]:
-    peers = _accept(world) if world.is_first else _connect(world, first_host)
+def watchdog(world: World, me: Rank) -> Iterator[None]:
+    host = LOOPBACK if me.on_one_machine else me.host
+    peers = _accept(world, me.on_one_machine) if world.is_rank_zero else _connect(world, host)
     leaving = threading.Lock()  # Taken by whoever first decides how this process ends.
     for rank in peers:
         threading.Thread(target=_watch, args=(rank, peers, leaving), daemon=True).start()
@@ -64,11 +69,12 @@ def _tell(peers: dict[int, socket.socket], reason: str) -> None:
             peer.sendall(json.dumps(reason).encode() + b"\n")
 
 
-def _accept(world: World) -> dict[int, socket.socket]:
-    both = socket.has_dualstack_ipv6()
+def _accept(world: World, on_one_machine: bool) -> dict[int, socket.socket]:
+    both = not on_one_machine and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both else socket.AF_INET
     peers: dict[int, socket.socket] = {}
-    server = socket.create_server(("", 0), family=family, backlog=world.size, dualstack_ipv6=both)
+    address = LOOPBACK if on_one_machine else "", 0
+    server = socket.create_server(address, family=family, backlog=world.size, dualstack_ipv6=both)
     with server:
         server.settimeout(CONNECT_SECONDS)
         world.gather(server.getsockname()[1])

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mtgraph.distributed import affinity as placement
-from mtgraph.distributed.ranks import Rank
+from mtgraph.distributed.ranks import LOOPBACK, Rank
 from mtgraph.errors import UserError
 
 T = TypeVar("T")
@@ -24,11 +24,14 @@ MEETING_TIMEOUT = timedelta(minutes=10)
 STEP_TIMEOUT = timedelta(minutes=30)
 # The others wait while rank 0 downloads and encodes a corpus. Deaths are noticed elsewhere.
 WAITING_TIMEOUT = timedelta(days=1)
+LOOPBACK_INTERFACE = 1
 _meetings = itertools.count()
 
 
 @dataclass
 class World:
+    """The process group of a run as one rank sees it, with the collectives that training needs."""
+
     rank: int = 0
     size: int = 1
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
@@ -36,7 +39,7 @@ class World:
     message_group: Any = None
 
     @property
-    def is_first(self) -> bool:
+    def is_rank_zero(self) -> bool:
         return self.rank == 0
 
     def shard(self, items: list[T]) -> list[T]:
@@ -58,7 +61,7 @@ class World:
         return tensor.tolist()
 
     def map(self, function: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
-        """`function(rows)`, which keeps their shape and treats each alone, a share on each rank."""
+        """`function(rows)`, with the rows divided among the ranks. It must keep their shape."""
         if self.size == 1:
             return function(rows)
         shares = rows.new_zeros(self.size, -(-len(rows) // self.size), *rows.shape[1:])
@@ -67,7 +70,8 @@ class World:
         dist.all_gather(list(shares), shares[self.rank].clone(), group=self.tensor_group)
         return shares.flatten(0, 1)[: len(rows)]
 
-    def copy_from_first(self, tensors: Iterable[Tensor]) -> None:
+    def broadcast(self, tensors: Iterable[Tensor]) -> None:
+        """Overwrite these with rank 0's."""
         for tensor in tensors if self.size > 1 else []:
             dist.broadcast(tensor, 0, group=self.tensor_group)
 
@@ -83,9 +87,9 @@ class World:
         dist.all_gather(messages, padded, group=self.message_group)
         return [json.loads(received.numpy().tobytes()) for received in messages]
 
-    def first(self, action: Callable[[], T]) -> T:
+    def on_rank_zero(self, action: Callable[[], T]) -> T:
         """Do something on rank 0 alone. The others wait, and get its result."""
-        results: list[Any] = self.gather(action() if self.is_first else None)
+        results: list[Any] = self.gather(action() if self.is_rank_zero else None)
         return results[0]
 
 
@@ -99,12 +103,14 @@ def join(me: Rank) -> Iterator[World]:
     if me.size == 1:
         yield World(device=device)
         return
+    if me.on_one_machine:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(LOOPBACK_INTERFACE))
     try:
         # The store outlives the jobs of a sweep and torchrun's restarts, so each has its own keys.
         attempt = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_meetings)}"
         store = dist.PrefixStore(attempt, _store(me))
         dist.init_process_group("gloo", None, MEETING_TIMEOUT, me.size, me.number, store)
-    except dist.DistError as error:
+    except (dist.DistError, OSError) as error:
         raise UserError(
             f"Rank {me.number} could not meet the others at {me.host}:{me.port}: {error}. Check "
             "that all ranks started, or set MASTER_ADDR and MASTER_PORT."
@@ -120,6 +126,14 @@ def join(me: Rank) -> Iterator[World]:
 
 @functools.cache
 def _store(me: Rank) -> dist.Store:
+    is_torchruns = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    if me.on_one_machine and not me.meeting_file and not is_torchruns:
+        # Left to itself, the store listens on every interface.
+        is_server = me.number == 0
+        listener = socket.create_server((LOOPBACK, me.port)).detach() if is_server else None
+        return dist.TCPStore(
+            LOOPBACK, me.port, me.size, is_server, MEETING_TIMEOUT, master_listen_fd=listener
+        )
     return next(dist.rendezvous(me.meeting_url, me.number, me.size, timeout=MEETING_TIMEOUT))[0]
 
 

@@ -1,14 +1,13 @@
 """Where things lie in run, checkpoint and model folders. This needs no torch."""
 
 import re
-import traceback
-from contextlib import suppress
+import shlex
 from pathlib import Path
 
 from mtgraph.errors import UserError
-from mtgraph.storage import DamagedError, write_text
+from mtgraph.storage import DamagedError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # In a model folder, and so in a checkpoint.
 WEIGHTS = "model.safetensors"
@@ -16,6 +15,8 @@ CONFIG = "config.json"
 # In a checkpoint.
 TRAINING_RECORD = "training.json"
 # In a run folder.
+# The weights that training leaves alone, which its checkpoints then need not repeat.
+FROZEN = "frozen.safetensors"
 RUN_CONFIG = "config.yaml"
 PROVENANCE = "provenance.jsonl"
 METRICS = "metrics.jsonl"
@@ -31,6 +32,7 @@ def find_model(path: Path) -> Path:
         path = path.parent
     for folder in [path, path / "model", *reversed(list_checkpoints(path))]:
         if (folder / WEIGHTS).is_file() or (folder / CONFIG).is_file():
+            _refuse_hugging_face(folder)
             return folder
     problem = "holds no model" if path.exists() else "does not exist"
     raise UserError(f"{path} {problem}. Name a run folder, a checkpoint or a model folder.")
@@ -49,9 +51,12 @@ def damaged_weights(folder: Path) -> DamagedError:
     )
 
 
-def note_failure(run_dir: Path, error: Exception) -> None:
-    """For `compare`, and for whoever looks into a sweep later."""
-    text = f"{error}\n" if isinstance(error, UserError) else traceback.format_exc()
-    with suppress(OSError):
-        if not (run_dir / RESULTS).exists():  # A refused command leaves a finished run as it is.
-            write_text(run_dir / ERROR, text)
+def _refuse_hugging_face(folder: Path) -> None:
+    """Their folders have a config.json and a model.safetensors too."""
+    text = (folder / CONFIG).read_bytes() if (folder / CONFIG).is_file() else b""
+    if b'"model_type"' in text and b'"format_version"' not in text:
+        name = shlex.quote(str(folder))
+        raise UserError(
+            f"{folder} is a Hugging Face model. Import it first, as in `mtgraph import {name} -o "
+            f"imported --source-lang en --target-lang de`, or fine-tune it by init_from=hf:{name}."
+        )

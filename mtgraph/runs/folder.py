@@ -2,17 +2,16 @@
 
 import errno
 import logging
+import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import filelock
 
 from mtgraph import storage
 from mtgraph.errors import UserError
-from mtgraph.model import folder as stored
-from mtgraph.model.folder import list_checkpoints
-from mtgraph.training import checkpoints
+from mtgraph.model import folder as files
 
 log = logging.getLogger(__name__)
 # The processes of a run that was just killed may take a moment to go.
@@ -28,20 +27,22 @@ def own(run_dir: Path) -> Iterator[None]:
         (run_dir / "checkpoints").mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UserError(f"Cannot make {run_dir}: {error.strerror}. Set another run_dir.") from error
-    lock = filelock.FileLock(run_dir / stored.LOCK)
+    lock = filelock.FileLock(run_dir / files.LOCK)
     try:
         lock.acquire(timeout=LOCK_SECONDS)
     except filelock.Timeout:
         raise UserError(
             f"Another live run is using {run_dir}. Stop it, or set another run_dir."
         ) from None
+    starts = count_starts(run_dir)
     try:
-        storage.remove_partials(run_dir)
-        storage.remove_partials(run_dir / "checkpoints")
-        (run_dir / stored.ERROR).unlink(missing_ok=True)
+        for folder in (run_dir, run_dir / "checkpoints", run_dir / "model"):
+            storage.remove_partials(folder)
         yield
     except Exception as error:
-        stored.note_failure(run_dir, error)
+        # A command that is refused before it starts is no failure of the run.
+        if count_starts(run_dir) > starts or not isinstance(error, UserError):
+            _write_error(run_dir, error)
         if not isinstance(error, OSError) or error.errno not in NO_ROOM:
             raise
         raise UserError(
@@ -49,28 +50,36 @@ def own(run_dir: Path) -> Iterator[None]:
             "are whole. Make room, and the same command goes on from the last of them."
         ) from error
     finally:
+        if not count_starts(run_dir):
+            with suppress(OSError):
+                (run_dir / "checkpoints").rmdir()  # `compare` would take it for a run.
         lock.release()
 
 
-def find_checkpoint(run_dir: Path) -> str | None:
-    has_model = (run_dir / "model").exists() and not any((run_dir / "checkpoints").iterdir())
-    is_finished = (run_dir / stored.RESULTS).exists()
-    if has_model or (is_finished and not any(map(checkpoints.is_whole, list_checkpoints(run_dir)))):
-        raise UserError(
-            f"{run_dir} holds a model but no checkpoint to go on from, and a new run would "
-            "replace it. Set another run_dir, perhaps with init_from this one."
-        )
-    had_checkpoints = bool(list_checkpoints(run_dir))
-    folder = checkpoints.latest(run_dir)
-    if had_checkpoints and folder is None:
-        log.warning("No whole checkpoint is left, so training starts again.")
-    return str(folder) if folder else None
+def count_starts(run_dir: Path) -> int:
+    path = run_dir / files.PROVENANCE
+    return path.read_bytes().count(b"\n") if path.is_file() else 0
+
+
+def note_failure(run_dir: Path, error: Exception) -> None:
+    """For the supervisor of a run whose rank 0 was killed before it could do so itself."""
+    with suppress(OSError), filelock.FileLock(run_dir / files.LOCK, timeout=0):
+        if not (run_dir / files.ERROR).exists():
+            _write_error(run_dir, error)
+
+
+def _write_error(run_dir: Path, error: Exception) -> None:
+    """For `compare`, and for whoever looks into a sweep later."""
+    text = f"{error}\n" if isinstance(error, UserError) else traceback.format_exc()
+    with suppress(OSError):
+        if not (run_dir / files.RESULTS).exists():
+            storage.write_text(run_dir / files.ERROR, text)
 
 
 def _spare_foreign_files(run_dir: Path) -> None:
-    if (run_dir / stored.PROVENANCE).exists() or list_checkpoints(run_dir):
+    if count_starts(run_dir) or files.list_checkpoints(run_dir):
         return
-    tests = stored.TEST_SOURCES, stored.TEST_REFERENCES, stored.TEST_HYPOTHESES
-    for name in (stored.RUN_CONFIG, stored.METRICS, stored.RESULTS, "model", *tests):
+    tests = files.TEST_SOURCES, files.TEST_REFERENCES, files.TEST_HYPOTHESES
+    for name in (files.RUN_CONFIG, files.METRICS, files.RESULTS, files.FROZEN, "model", *tests):
         if (run_dir / name).exists():
             raise UserError(f"A run would replace {run_dir / name}. Set another run_dir.")

@@ -5,7 +5,6 @@ import logging
 import math
 import os
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,18 +14,18 @@ from typing import Any
 from tqdm import tqdm
 
 from mtgraph import storage
-from mtgraph.runs.tracking import Tracker, by_split
-from mtgraph.training.state import Progress
+from mtgraph.runs.progress import Progress
+from mtgraph.runs.tracking import WandbTracker, by_split
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
-class Reporter:
-    """Only rank 0 has a `path` and a `tracker`; on the other ranks this does nothing."""
+class MetricsLog:
+    """The writer of a run's metrics. Only rank 0 has a `path`; on the others this does nothing."""
 
     path: Path | None = None
-    tracker: Tracker | None = None
+    tracker: WandbTracker | None = None
     board: Any = None
     bar: Any = None
 
@@ -57,11 +56,11 @@ class Reporter:
 
     def train_row(self, progress: Progress, seconds_left: float, **values: float) -> None:
         """The mean since the last scheduled row."""
-        tally = progress.unlogged
-        tokens = tally.tokens or math.nan
-        row = {"step": progress.step, "split": "train", "loss": tally.loss / tokens}
-        row |= {"nll": tally.nll / tokens, "tokens_per_second": tally.tokens_per_second}
-        self.write(row | {"tokens": tally.tokens, "seconds": progress.seconds, **values})
+        sums = progress.unlogged
+        tokens = sums.tokens or math.nan
+        row = {"step": progress.step, "split": "train", "loss": sums.loss / tokens}
+        row |= {"nll": sums.nll / tokens, "tokens_per_second": sums.tokens_per_second}
+        self.write(row | {"tokens": sums.tokens, "seconds": progress.seconds, **values})
         if self.bar is None:
             log.info(_status(progress, seconds_left))
 
@@ -79,9 +78,9 @@ class Reporter:
         if not (self.path and sys.stderr.isatty()):
             yield
             return
-        tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which a killed rank would leak.
         layout = "{percentage:3.0f}% |{bar:20}| {desc}"
         self.bar = tqdm(total=1, bar_format=layout, leave=False, miniters=0, dynamic_ncols=True)
+        # Not tqdm's logging_redirect_tqdm: it would print twice what a rank sends its supervisor.
         handlers = [*logging.getLogger().handlers, *logging.getLogger("mtgraph").handlers]
         for handler in handlers:
             handler.addFilter(self._clear_bar)
@@ -106,9 +105,9 @@ def describe(scores: dict[str, Any]) -> str:
 
 
 def _status(progress: Progress, seconds_left: float) -> str:
-    tally = progress.unlogged
+    sums = progress.unlogged
     left = f"  {tqdm.format_interval(seconds_left)} left" if math.isfinite(seconds_left) else ""
     return (
-        f"step {progress.step}  loss {tally.loss / (tally.tokens or math.nan):.3f}  "
-        f"{tally.tokens_per_second:,.0f} tokens/s{left}"
+        f"step {progress.step}  loss {sums.loss / (sums.tokens or math.nan):.3f}  "
+        f"{sums.tokens_per_second:,.0f} tokens/s{left}"
     )

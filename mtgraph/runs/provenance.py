@@ -5,7 +5,8 @@ import os
 import platform
 import subprocess
 from datetime import datetime, timezone
-from importlib.metadata import version
+from importlib.metadata import distributions
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,10 @@ def record(run_dir: Path, **facts: Any) -> None:
 
 def versions() -> dict[str, str]:
     own = {"mtgraph": __version__, "python": platform.python_version()}
-    return own | {name: version(name) for name in PACKAGES}
+    # DGL is absent on the Pythons for which it has no wheel.
+    return own | {
+        name: found.version for name in PACKAGES for found in islice(distributions(name=name), 1)
+    }
 
 
 def _git_state(path: Path) -> dict[str, Any] | None:

@@ -17,7 +17,9 @@ from mtgraph.memory import peak_memory
 log = logging.getLogger(__name__)
 
 
-class Tracker:
+class WandbTracker:
+    """A run's wandb run, fed through a queue."""
+
     def __init__(self, config: RunConfig, run_id: str, name: str, group: str | None) -> None:
         self.entries: queue.SimpleQueue[tuple[str, Any] | None] = queue.SimpleQueue()
         self.exit_code = 0
@@ -118,6 +120,7 @@ def _start(config: RunConfig, mode: Any, **names: Any) -> Any:
         dir=config.run_dir,
         mode=mode,
         resume="allow" if mode == "online" else None,
+        reinit="create_new",  # A notebook may have a wandb run of its own.
         settings=wandb.Settings(silent=True, console="off"),
         **names,
     )

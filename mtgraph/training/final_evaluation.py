@@ -1,38 +1,41 @@
 """The end of a run: choose the model on the dev set, then translate and score the test set."""
 
 import logging
+import math
 import shlex
+import zlib
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
+import yaml
+
 from mtgraph import memory, storage
-from mtgraph.config.run import RunConfig
+from mtgraph.config.roles import Role
+from mtgraph.config.run import Job, RunConfig, dotted, role_of
 from mtgraph.data.store import Split
 from mtgraph.decoding.translator import Translator
 from mtgraph.evaluation.contrastive import evaluate_contrastive
-from mtgraph.model.folder import (
-    FORMAT_VERSION,
-    RESULTS,
-    TEST_HYPOTHESES,
-    TEST_REFERENCES,
-    TEST_SOURCES,
-)
-from mtgraph.model.stored import average_weights
+from mtgraph.model import folder as files
+from mtgraph.model.stored import average_weights, outside_targets
+from mtgraph.runs import checkpoints
 from mtgraph.runs.metrics_log import describe
-from mtgraph.training import checkpoints
-from mtgraph.training.state import merit
+from mtgraph.runs.progress import selection_key
+from mtgraph.training.stability import DivergedError
 from mtgraph.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 PRINTED_SAMPLES, TRACKED_SAMPLES = 3, 20
+# Guessing evenly gives a loss of log(vocabulary). This many times that, the model is broken.
+DIVERGED_LOSS = 10
 
 
-def finish(trainer: Trainer, command: str, overrides: list[str]) -> dict[str, Any]:
-    """Write model/, test.hyp and, last of all, results.json."""
-    world, progress, data = trainer.world, trainer.progress, trainer.data
+def final_evaluation(trainer: Trainer, job: Job) -> dict[str, Any]:
+    """Write model/, the test files and results.json. Earlier ones stay until all are ready."""
+    world, progress, data, model = trainer.world, trainer.progress, trainer.data, trainer.eval_model
     steps, dev = _choose_model(trainer)
-    world.first(trainer.publish)
+    if dev["nll"] > DIVERGED_LOSS * math.log(len(model.subwords.target)):
+        raise DivergedError(progress.step, f"its best dev loss is {dev['nll']:.3g}")
+    test, texts = _test(trainer, data.test) if data.test else (None, {})
     results: dict[str, Any] = {
         "steps": progress.step,
         "epochs": progress.epoch + progress.step_in_epoch / trainer.steps_per_epoch,
@@ -41,101 +44,130 @@ def finish(trainer: Trainer, command: str, overrides: list[str]) -> dict[str, An
         "seconds": progress.seconds,
         "tokens_per_second": progress.total.tokens_per_second,
         "processes": world.size,
-        "parameters": sum(weight.numel() for weight in trainer.saved.network.parameters()),
+        "parameters": sum(weight.numel() for weight in model.network.parameters()),
+        "trained_parameters": sum(weight.numel() for weight in trainer.state.trained.values()),
         "model_steps": steps,
         "dev": {key: value for key, value in dev.items() if key != "step"},
-        "test": None if data.test is None else _test(trainer, data.test),
+        "test": test,
     }
     if path := data.contrastive:
-        translator = Translator(trainer.saved)
-        results["contrastive"] = world.first(lambda: evaluate_contrastive(translator, path))
+        translator = Translator(model)
+        results["contrastive"] = world.on_rank_zero(lambda: evaluate_contrastive(translator, path))
     results["peak_memory_bytes"] = int(world.max([memory.peak_memory()[world.device.type]])[0])
-    results |= {"command": command, "overrides": overrides, "checksums": data.checksums}
-    results |= finishing_settings(trainer.config)
-    world.first(lambda: storage.write_json(trainer.run_dir / RESULTS, results, FORMAT_VERSION))
+    results |= {"command": job.command, "overrides": job.overrides, "checksums": data.checksums}
+    results |= {
+        "decoding": asdict(model.decoding),
+        "average_last": trainer.config.trainer.average_last,
+    }
+    results["test_files"] = {
+        name: f"{zlib.crc32(text.encode()):08x}" for name, text in texts.items()
+    }
+
+    def write() -> None:
+        trainer.save_eval_model()
+        for name, text in {files.RUN_CONFIG: as_yaml(trainer.config), **texts}.items():
+            storage.write_text(trainer.run_dir / name, text)
+        path = trainer.run_dir / files.RESULTS
+        storage.write_json(path, results, files.FORMAT_VERSION, checked=True)
+
+    world.on_rank_zero(write)
     return results
 
 
-def finishing_settings(config: RunConfig) -> dict[str, Any]:
-    """If these change, a finished run needs no more steps, but new results."""
-    return {"decoding": asdict(config.decoding), "average_last": config.trainer.average_last}
+def as_yaml(config: RunConfig) -> str:
+    return yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True)
 
 
-def read_results(run_dir: Path) -> dict[str, Any] | None:
+def standing_results(trainer: Trainer) -> dict[str, Any] | None:
+    """The results in the folder, if this command would only make them again."""
     try:
-        return storage.read_json(run_dir / RESULTS, FORMAT_VERSION)
-    except storage.DamagedError:
+        results = storage.read_json(trainer.run_dir / files.RESULTS, files.FORMAT_VERSION)
+        written = results.get("test_files", {})
+        is_whole = storage.is_intact(results) and all(
+            storage.file_checksum(trainer.run_dir / name) == written[name] for name in written
+        )
+    except (storage.DamagedError, FileNotFoundError):
         return None
+    # results.json holds the keys of the ending, and a key that it lacks had its default.
+    defaults, wanted = (dotted(asdict(config)) for config in (RunConfig(), trainer.config))
+    used = defaults | dotted(results) | {"trainer.average_last": results.get("average_last")}
+    is_same = all(used[key] == wanted[key] for key in wanted if role_of(key) is Role.ENDING)
+    is_over = results.get("steps") == trainer.progress.step and trainer.limit_reached()
+    return results if is_whole and is_same and is_over else None
 
 
-def announce(results: dict[str, Any], run_dir: Path) -> None:
+def announce(results: dict[str, Any], trainer: Trainer) -> None:
     if test := results["test"]:
-        log.info("Test BLEU %.2f  chrF %.2f  %s", test["bleu"], test["chrf"], test["signature"])
+        parts = test.get("parts", {})
+        pooled = f", {len(parts)} sets pooled," if parts else ""
+        for name, s in {pooled: test, **{f" {name}": s for name, s in parts.items()}}.items():
+            log.info(f"Test{name} BLEU {s['bleu']:.2f}  chrF {s['chrf']:.2f}  {s['signature']}")
     if contrastive := results.get("contrastive"):
         log.info("Contrastive accuracy %.1f%%", contrastive["accuracy"])
-    log.info("Translate with: python -m mtgraph translate %s", shlex.quote(str(run_dir)))
+    config, command = trainer.config, ["python", "-m", "mtgraph", "translate", str(trainer.run_dir)]
+    for target in outside_targets(config.model, config.graph):
+        command += ["--trust", target]
+    command += ["--documents"] * (config.dataset.context > 0)
+    log.info("Translate with: %s", shlex.join(command))
+
+
+def load_checkpoints(trainer: Trainer, steps: list[int]) -> None:
+    """Put the mean of these checkpoints into the trainer's `eval_model`."""
+    folders = [checkpoints.folder_of(trainer.run_dir, step) for step in steps]
+    trainer.load_eval_weights(average_weights(folders))
 
 
 def _choose_model(trainer: Trainer) -> tuple[list[int], dict[str, Any]]:
     """Load the best of the last checkpoint, the best one and the average; its steps and scores."""
     world, progress, run_dir = trainer.world, trainer.progress, trainer.run_dir
-    last = progress.latest_dev if progress.is_evaluated else trainer.score_dev()
-    assert last is not None
-    if not progress.is_evaluated:
-        trainer.reporter.dev_row(
-            last, not progress.best_dev or merit(last) > merit(progress.best_dev)
-        )
+    last, best = progress.latest_dev, progress.best_dev
+    if not (last and progress.is_evaluated):
+        trainer.load_eval_weights()
+        last = trainer.score_dev()
+        assert last is not None
+        trainer.metrics.dev_row(last, not best or selection_key(last) > selection_key(best))
     candidates = [([progress.step], last)]
-    if best := progress.best_dev:
+    if best and best["step"] != progress.step:
         folder = checkpoints.folder_of(run_dir, best["step"])
-        if world.first(lambda: checkpoints.is_whole(folder)):
+        if world.on_rank_zero(lambda: checkpoints.is_whole(folder)):
             candidates.append(([best["step"]], best))
-
-    def steps_to_average() -> list[int]:
-        return list(
-            map(checkpoints.step_of, checkpoints.to_average(run_dir, trainer.config.trainer))
-        )
-
-    if len(steps := world.first(steps_to_average)) > 1:
-        _load_average(trainer, steps)
+    steps = world.on_rank_zero(
+        lambda: checkpoints.steps_to_average(run_dir, trainer.config.trainer)
+    )
+    if len(steps) > 1:
+        load_checkpoints(trainer, steps)
         average = trainer.score_dev()
         assert average is not None
         log.info("average of the last %d checkpoints  %s", len(steps), describe(average))
         candidates.append((steps, average))
-    steps, scores = max(candidates, key=lambda candidate: merit(candidate[1]))
-    _load_average(trainer, steps)
+    steps, scores = max(candidates, key=lambda candidate: selection_key(candidate[1]))
+    load_checkpoints(trainer, steps)
     kind = "the average of steps" if len(steps) > 1 else "step"
     log.info("The model is %s %s.", kind, ", ".join(map(str, steps)))
+    if steps == [0]:
+        log.warning("Training did not improve on init_from. Try a lower optimizer.peak_rate.")
     return steps, scores
 
 
-def _load_average(trainer: Trainer, steps: list[int]) -> None:
-    network = trainer.saved.network
-    if trainer.world.is_first:
-        folders = [checkpoints.folder_of(trainer.run_dir, step) for step in steps]
-        network.load_state_dict(average_weights(folders))
-    trainer.world.copy_from_first(network.state_dict().values())
-
-
-def _test(trainer: Trainer, test: Split) -> dict[str, Any]:
+def _test(trainer: Trainer, test: Split) -> tuple[dict[str, Any], dict[str, str]]:
+    """The scores, and the text of each test file by its name."""
     log.info("Translating %d test sentences.", len(test))
-    lines = trainer.scorer.translate(test, beam=None)
-    texts = {
-        TEST_SOURCES: test.source_text(),
-        TEST_REFERENCES: test.reference_text(),
-        TEST_HYPOTHESES: lines,
-    }
-
-    def write() -> None:
-        for name, text in texts.items():
-            storage.write_text(trainer.run_dir / name, "".join(f"{line}\n" for line in text))
-
-    trainer.world.first(write)
-    triples = list(zip(*texts.values(), strict=True))
+    validator, sources, streams = trainer.validator, test.source_text(), test.reference_texts()
+    lines = validator.translate(test)
+    triples = list(zip(sources, streams[0], lines, strict=True))
     samples = triples[:: max(1, len(triples) // TRACKED_SAMPLES)][:TRACKED_SAMPLES]
-    if trainer.reporter.tracker:
-        trainer.reporter.tracker.show_samples(samples)
+    if trainer.metrics.tracker:
+        trainer.metrics.tracker.show_samples(samples)
     for sample in samples[:PRINTED_SAMPLES]:
         log.info("\n  source     %s\n  reference  %s\n  output     %s", *sample)
     log.info("")
-    return trainer.scorer.score(test, lines)
+
+    def score() -> dict[str, Any]:
+        parts = {"parts": validator.score_parts(test, lines)} if len(test.parts) > 1 else {}
+        return validator.score(test, lines) | parts
+
+    texts = {files.TEST_SOURCES: sources, files.TEST_HYPOTHESES: lines}
+    for number, stream in enumerate(streams, 1):
+        texts[files.TEST_REFERENCES + (str(number) if number > 1 else "")] = stream
+    joined = {name: "".join(f"{line}\n" for line in text) for name, text in texts.items()}
+    return trainer.world.on_rank_zero(score), joined

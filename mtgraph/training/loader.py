@@ -12,36 +12,45 @@ from mtgraph.data.store import Split
 from mtgraph.distributed.world import World
 from mtgraph.graphs.topology import Topology
 from mtgraph.model.batch import Batch, make_batch
+from mtgraph.tokenizers.protocol import Framing
 from mtgraph.tokenizers.sampling import SubwordSampler
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """`place` is its index in the global batch, then which half it is of each split."""
+    """The input of one forward pass. `bounds`: [windows, 2], the first and stop sentence of each.
+
+    `place` seeds its dropout: its index in the step and, if memory ran out, which half it is.
+    """
 
     epoch: int
     place: tuple[int, ...]
-    spans: np.ndarray
+    bounds: np.ndarray
     batch: Batch
 
 
 @dataclass(frozen=True)
 class Shard:
+    """One rank's micro-batches of a step, and the target tokens of the whole step."""
+
     micro_batches: list[MicroBatch]
     global_tokens: int
     ends_epoch: bool
 
 
 @dataclass
-class Feed:
+class Loader:
+    """Builds this rank's share of each step of the batch plan."""
+
     split: Split
     plan: BatchPlan
     topology: Topology
+    framing: Framing
     world: World
     sampler: SubwordSampler | None = None
 
     def shards(self, epoch: int, start: int) -> Generator[Shard, None, None]:
-        """Endless, from step `start` of `epoch`. Each is built while a GPU works on the last."""
+        """Without end, from step `start` of `epoch`. A GPU's next is built while it works."""
         shards = self._build(epoch, start)
         if self.world.device.type == "cpu":
             # No core is free, and contending for the GIL costs more than the building does.
@@ -54,11 +63,11 @@ class Feed:
                 yield shard
 
     def halves(self, whole: MicroBatch) -> list[MicroBatch]:
-        if len(whole.spans) == 1:
+        if len(whole.bounds) == 1:
             return [whole]
-        halves = enumerate(np.array_split(whole.spans, 2))
+        halves = enumerate(np.array_split(whole.bounds, 2))
         return [
-            self._micro_batch(whole.epoch, (*whole.place, half), spans) for half, spans in halves
+            self._micro_batch(whole.epoch, (*whole.place, half), bounds) for half, bounds in halves
         ]
 
     def _build(self, first_epoch: int, start: int) -> Iterator[Shard]:
@@ -67,14 +76,16 @@ class Feed:
             for position in range(start if epoch == first_epoch else 0, len(steps)):
                 step = steps[position]
                 mine = self.world.shard(list(enumerate(step.micro_batches)))
-                micro_batches = [self._micro_batch(epoch, (index,), spans) for index, spans in mine]
+                micro_batches = [
+                    self._micro_batch(epoch, (index,), bounds) for index, bounds in mine
+                ]
                 yield Shard(micro_batches, int(step.target_tokens), position == len(steps) - 1)
 
-    def _micro_batch(self, epoch: int, place: tuple[int, ...], spans: np.ndarray) -> MicroBatch:
-        windows = self.split.windows(spans)
+    def _micro_batch(self, epoch: int, place: tuple[int, ...], bounds: np.ndarray) -> MicroBatch:
+        windows = self.split.windows(bounds)
         if self.sampler:
             # Only the source, so that the plan's counts of target tokens stay true.
-            for window, first in zip(windows, spans[:, 0], strict=True):
+            for window, first in zip(windows, bounds[:, 0], strict=True):
                 random = np.random.default_rng([self.plan.seed, epoch, first])
                 window.source = [self.sampler.sample(ids, random) for ids in window.source]
-        return MicroBatch(epoch, place, spans, make_batch(windows, self.topology))
+        return MicroBatch(epoch, place, bounds, make_batch(windows, self.topology, self.framing))

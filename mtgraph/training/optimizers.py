@@ -1,13 +1,19 @@
-"""Adam, LAMB and Muon. Their state is a dict of named tensors, ready for safetensors."""
+"""Adam, LAMB and Muon, a user's own optimizer, and how the state of any of them is stored."""
 
+import inspect
+import json
 from collections import defaultdict
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.optim.adamw import adamw
 
 from mtgraph.config.training import OptimizerConfig
 from mtgraph.distributed.world import World
+from mtgraph.errors import UserError
+from mtgraph.targets import Target, reported
 
 MUON_MOMENTUM = 0.95
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
@@ -15,65 +21,63 @@ NEWTON_SCHULZ_STEPS = 5
 # An orthogonal update times this and the root of its longer side has Adam's usual size.
 ADAM_UPDATE_SIZE = 0.2
 FUSED_PROJECTIONS = {"qkv": 3, "key_value": 2}
+Group = dict[str, Any]
 
 
-class Optimizer:
-    """Updates a network from its `.grad`s. Weight decay is decoupled, on the layers' matrices."""
+class Adam(Optimizer):
+    """Adam with decoupled weight decay, by torch's fused kernel."""
 
-    def __init__(self, config: OptimizerConfig, network: nn.Module, world: World) -> None:
+    # Without their wrappers, which spend seconds of every start on importing torch's compiler.
+    add_param_group = inspect.unwrap(Optimizer.add_param_group)
+    state_dict = inspect.unwrap(Optimizer.state_dict)
+    load_state_dict = inspect.unwrap(Optimizer.load_state_dict)
+
+    def __init__(self, groups: list[Group], config: OptimizerConfig, world: World) -> None:
+        super().__init__(groups, {})
         self.config, self.world = config, world
-        self.weights = dict(network.named_parameters())
-        self.matrices = [name for name, w in self.weights.items() if _is_layer_matrix(name, w)]
-        self.others = [name for name in self.weights if name not in self.matrices]
-        adaptive = self.others if config.name == "muon" else list(self.weights)
-        self.mean = {name: torch.zeros_like(weight) for name, weight in self.weights.items()}
-        self.square = {name: torch.zeros_like(self.weights[name]) for name in adaptive}
-        self.updates = next(network.parameters()).new_zeros(())
+        self.state["updates"] = torch.zeros(())  # type: ignore[index]
 
-    def state(self) -> dict[str, Tensor]:
-        """The live tensors: copying into them restores the optimizer."""
-        means = {f"mean/{name}": tensor for name, tensor in self.mean.items()}
-        squares = {f"square/{name}": tensor for name, tensor in self.square.items()}
-        return {"updates": self.updates, **means, **squares}
+    @property
+    def updates(self) -> int:
+        return int(self.state["updates"])  # type: ignore[index]
 
     @torch.no_grad()
-    def step(self, rate: float) -> None:
-        on_matrices, on_others = {
-            "noam": (self._adam, self._adam),
-            "lamb": (self._lamb, self._lamb),
-            "muon": (self._muon, self._adam),
-        }[self.config.name]
-        on_matrices(self.matrices, rate, self.config.weight_decay)
-        on_others(self.others, rate, 0.0)
-        self.updates += 1
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            self.update(group, group["params"], [weight.grad for weight in group["params"]])
+        self.state["updates"] += 1  # type: ignore[index]
 
-    def _select(self, names: list[str]) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
-        weights: list[Tensor] = [self.weights[name] for name in names]
-        gradients = [weight.grad for weight in weights if weight.grad is not None]
-        return weights, gradients, [self.mean[name] for name in names]
-
-    def _adam(self, names: list[str], rate: float, decay: float) -> None:
-        # The function, since the class of that name spends seconds importing the compiler.
+    def update(self, group: Group, weights: list[Tensor], gradients: list[Tensor]) -> None:
         adamw(
-            *self._select(names),
-            exp_avg_sqs=[self.square[name] for name in names],
+            weights,
+            gradients,
+            self.moments("mean", weights),
+            self.moments("square", weights),
             max_exp_avg_sqs=[],
-            state_steps=list(self.updates.repeat(len(names))),
+            state_steps=list(weights[0].new_full([len(weights)], self.updates)),
             fused=True,
             amsgrad=False,
             maximize=False,
             beta1=self.config.beta1,
             beta2=self.config.beta2,
             eps=self.config.epsilon,
-            lr=rate,
-            weight_decay=decay,
+            lr=group["lr"],
+            weight_decay=group["weight_decay"],
         )
 
-    def _lamb(self, names: list[str], rate: float, decay: float) -> None:
-        """Adam's direction, with each tensor's step in proportion to its norm."""
+    def moments(self, kind: str, weights: list[Tensor]) -> list[Tensor]:
+        for weight in weights:
+            if kind not in self.state[weight]:
+                self.state[weight][kind] = torch.zeros_like(weight)
+        return [self.state[weight][kind] for weight in weights]
+
+
+class Lamb(Adam):
+    """LAMB (You et al. 2020): Adam's direction, with a tensor's step in proportion to its norm."""
+
+    def update(self, group: Group, weights: list[Tensor], gradients: list[Tensor]) -> None:
         config, count = self.config, self.updates + 1
-        weights, gradients, means = self._select(names)
-        squares = [self.square[name] for name in names]
+        means, squares = self.moments("mean", weights), self.moments("square", weights)
         torch._foreach_lerp_(means, gradients, 1 - config.beta1)
         torch._foreach_mul_(squares, config.beta2)
         torch._foreach_addcmul_(squares, gradients, gradients, 1 - config.beta2)
@@ -82,20 +86,26 @@ class Optimizer:
         torch._foreach_add_(deviations, config.epsilon)
         updates = torch._foreach_div(means, 1 - config.beta1**count)
         torch._foreach_div_(updates, deviations)
-        torch._foreach_add_(updates, weights, alpha=decay)
+        torch._foreach_add_(updates, weights, alpha=group["weight_decay"])
         weight_norms = torch.stack(torch._foreach_norm(weights))
         update_norms = torch.stack(torch._foreach_norm(updates))
         trust = torch.where((weight_norms > 0) & (update_norms > 0), weight_norms / update_norms, 1)
-        torch._foreach_addcmul_(weights, updates, list(trust), -rate)
+        torch._foreach_addcmul_(weights, updates, list(trust), -group["lr"])
 
-    def _muon(self, names: list[str], rate: float, decay: float) -> None:
-        """Nesterov momentum, orthogonalised. Matrices of one shape share their matmuls."""
-        weights, gradients, means = self._select(names)
+
+class Muon(Adam):
+    """Muon (Jordan et al. 2024): orthogonalised Nesterov momentum on matrices, Adam on the rest."""
+
+    def update(self, group: Group, weights: list[Tensor], gradients: list[Tensor]) -> None:
+        if not group["layer_matrices"]:
+            super().update(group, weights, gradients)
+            return
+        means = self.moments("mean", weights)
         torch._foreach_lerp_(means, gradients, 1 - MUON_MOMENTUM)
         directions = torch._foreach_lerp(gradients, means, MUON_MOMENTUM)
-        torch._foreach_mul_(weights, 1 - rate * decay)
-        by_shape = defaultdict(list)
-        for name, weight, direction in zip(names, weights, directions, strict=True):
+        torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+        by_shape = defaultdict(list)  # Matrices of one shape share their matmuls.
+        for name, weight, direction in zip(group["names"], weights, directions, strict=True):
             for pair in zip(_wide_blocks(name, weight), _wide_blocks(name, direction), strict=True):
                 by_shape[pair[0].shape].append(pair)
         for shape, pairs in by_shape.items():
@@ -104,7 +114,7 @@ class Optimizer:
             updates = (
                 orthogonalise(stack) if stack.is_cuda else self.world.map(orthogonalise, stack)
             )
-            size = rate * ADAM_UPDATE_SIZE * max(shape) ** 0.5
+            size = group["lr"] * ADAM_UPDATE_SIZE * max(shape) ** 0.5
             torch._foreach_add_([block for block, _ in pairs], list(updates), alpha=-size)
 
 
@@ -119,12 +129,114 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     return x.to(matrices.dtype)
 
 
-def _is_layer_matrix(name: str, weight: Tensor) -> bool:
-    in_layer = name.startswith(("encoder_layers.", "decoder_layers."))
-    return in_layer and weight.ndim == 2 and not name.endswith(".relative")
-
-
 def _wide_blocks(name: str, matrix: Tensor) -> list[Tensor]:
     """Views of the separate projections in a matrix, each with no more rows than columns."""
     count = max(FUSED_PROJECTIONS.get(part, 1) for part in name.split("."))
     return [block.T if len(block) > block.shape[1] else block for block in matrix.chunk(count)]
+
+
+def build_optimizer(config: OptimizerConfig, network: nn.Module, world: World) -> Optimizer:
+    """Two groups of trained weights: the layers' matrices, which alone decay, and the rest."""
+    matrices = {f"{n}.weight" for n, m in network.named_modules() if isinstance(m, nn.Linear)}
+    groups = []
+    for is_matrix, decay in (True, config.weight_decay), (False, 0.0):
+        named = network.named_parameters()
+        if own := {n: w for n, w in named if w.requires_grad and (n in matrices) == is_matrix}:
+            group = {"params": list(own.values()), "names": list(own), "weight_decay": decay}
+            groups.append(group | {"layer_matrices": is_matrix})
+    if config.custom:
+        # The schedule sets each group's "lr" before every step.
+        return optimizer_target(config.custom)(
+            params=groups, lr=1.0, weight_decay=config.weight_decay
+        )
+    return {"noam": Adam, "lamb": Lamb, "muon": Muon}[config.name](groups, config, world)
+
+
+def take_step(optimizer: Optimizer, rate: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = rate
+    optimizer.step()
+
+
+def pack_state(optimizer: Optimizer) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Its state as tensors, such as mean/NAME, and as JSON for all that is no tensor."""
+    state, names = optimizer.state_dict(), _names(optimizer)
+    flat: dict[str, Any] = {}
+    for owner, entry in state["state"].items():
+        is_weight = isinstance(owner, int)
+        flat |= (
+            {f"{k}/{names[owner]}": v for k, v in entry.items()} if is_weight else {owner: entry}
+        )
+    groups = [
+        {k: v for k, v in g.items() if k not in ("params", "names")} for g in state["param_groups"]
+    ]
+    tensors = {key: value for key, value in flat.items() if isinstance(value, Tensor)}
+    return tensors, {"state": {k: v for k, v in flat.items() if k not in tensors}, "groups": groups}
+
+
+def restore_state(optimizer: Optimizer, tensors: dict[str, Tensor], rest: dict[str, Any]) -> None:
+    """Undo `pack_state`. Checkpoints of format 1 have only the tensors."""
+    numbers = {name: number for number, name in enumerate(_names(optimizer))}
+    state: dict[Any, Any] = {}
+    for key, value in (tensors | rest.get("state", {})).items():
+        kind, _, name = key.rpartition("/")
+        value = value.clone() if isinstance(value, Tensor) else value  # It may map the file.
+        if name in numbers:
+            state.setdefault(numbers[name], {})[kind] = value
+        else:
+            state[key] = value
+    groups = optimizer.state_dict()["param_groups"]
+    for group, stored in zip(groups, rest.get("groups", []), strict=False):
+        group.update(stored)
+    optimizer.load_state_dict({"state": state, "param_groups": groups})
+
+
+def _names(optimizer: Optimizer) -> list[str]:
+    return [name for group in optimizer.param_groups for name in group["names"]]
+
+
+def optimizer_target(config: dict[str, Any]) -> Target:
+    return Target("optimizer", config, ["params"], ["lr", "weight_decay"])
+
+
+def check_optimizer(config: OptimizerConfig) -> None:
+    """Try a user's optimizer on a few weights: it must take steps, and resume exactly."""
+    target = optimizer_target(config.custom or {})
+
+    def steps(restart_at: int | None) -> Tensor:
+        torch.manual_seed(0)
+        network = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8))
+        optimizer = build_optimizer(config, network, World())
+        if not isinstance(optimizer, Optimizer):
+            raise UserError(f"{target} must be a subclass of torch.optim.Optimizer.")
+        for step in range(4):
+            if step == restart_at:
+                tensors, rest = pack_state(optimizer)
+                optimizer = build_optimizer(config, network, World())
+                restore_state(optimizer, tensors, _through_json(rest, target))
+            for weight in network.parameters():
+                weight.grad = torch.randn_like(weight)
+            take_step(optimizer, 0.01)
+            if any(weight.grad is None for weight in network.parameters()):
+                raise UserError(f"{target} must leave each `.grad` in place. mtgraph zeroes them.")
+        return nn.utils.parameters_to_vector(network.parameters())
+
+    with torch.random.fork_rng([]), reported(target):
+        straight, resumed = steps(None), steps(2)
+    if not straight.isfinite().all():
+        raise UserError(f"{target} made the weights infinite or NaN within four steps.")
+    if not torch.equal(straight, resumed):
+        raise UserError(
+            f"{target} takes other steps after a resume. Keep all that it remembers in "
+            "`self.state` or in its parameter groups."
+        )
+
+
+def _through_json(state: dict[str, Any], target: Target) -> dict[str, Any]:
+    try:
+        return json.loads(json.dumps(state))
+    except TypeError as error:
+        raise UserError(
+            f"The state of {target} cannot be stored ({error}). Let each entry of `self.state[p]` "
+            "be one tensor, or numbers and text."
+        ) from None

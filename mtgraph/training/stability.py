@@ -15,6 +15,8 @@ MAX_FAILURES = 10
 
 
 class DivergedError(UserError):
+    """The end of a run whose weights have become useless."""
+
     def __init__(self, step: int, symptom: str) -> None:
         super().__init__(
             f"Training diverged by step {step}: {symptom}. Nothing more was saved. Start a new "
@@ -25,7 +27,10 @@ class DivergedError(UserError):
 
 @dataclass
 class Stability:
-    """The same on every rank, since all see the same reduced gradient."""
+    """The fp16 loss scale, the recent gradient norms and the count of skipped steps.
+
+    It is the same on every rank, since all see the same gradient after the all-reduce.
+    """
 
     fp16_scale: float = 2.0**15
     steps_at_scale: int = 0
@@ -41,7 +46,7 @@ class Stability:
     def loss_scale(self, config: TrainerConfig) -> float:
         return self.fp16_scale if config.precision == "fp16" else 1.0
 
-    def admit(self, config: TrainerConfig, norm: float) -> float | None:
+    def clip_factor(self, config: TrainerConfig, norm: float) -> float | None:
         """The factor that unscales and clips a gradient of true norm `norm`; None to skip it."""
         scale = self.loss_scale(config)
         if not math.isfinite(norm):
@@ -65,6 +70,12 @@ class Stability:
     def check(self, step: int, tolerated: int = MAX_FAILURES - 1) -> None:
         if self.failures_in_a_row > tolerated:
             raise DivergedError(step, f"{self.failures_in_a_row} non-finite gradients in a row")
+
+    def check_finished(self, step: int) -> None:
+        """An fp16 overflow only lowers the loss scale, but a run made of them has not trained."""
+        self.check(step, tolerated=1)
+        if self.skipped > step / 2:
+            raise DivergedError(step, f"{self.skipped} of {step} steps had a non-finite gradient")
 
     def _limit(self, config: TrainerConfig) -> float:
         ceiling = config.clip_norm or math.inf

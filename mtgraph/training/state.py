@@ -1,7 +1,8 @@
-"""Everything that a step changes, and so everything that a checkpoint must hold."""
+"""Everything that a training step changes, and how it goes into and out of a checkpoint."""
 
-import uuid
-from dataclasses import dataclass, field
+from dataclasses import asdict
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,121 +10,76 @@ from torch import Tensor
 
 from mtgraph.config.run import RunConfig
 from mtgraph.distributed.world import World
-from mtgraph.graphs.topology import Topology
+from mtgraph.model.folder import FROZEN, WEIGHTS
+from mtgraph.model.lora import merge_adapters
+from mtgraph.model.stored import TranslationModel, save_description
+from mtgraph.model.tensor_files import checksum, read_tensors, write_tensors
 from mtgraph.model.transformer import Transformer
-from mtgraph.tokenizers.subwords import Subwords
-from mtgraph.training.optimizers import Optimizer
+from mtgraph.runs import checkpoints
+from mtgraph.runs.progress import Progress
+from mtgraph.training.optimizers import build_optimizer, pack_state, restore_state
 from mtgraph.training.stability import Stability
 
 # The running average moves by EMA_PACE / step, so it spans about the last tenth of the run.
 EMA_PACE = 10
 
 
-@dataclass
-class Tally:
-    """Sums over steps. Steps that were skipped add their time, but no loss and no tokens."""
+class TrainingState:
+    """The network in training, its optimizer, its running average and the run's counters."""
 
-    loss: float = 0.0
-    nll: float = 0.0
-    tokens: int = 0
-    seconds: float = 0.0
+    def __init__(self, config: RunConfig, network: Transformer, world: World) -> None:
+        self.config, self.network = config, network
+        self.optimizer = build_optimizer(config.optimizer, network, world)
+        self.progress, self.stability = Progress(), Stability()
+        named = dict(network.named_parameters())
+        self.trained = {name: w.detach() for name, w in named.items() if w.requires_grad}
+        self.frozen = {name: w.detach() for name, w in named.items() if not w.requires_grad}
+        self.average = {name: w.clone() for name, w in self.trained.items() if config.trainer.ema}
 
-    def add(self, other: "Tally") -> None:
-        self.loss += other.loss
-        self.nll += other.nll
-        self.tokens += other.tokens
-        self.seconds += other.seconds
+    def update_average(self, step: int) -> None:
+        if self.average:
+            pace = min(1.0, EMA_PACE / step)
+            torch._foreach_lerp_(list(self.average.values()), list(self.trained.values()), pace)
 
-    @property
-    def tokens_per_second(self) -> float:
-        return self.tokens / self.seconds if self.seconds else 0.0
+    def eval_weights(self) -> dict[str, Tensor]:
+        """What is scored and translates: the running average if there is one, with LoRA merged."""
+        weights = self.network.state_dict() | self.average
+        return merge_adapters(weights, self.config.finetune.lora_scale)
 
+    def save(self, run_dir: Path, model: TranslationModel, record: dict[str, Any]) -> None:
+        """Write a checkpoint. The frozen weights are written once, beside all checkpoints."""
+        partial = {}
+        if self.frozen:
+            scale = self.config.finetune.lora_scale
+            partial = {"partial": {"frozen": self._frozen_checksum, "lora_scale": scale}}
+            if not checkpoints.list_checkpoints(run_dir):
+                write_tensors(run_dir / FROZEN, self.frozen)
+        weights = {k: v for k, v in self.network.state_dict().items() if k not in self.frozen}
+        moments, optimizer = pack_state(self.optimizer)
+        tensors = {f"optimizer/{key}": tensor for key, tensor in moments.items()}
+        tensors |= {f"raw/{name}": self.trained[name] for name in self.average}
+        counters = {"progress": asdict(self.progress), "stability": asdict(self.stability)}
+        record = counters | {"optimizer": optimizer} | record
+        with checkpoints.new(run_dir, self.progress.step, record) as folder:
+            write_tensors(folder / WEIGHTS, weights | self.average)
+            save_description(folder, model, **partial)
+            write_tensors(folder / checkpoints.TRAINING_TENSORS, tensors)
 
-@dataclass
-class Progress:
-    """The same on every rank, so that all take the same decisions."""
+    def load(self, folder: Path, record: dict[str, Any]) -> None:
+        """All but the frozen weights."""
+        weights = read_tensors(folder / WEIGHTS)
+        for name, tensor in self.average.items():
+            tensor.copy_(weights[name])
+        tensors = read_tensors(folder / checkpoints.TRAINING_TENSORS)
+        self.network.load_state_dict(self.frozen | weights | _under("raw/", tensors))
+        restore_state(self.optimizer, _under("optimizer/", tensors), record.get("optimizer", {}))
+        self.progress = Progress.from_dict(record["progress"])
+        self.stability = Stability(**record["stability"])
 
-    step: int = 0
-    epoch: int = 0
-    step_in_epoch: int = 0
-    seconds: float = 0.0  # In the training loop, evaluations and saves included.
-    total: Tally = field(default_factory=Tally)
-    unlogged: Tally = field(default_factory=Tally)
-    latest_dev: dict[str, Any] | None = None
-    best_dev: dict[str, Any] | None = None
-    stale_evaluations: int = 0
-    metrics_rows: int = 0
-    run_id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
-
-    @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> "Progress":
-        tallies: dict[str, Any] = {name: Tally(**stored[name]) for name in ("total", "unlogged")}
-        return cls(**stored | tallies)
-
-    @property
-    def best_step(self) -> int | None:
-        return self.best_dev["step"] if self.best_dev else None
-
-    @property
-    def is_evaluated(self) -> bool:
-        return self.latest_dev is not None and self.latest_dev["step"] == self.step
-
-    def count_step(self, tally: Tally, ends_epoch: bool) -> None:
-        self.step += 1
-        self.epoch += ends_epoch
-        self.step_in_epoch = 0 if ends_epoch else self.step_in_epoch + 1
-        self.total.add(tally)
-        self.unlogged.add(tally)
-
-    def count_evaluation(self, scores: dict[str, Any]) -> None:
-        self.latest_dev = scores
-        self.stale_evaluations += 1
-        if self.best_dev is None or merit(scores) > merit(self.best_dev):
-            self.best_dev, self.stale_evaluations = scores, 0
+    @cached_property
+    def _frozen_checksum(self) -> str:
+        return checksum({name: tensor.cpu() for name, tensor in self.frozen.items()})
 
 
-def merit(scores: dict[str, Any]) -> tuple[float, float]:
-    """BLEU decides. The loss breaks ties, as at 0 early in a run."""
-    return scores["bleu"], -scores["nll"]
-
-
-@dataclass
-class State:
-    """`published` is what gets scored and saved: the running average, or `network` itself."""
-
-    network: Transformer
-    published: Transformer
-    optimizer: Optimizer
-    progress: Progress = field(default_factory=Progress)
-    stability: Stability = field(default_factory=Stability)
-
-    @classmethod
-    def fresh(cls, config: RunConfig, subwords: Subwords, world: World) -> "State":
-        topology, trainer = Topology(config.graph), config.trainer
-        sizes = len(subwords.source), len(subwords.target)
-
-        def build() -> Transformer:
-            torch.manual_seed(config.seed)
-            network = Transformer(
-                config.model, topology, *sizes, trainer.attention, trainer.recompute
-            )
-            return network.to(world.device)
-
-        network = build()
-        published = build().requires_grad_(False) if trainer.ema else network
-        return cls(network, published, Optimizer(config.optimizer, network, world))
-
-    def private_tensors(self) -> dict[str, Tensor]:
-        """The live tensors that training needs and translation does not."""
-        tensors = {f"optimizer/{name}": t for name, t in self.optimizer.state().items()}
-        if self.published is not self.network:
-            tensors |= {f"raw/{name}": t for name, t in self.network.state_dict().items()}
-        return tensors
-
-    @torch.no_grad()
-    def update(self, rate: float, step: int) -> None:
-        self.optimizer.step(rate)
-        if self.published is not self.network:
-            averages: list[Tensor] = list(self.published.parameters())
-            weights: list[Tensor] = list(self.network.parameters())
-            torch._foreach_lerp_(averages, weights, min(1.0, EMA_PACE / step))
+def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {key.removeprefix(prefix): t for key, t in tensors.items() if key.startswith(prefix)}

@@ -1,78 +1,145 @@
-"""The training loop."""
+"""The training loop and its step: batch, loss, backward, all-reduce, clip, update."""
 
 import logging
 import math
 import signal
 import time
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from mtgraph import storage
 from mtgraph.config.run import RunConfig
 from mtgraph.data.prepare import PreparedData
+from mtgraph.distributed.all_reduce import GradientBuffer
 from mtgraph.distributed.signals import Signals, Stopped, requeue
+from mtgraph.errors import UserError
 from mtgraph.model.stored import TranslationModel, save_model
-from mtgraph.runs.metrics_log import Reporter
-from mtgraph.training import checkpoints
-from mtgraph.training.loader import Feed
-from mtgraph.training.schedule import last_step, learning_rate
+from mtgraph.runs import checkpoints
+from mtgraph.runs.metrics_log import MetricsLog
+from mtgraph.runs.progress import StepSums
+from mtgraph.training.loader import Loader, MicroBatch, Shard
+from mtgraph.training.objective import build_objective
+from mtgraph.training.optimizers import take_step
+from mtgraph.training.schedule import build_schedule, last_step
 from mtgraph.training.stability import DivergedError
-from mtgraph.training.state import State, Tally
-from mtgraph.training.step import Stepper
-from mtgraph.training.validation import Scorer
+from mtgraph.training.state import TrainingState
+from mtgraph.training.validation import Validator
 
 log = logging.getLogger(__name__)
+AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass
 class Trainer:
+    """One rank's training loop, with its evaluations and checkpoints.
+
+    eval_model: what is scored and saved. `load_eval_weights` brings it up to date.
+    record: what each checkpoint stores of how the run was set up.
+    """
+
     config: RunConfig
     data: PreparedData
-    state: State
-    saved: TranslationModel
-    feed: Feed
-    identity: dict[str, Any]
+    state: TrainingState
+    eval_model: TranslationModel
+    loader: Loader
+    record: dict[str, Any]
     signals: Signals
-    reporter: Reporter
+    metrics: MetricsLog = field(default_factory=MetricsLog)
 
     def __post_init__(self) -> None:
         self.run_dir = Path(self.config.run_dir)
-        self.world, self.progress = self.feed.world, self.state.progress
-        self.stepper = Stepper(self.config, self.state, self.feed)
-        self.scorer = Scorer(self.saved, self.config.trainer, self.world)
-        self.steps_per_epoch = len(self.feed.plan.epoch(0))
+        self.world, self.progress = self.loader.world, self.state.progress
+        self.steps_per_epoch = len(self.loader.plan.epoch(0))
         self.last_step = last_step(self.config, self.steps_per_epoch)
+        self.learning_rate = build_schedule(self.config, self.last_step)
+        self.loss = build_objective(self.config, self.state.network)
+        self.gradients = GradientBuffer(self.state.network, self.world)
+        self.validator = Validator(self.eval_model, self.config.trainer, self.world)
         self.saved_step, self.saved_seconds = self.progress.step, self.progress.seconds
-        self.stop_signal = 0
+        self.gradient_norm, self.stop_signal, self.has_split = 0.0, 0, False
 
     def train(self) -> None:
         """Take steps until a limit is reached. A signal saves, then raises `Stopped`."""
-        progress, every = self.progress, self.config.trainer
+        progress = self.progress
         self.clock_zero = time.monotonic() - progress.seconds
-        shards = self.feed.shards(progress.epoch, progress.step_in_epoch)
-        with closing(shards), self.signals.deferred(), self.reporter.progress_bar():
-            self._review()  # A signal may have cut the last evaluation short.
+        shards = self.loader.shards(progress.epoch, progress.step_in_epoch)
+        with closing(shards), self.signals.deferred(), self.metrics.progress_bar():
+            self._between_steps()  # Scores an init_from model, or an evaluation that was cut short.
             while not self.limit_reached():
                 started, shard = time.monotonic(), next(shards)
-                tally = self.stepper.step(shard, self._rate(progress.step + 1))
-                tally.seconds = time.monotonic() - started
-                progress.count_step(tally, shard.ends_epoch)
-                self._agree()
-                self.reporter.show(progress, self._seconds_left())
-                if progress.step % every.log_every == 0:
+                sums = self.step(shard, self.learning_rate(progress.step + 1))
+                sums.seconds = time.monotonic() - started
+                progress.count_step(sums, shard.ends_epoch)
+                self._share_clock_and_signal()
+                self.metrics.show(progress, self._seconds_left())
+                if progress.step % self.config.trainer.log_every == 0:
                     self._log()
-                    progress.unlogged, progress.metrics_rows = Tally(), progress.metrics_rows + 1
-                self._review()
-            self.state.stability.check(progress.step, tolerated=1)
+                    progress.unlogged = StepSums()
+                    progress.metrics_rows += 1
+                self._between_steps()
+            self.state.stability.check_finished(progress.step)
             if self.saved_step != progress.step:
                 self._save()
-        # Not counted in the checkpoint, so that a raised limit leaves no trace of this one.
+        # Not counted in the checkpoint: if a limit is raised, this row is dropped again.
         if progress.unlogged.seconds:
             self._log()
+
+    def step(self, shard: Shard, rate: float) -> StepSums:
+        """One update from the step's global batch, of which `shard` is this rank's part."""
+        trainer, stability, step = self.config.trainer, self.state.stability, self.progress.step + 1
+        scale = stability.loss_scale(trainer)
+
+        # Loss and backward. Each is divided by all the step's tokens, so their sum is the mean.
+        losses = self.backward(shard.micro_batches, step, scale / shard.global_tokens)
+
+        # All-reduce: every rank now has the gradient averaged over the global batch.
+        self.gradients.all_reduce()
+        losses = self.world.sum(losses)
+
+        # Clip. This is the step's one wait for the device.
+        loss, nll, norm = torch.cat([losses, self.gradients.norm()[None]]).tolist()
+        self.gradient_norm = norm / scale
+        factor = stability.clip_factor(trainer, self.gradient_norm)
+        if factor is None:
+            if scale == 1:
+                log.warning("Skipping step %d: its gradient is not finite.", step)
+            stability.check(step)
+            return StepSums()
+        if factor != 1:
+            self.gradients.flat.mul_(factor)
+
+        # Update.
+        take_step(self.state.optimizer, rate)
+        self.state.update_average(step)
+        return StepSums(loss, nll, shard.global_tokens)
+
+    def backward(self, micro_batches: list[MicroBatch], step: int, weight: float) -> Tensor:
+        """Leave `weight` times the gradient of their loss in `.grad`. Returns sums [loss, nll]."""
+        device, dtype = self.world.device, AUTOCAST_TYPES.get(self.config.trainer.precision)
+        self.gradients.zero()
+        sums = torch.zeros(2, dtype=torch.float64, device=device)
+        for micro_batch in micro_batches:
+            seed_dropout(device, self.config.seed, step, *micro_batch.place)
+            try:
+                with torch.autocast(device.type, dtype, enabled=dtype is not None):
+                    loss = self.loss(micro_batch.batch.to(device), step)
+                self.gradients.backward(loss.total * weight, micro_batch is micro_batches[-1])
+            except (RuntimeError, MemoryError) as error:
+                self._check_can_split(error, micro_batch)
+                break
+            sums += torch.stack([loss.total.detach(), loss.nll.detach()])
+        else:
+            return sums
+        # Memory ran out with part of a gradient added, so start again, on halves.
+        loss = None  # type: ignore[assignment]  # Its graph holds the activations.
+        halves = [half for whole in micro_batches for half in self.loader.halves(whole)]
+        return self.backward(halves, step, weight)
 
     def limit_reached(self) -> str | None:
         """The key that ends training now, if any."""
@@ -86,23 +153,35 @@ class Trainer:
         }
         return next((key for key, (now, limit) in limits.items() if limit and now >= limit), None)
 
+    def load_eval_weights(self, weights: dict[str, Tensor] | None = None) -> None:
+        """By default the weights of this moment, shared and not copied where that is possible."""
+        weights = weights or self.state.eval_weights()
+        on_device = {name: tensor.to(self.world.device) for name, tensor in weights.items()}
+        self.eval_model.network.load_state_dict(on_device, assign=True)
+
     def score_dev(self) -> dict[str, Any] | None:
-        """Dev scores of the published weights; None if a signal interrupts."""
-        scores = self.scorer.evaluate(
+        """The dev scores of `eval_model`; None if a signal interrupts."""
+        scores = self.validator.evaluate(
             self.data.dev, lambda: self.signals.deferring and self.signals.received > 0
         )
         if scores and not math.isfinite(scores["loss"]):
             raise DivergedError(self.progress.step, "the dev loss is not finite")
         return scores and {"step": self.progress.step, **scores}
 
-    def publish(self) -> None:
-        with storage.atomic_folder(self.run_dir / "model") as folder:
-            save_model(folder, self.saved)
+    def save_eval_model(self) -> None:
+        """As the run's model/."""
+        folder = self.run_dir / "model"
+        if folder.is_dir():
+            save_model(folder, self.eval_model)
+        else:
+            with storage.atomic_folder(folder) as partial:
+                save_model(partial, self.eval_model)
 
-    def _review(self) -> None:
-        """Between two steps: evaluate, save and stop, whichever is due."""
+    def _between_steps(self) -> None:
+        """Evaluate, save and stop, whichever is due."""
         progress, every = self.progress, self.config.trainer
-        is_sound = progress.step > 0 and not self.state.stability.in_doubt
+        has_weights = progress.step > 0 or self.config.init_from is not None
+        is_sound = has_weights and not self.state.stability.in_doubt
         is_best = False
         if is_sound and progress.step % every.eval_every == 0 and not progress.is_evaluated:
             is_best = not self.stop_signal and self._evaluate()
@@ -116,35 +195,38 @@ class Trainer:
         if self.stop_signal:
             self._stop()
 
-    def _agree(self) -> None:
-        """Share the clock and any signal, so that all ranks stop at the same step."""
+    def _share_clock_and_signal(self) -> None:
+        """So that all ranks stop at the same step."""
         now = [time.monotonic() - self.clock_zero, self.signals.received]
         self.progress.seconds, number = self.world.max(now)
         self.stop_signal = int(number)
 
     def _evaluate(self) -> bool:
+        """Whether the scores are the best so far."""
+        self.load_eval_weights()
         scores = self.score_dev()
-        self._agree()
+        self._share_clock_and_signal()
         if scores is None:
             return False
         self.progress.count_evaluation(scores)
         self.progress.metrics_rows += 1
-        self.reporter.dev_row(scores, self.progress.best_dev is scores)
+        self.metrics.dev_row(scores, self.progress.best_dev is scores)
         return self.progress.best_dev is scores
 
     def _save(self) -> None:
         progress = self.progress
-        if not torch.stack([w.sum() for w in self.state.network.parameters()]).isfinite().all():
+        if not torch.stack([w.sum() for w in self.state.trained.values()]).isfinite().all():
             raise DivergedError(progress.step, "the weights are not finite")
 
         def write() -> None:
-            self.reporter.sync()
-            checkpoints.save(self.run_dir, self.state, self.saved, self.identity)
+            self.metrics.sync()
+            self.state.save(self.run_dir, self.eval_model, self.record)
             if progress.best_step in (None, progress.step) or not (self.run_dir / "model").exists():
-                self.publish()
+                self.load_eval_weights()
+                self.save_eval_model()
             checkpoints.prune(self.run_dir, self.config.trainer, progress.best_step)
 
-        self.world.first(write)
+        self.world.on_rank_zero(write)
         self.saved_step, self.saved_seconds = progress.step, progress.seconds
 
     def _stop(self) -> None:
@@ -153,27 +235,48 @@ class Trainer:
 
         def leave() -> None:
             requeue(self.stop_signal)
-            if self.reporter.tracker:
-                self.reporter.tracker.close(128 + self.stop_signal)
+            if self.metrics.tracker:
+                self.metrics.tracker.close(128 + self.stop_signal)
 
-        self.world.first(leave)
+        self.world.on_rank_zero(leave)
         raise Stopped(self.stop_signal)
 
     def _log(self) -> None:
         progress = self.progress
-        self.reporter.train_row(
+        self.metrics.train_row(
             progress,
             self._seconds_left(),
             epoch=progress.epoch + progress.step_in_epoch / self.steps_per_epoch,
-            learning_rate=self._rate(progress.step),
-            gradient_norm=self.stepper.norm if self.stepper.norm else math.nan,
+            learning_rate=self.learning_rate(progress.step),
+            gradient_norm=self.gradient_norm or math.nan,
         )
-
-    def _rate(self, step: int) -> float:
-        end = self.config.optimizer.decay_steps or self.last_step
-        return learning_rate(self.config.optimizer, self.config.model.dim, step, end)
 
     def _seconds_left(self) -> float:
         progress, minutes = self.progress, self.config.trainer.max_minutes or math.inf
         by_steps = (self.last_step - progress.step) * progress.seconds / progress.step
         return max(0.0, min(by_steps, 60 * minutes - progress.seconds))
+
+    def _check_can_split(self, error: BaseException, micro_batch: MicroBatch) -> None:
+        """Raise unless the error is a lack of memory that smaller micro-batches may cure."""
+        on_cpu = "can't allocate memory" in str(error) or "bad_alloc" in str(error)
+        if not (on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)):
+            raise error
+        if len(micro_batch.bounds) == 1:
+            raise UserError(
+                f"Out of memory on a single window of {micro_batch.batch.target_tokens} target "
+                "tokens. Try trainer.recompute=true, a smaller model or a lower dataset.context."
+            )
+        if not self.has_split:
+            log.warning(
+                "Out of memory: splitting micro-batches whenever that happens. A lower "
+                "trainer.micro_batch_tokens would be faster, and exactly repeatable."
+            )
+        self.has_split = True
+
+
+def seed_dropout(device: torch.device, *place: int) -> None:
+    """Make the masks depend on a micro-batch's place in the run, and not on who computes it."""
+    seed = int(np.random.SeedSequence([len(place), *place]).generate_state(1, np.uint64)[0])
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)

@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,13 +18,16 @@ from mtgraph.evaluation.metrics import score
 from mtgraph.model.batch import make_batch
 from mtgraph.model.stored import TranslationModel
 
-# How many sentences are translated between two looks at `interrupted`.
-CHUNK_SENTENCES = 512
+
+class _Interrupted(Exception):
+    """The way out of an evaluation that a signal has cut short."""
 
 
 @dataclass
-class Scorer:
-    saved: TranslationModel
+class Validator:
+    """The scorer of a model in training, on prepared dev and test sets."""
+
+    model: TranslationModel
     config: TrainerConfig
     world: World
 
@@ -31,56 +35,77 @@ class Scorer:
         self, split: Split, interrupted: Callable[[], bool] = lambda: False
     ) -> dict[str, Any] | None:
         """Loss, perplexity, accuracy and greedy BLEU; None if any rank was interrupted."""
-        scores = self._teacher_forced(split, interrupted)
-        if not math.isfinite(scores["loss"]):
-            return scores
-        lines = self.translate(split, 1, interrupted)
+        sums = torch.zeros(3, dtype=torch.float64, device=self.world.device)
+        lines = []
+        with self._until(interrupted):
+            sums += self._own_loss_sums(split)
+            lines = self._own_translations(split, beam=1) if sums.isfinite().all() else []
         if any(self.world.gather(interrupted())):
             return None
-        return scores | {"bleu": self.score(split, lines)["bleu"]}
+        tokens = int(split.target.lengths.sum()) + len(split)
+        loss, nll, accuracy = (self.world.sum(sums) / tokens).tolist()
+        perplexity = math.exp(min(nll, 700))
+        scores = {"loss": loss, "nll": nll, "perplexity": perplexity, "accuracy": accuracy}
+        if math.isfinite(loss):
+            everyones = self._gather(lines)
+            scores["bleu"] = self.world.on_rank_zero(lambda: self.score(split, everyones)["bleu"])
+        return scores
 
-    def translate(
-        self, split: Split, beam: int | None, interrupted: Callable[[], bool] = lambda: False
-    ) -> list[str]:
-        source = split.source_text()
-        starts = split.document_starts.tolist() if self.saved.context else range(len(source))
-        spans = itertools.pairwise([*starts, len(source)])
-        # By length, for an even load on the ranks and for chunks that end together.
-        mine = self.world.shard(sorted(spans, key=lambda s: sum(map(len, source[s[0] : s[1]]))))
-        translator = Translator(self.saved)
-        lines: list[tuple[int, str]] = []
-        per_chunk = max(1, CHUNK_SENTENCES * len(starts) // len(source))
-        for offset in range(0, len(mine), per_chunk):
-            if interrupted():
-                break
-            chunk = mine[offset : offset + per_chunk]
-            numbers = [number for span in chunk for number in range(*span)]
-            documents = [source[first:stop] for first, stop in chunk]
-            found = translator.candidates(documents, [n + 1 for n in numbers], beam=beam)
-            translations = [candidates[0].text for document in found for candidates in document]
-            lines += zip(numbers, translations, strict=True)
-        return [line for _, line in sorted(itertools.chain(*self.world.gather(lines)))]
+    def translate(self, split: Split) -> list[str]:
+        return self._gather(self._own_translations(split, beam=None))
 
     def score(self, split: Split, lines: list[str]) -> dict[str, Any]:
         starts = split.document_starts.tolist() if split.has_documents else None
-        references, language = split.reference_text(), self.saved.target_lang
-        return self.world.first(lambda: score(lines, references, language, starts))
+        return score(lines, split.reference_texts(), self.model.target_lang, starts)
+
+    def score_parts(self, split: Split, lines: list[str]) -> dict[str, dict[str, Any]]:
+        """The scores of each corpus that the split was pooled from, by its name."""
+        streams, scores = split.reference_texts(), {}
+        for part in split.parts:
+            own = slice(part.lines.start, part.lines.stop)
+            references = [stream[own] for stream in streams[: len(part.references)]]
+            starts = [n - own.start for n in split.document_starts.tolist() if n in part.lines]
+            documents = starts if len(starts) < len(part.lines) else None
+            scores[part.name] = score(lines[own], references, self.model.target_lang, documents)
+        return scores
 
     @torch.no_grad()
-    def _teacher_forced(self, split: Split, interrupted: Callable[[], bool]) -> dict[str, Any]:
-        network, device = self.saved.network.eval(), self.world.device
-        batches = evaluation_batches(split, self.saved.context, self.config.micro_batch_tokens)
+    def _own_loss_sums(self, split: Split) -> torch.Tensor:
+        """[loss, nll, correct tokens] of this rank's batches, given the true earlier tokens."""
+        network, device = self.model.network, self.world.device
+        batches = evaluation_batches(split, self.model.context, self.config.micro_batch_tokens)
         sums = torch.zeros(3, dtype=torch.float64, device=device)
-        for spans in self.world.shard(batches):
+        for bounds in self.world.shard(batches):
+            batch = make_batch(split.windows(bounds), network.topology, self.model.subwords.framing)
+            loss = network(batch.to(device), self.config.label_smoothing)
+            sums += torch.stack([part.double() for part in loss])
+        return sums
+
+    def _own_translations(self, split: Split, beam: int | None) -> list[tuple[int, str]]:
+        """This rank's share, each with its line's index."""
+        source = split.source_text()
+        starts = split.document_starts.tolist() if self.model.context else range(len(source))
+        bounds = itertools.pairwise([*starts, len(source)])
+        # By length, for an even load on the ranks.
+        mine = self.world.shard(sorted(bounds, key=lambda b: sum(map(len, source[b[0] : b[1]]))))
+        indices = [index for first, stop in mine for index in range(first, stop)]
+        documents = [source[first:stop] for first, stop in mine]
+        found = Translator(self.model).candidates(documents, [n + 1 for n in indices], beam=beam)
+        translations = [candidates[0].text for document in found for candidates in document]
+        return list(zip(indices, translations, strict=True))
+
+    def _gather(self, lines: list[tuple[int, str]]) -> list[str]:
+        return [line for _, line in sorted(itertools.chain(*self.world.gather(lines)))]
+
+    @contextmanager
+    def _until(self, interrupted: Callable[[], bool]) -> Iterator[None]:
+        """Leave the block at the first layer that runs after a signal."""
+
+        def check(*_: Any) -> None:
             if interrupted():
-                break
-            batch = make_batch(split.windows(spans), network.topology).to(device)
-            sums += torch.stack([t.double() for t in network(batch, self.config.label_smoothing)])
-        tokens = int(split.target.lengths.sum()) + len(split)
-        loss, nll, accuracy = (self.world.sum(sums) / tokens).tolist()
-        return {
-            "loss": loss,
-            "nll": nll,
-            "perplexity": math.exp(min(nll, 700)),
-            "accuracy": accuracy,
-        }
+                raise _Interrupted
+
+        with ExitStack() as hooks, suppress(_Interrupted):
+            for layer in [*self.model.network.encoder_layers, *self.model.network.decoder_layers]:
+                hooks.enter_context(layer.register_forward_pre_hook(check))
+            yield

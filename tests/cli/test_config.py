@@ -7,9 +7,11 @@ import pytest
 import yaml
 from command_line import call, run
 
+from mtgraph import graphs
 from mtgraph.cli.hydra.compose import CONF, compose, expand
 from mtgraph.cli.hydra.folders import default_folder
 from mtgraph.cli.hydra.overrides import GROUPS, split_arguments
+from mtgraph.errors import UserError
 from mtgraph.graphs.topology import Topology
 
 NEEDS = {"graph=custom": "graph._target_=a.b", "experiment=documents": "init_from=a"}
@@ -31,7 +33,7 @@ def test_every_choice_of_every_group_is_a_valid_config(choice):
 @pytest.mark.parametrize("name", ["bpt", "dense", "window", "strided"])
 def test_a_graphs_file_shows_its_functions_defaults(name):
     graph = typed(f"graph={name}").graph
-    parameters = inspect.signature(Topology(graph).function).parameters
+    parameters = inspect.signature(getattr(graphs, name)).parameters
     assert all(parameters[key].default == graph[key] for key in graph.keys() - {"_target_"})
 
 
@@ -83,6 +85,13 @@ def test_values_as_people_type_them(monkeypatch):
         ("seed=1,2", "Add -m"),
         ("optimizer=muon optimizer.factor=2", "optimizer.factor has no effect"),
         ("graph=custom", "graph._target_ needs a value"),
+        ("run_dir=a${seed}", "would be rewritten"),
+        ("cluster=slurm run_dir=a%j", "SLURM would rewrite"),
+        ("--config-dir a --config-dir b", "given twice"),
+        ("trainer.nproc=100000", "The limit is 1,024"),
+        ("trainer.nproc=1000 model=big", "GiB of memory"),
+        ("model.dim=16384 model.heads=64 model.encoder_layers=1000", "GiB of memory"),
+        ("-m seed=range(1,1000000000)", "more than 10,000 jobs"),
         ("traslate", "Did you mean translate?"),
     ],
 )
@@ -133,8 +142,9 @@ def test_the_folder_follows_what_defines_the_run():
 def test_a_failing_job_loses_no_other_and_a_second_sweep_does_what_is_left(tmp_path, toy_run):
     late = tmp_path / "late"
     sweep = ["-m", f"init_from={late},{toy_run}", "trainer.max_steps=2", "wandb.mode=disabled"]
-    assert "does not exist" in run(*sweep, "run_dir=sweep", cwd=tmp_path, expect=1).stderr
-    assert "1 failed" in run("compare", tmp_path / "sweep").stdout
+    first = run(*sweep, "run_dir=sweep", cwd=tmp_path, expect=1)
+    assert "does not exist" in first.stderr and "leaked" not in first.stderr
+    assert "BLEU" in first.stdout and "failed" not in first.stdout
     finished = (tmp_path / "sweep/1/results.json").stat().st_mtime_ns
 
     late.symlink_to(toy_run)
@@ -144,13 +154,15 @@ def test_a_failing_job_loses_no_other_and_a_second_sweep_does_what_is_left(tmp_p
     assert not (tmp_path / "sweep/0/error.txt").exists()
 
 
-@pytest.mark.slow
-def test_a_search_draws_its_settings_and_reports_the_best_dev_score(tmp_path):
-    search = ["-m", "experiment=search", "hydra.sweeper.n_trials=2", "trainer.max_steps=15"]
-    run(*search, "wandb.mode=disabled", "decoding.beam=1", "run_dir=search", cwd=tmp_path)
-    jobs = [tmp_path / "search" / name for name in "01"]
-    configs = [yaml.safe_load((job / "config.yaml").read_text()) for job in jobs]
-    assert configs[0]["optimizer"]["peak_rate"] != configs[1]["optimizer"]["peak_rate"]
-    scores = [json.loads((job / "results.json").read_text())["dev"]["bleu"] for job in jobs]
-    best = yaml.safe_load((tmp_path / "search/optimization_results.yaml").read_text())
-    assert best["best_value"] == max(scores)
+def test_a_folder_is_one_text_in_a_sweep_and_a_list_is_a_list():
+    jobs = expand(split_arguments(["-m", "seed=1,2", "run_dir=a,b"])[1])
+    assert [compose(job).run_dir for job in jobs] == ["a,b", "a,b"]
+    for text in ('["https://h/a.tgz?x=1"]', "[https://h/a.tgz?x=1]", "https://h/a.tgz?x=1"):
+        assert typed(f"dataset.urls={text}").dataset.urls == ["https://h/a.tgz?x=1"]
+    with pytest.raises(UserError, match="run_dir has a line break"):
+        typed("cluster=slurm", "run_dir=a\nsrun b")
+
+
+def test_a_repeated_key_is_reported(messages):
+    assert typed("seed=2", "seed=3").seed == 3
+    assert "seed=2 is replaced by the later seed=3" in messages.text

@@ -9,7 +9,7 @@ from small_runs import limit_memory, trainer_for
 from torch.nn.parallel import DistributedDataParallel
 
 from mtgraph.distributed.world import join
-from mtgraph.training.step import seed_dropout
+from mtgraph.training.trainer import seed_dropout
 
 NO_DROPOUT = {"model__dropout": 0.0, "model__attention_dropout": 0.0}
 
@@ -26,8 +26,10 @@ def run_all(folder, cache, me):
 
 
 def gradient(trainer):
-    trainer.stepper.compute_gradients(next(trainer.feed.shards(0, 0)), 1, 1.0)
-    return trainer.stepper.gradients.flat
+    shard = next(trainer.loader.shards(0, 0))
+    trainer.backward(shard.micro_batches, 1, 1 / shard.global_tokens)
+    trainer.gradients.all_reduce()
+    return trainer.gradients.flat
 
 
 def error(found, expected):
@@ -36,7 +38,7 @@ def error(found, expected):
 
 def equals_ddp(trainer, world):
     theirs = trainer(micro_batch_tokens=36)
-    shard, network = next(theirs.feed.shards(0, 0)), theirs.state.network
+    shard, network = next(theirs.loader.shards(0, 0)), theirs.state.network
     network.zero_grad(set_to_none=True)
     wrapped = DistributedDataParallel(network)
     for micro_batch in shard.micro_batches:
@@ -56,7 +58,7 @@ def empty_shards(trainer, _world):
 def overlap(trainer, _world):
     """How many buckets were on their way before the last backward pass ended."""
     ours = trainer()
-    sent, transfers = [], lambda: len(ours.stepper.gradients.transfers)
+    sent, transfers = [], lambda: len(ours.gradients.transfers)
     ours.state.network.target_embedding.register_hook(lambda _: sent.append(transfers()))
     gradient(ours)
     return sent
@@ -65,7 +67,7 @@ def overlap(trainer, _world):
 def out_of_memory(trainer, world):
     ours = trainer(micro_batch_tokens=70, **NO_DROPOUT)
     limit_memory(ours.state.network, 25 if world.rank == 1 else 1000)
-    return [error(gradient(ours), gradient(trainer(**NO_DROPOUT))), ours.stepper.has_split]
+    return [error(gradient(ours), gradient(trainer(**NO_DROPOUT))), ours.has_split]
 
 
 def non_finite(trainer, world):
@@ -73,22 +75,22 @@ def non_finite(trainer, world):
     before = torch.nn.utils.parameters_to_vector(ours.state.network.parameters())
     if world.rank == 2:
         ours.state.network.target_embedding.register_hook(lambda grad: grad * math.inf)
-    ours.stepper.step(next(ours.feed.shards(0, 0)), 0.1)
+    ours.step(next(ours.loader.shards(0, 0)), 0.1)
     after = torch.nn.utils.parameters_to_vector(ours.state.network.parameters())
     return [ours.state.stability.skipped, torch.equal(before, after)]
 
 
 def evaluation(trainer, _world):
     pair = trainer(), trainer(world=None)
-    return [[one.score_dev(), one.scorer.translate(one.data.test, 2)] for one in pair]
+    return [[one.score_dev(), one.validator.translate(one.data.test)] for one in pair]
 
 
 def muon(trainer, _world):
     updates = []
     for one in trainer(optimizer__name="muon"), trainer(optimizer__name="muon", world=None):
-        matrices = [one.state.optimizer.weights[name] for name in one.state.optimizer.matrices]
+        matrices = one.state.optimizer.param_groups[0]["params"]
         before = torch.nn.utils.parameters_to_vector(matrices)
-        one.stepper.step(next(one.feed.shards(0, 0)), 0.1)
+        one.step(next(one.loader.shards(0, 0)), 0.1)
         updates.append(torch.nn.utils.parameters_to_vector(matrices) - before)
     return error(*updates)
 

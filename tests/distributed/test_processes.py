@@ -9,7 +9,7 @@ import pytest
 from distributed import rank_checks
 from small_runs import end, losses, results, rows, saved_steps, small, start, train, wait_for
 
-from mtgraph.distributed.launch import supervise
+from mtgraph.distributed.supervisor import supervise
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
 SCRIPTS = Path(__file__).parents[2] / "scripts"
@@ -42,6 +42,18 @@ def descendants(pid):
 
 def rank_processes(pid):
     return [n for n in descendants(pid) if "torch/lib" in Path(f"/proc/{n}/maps").read_text()]
+
+
+def listening_addresses(pids):
+    own = {
+        str(link.readlink())
+        for pid in pids
+        for link in Path(f"/proc/{pid}/fd").iterdir()
+        if link.is_socket()
+    }
+    tables = [table.read_text().splitlines()[1:] for table in Path("/proc/net").glob("tcp*")]
+    sockets = [line.split() for table in tables for line in table]
+    return {s[1].partition(":")[0] for s in sockets if s[3] == "0A" and f"socket:[{s[9]}]" in own}
 
 
 def is_gone(pid):
@@ -146,11 +158,13 @@ def test_rank_that_dies_on_another_machine_ends_the_others(tmp_path, cache):
     assert all(map(is_gone, ranks))
 
 
-def test_host_file_launcher_saves_on_term(tmp_path, cache):
+def test_ranks_of_one_machine_listen_on_loopback_only_and_save_on_term(tmp_path, cache):
     process = launch_hosts(tmp_path, cache, ENDLESS)
     wait_for(lambda: rows(tmp_path))
+    addresses = listening_addresses(rank_processes(process.pid))
     process.terminate()
     code, messages = end(process)
+    assert addresses == {"0100007F"}  # 127.0.0.1, since both "machines" are this one.
     assert code == 143 and "Traceback" not in messages, messages
     assert saved_steps(tmp_path)[-1] == len(rows(tmp_path))
 

@@ -89,8 +89,10 @@ def test_cancelled_job_saves_and_is_not_requeued(tmp_path, cache):
 
 
 def test_job_in_a_container_is_requeued_from_outside(tmp_path, cache):
-    """The stand-in for Apptainer has what matters here: no SLURM commands inside."""
-    inside = f'shift 5; PATH=/nowhere exec {sys.executable} "$@"'
+    """The stand-in for Apptainer notes its arguments, and has no SLURM commands inside."""
+    inside = (
+        f'printf "%s\\n" "$@" >{tmp_path}/called; shift 5; PATH=/nowhere exec {sys.executable} "$@"'
+    )
     (tmp_path / "apptainer").write_text(f"#!/bin/sh\n{inside}\n")
     (tmp_path / "apptainer").chmod(0o755)
     overrides = "cluster.container=image.sif", "trainer.max_steps=200"
@@ -99,6 +101,11 @@ def test_job_in_a_container_is_requeued_from_outside(tmp_path, cache):
     slurm("scancel", "--signal=USR2", job_of(tmp_path))
     code, messages = end(process)
     assert code == 0, messages
+    verb, flag, mounts, image, program = (tmp_path / "called").read_text().splitlines()[:5]
+    assert [verb, flag, image, program] == ["exec", "--bind", f"{Path.cwd()}/image.sif", "python"]
+    assert {f"{folder}:{folder}" for folder in (tmp_path, cache, cache / "corpus")} <= set(
+        mounts.split(",")
+    )
     assert "its batch script must" in log_of(tmp_path) and "Resuming from" in log_of(tmp_path)
 
 

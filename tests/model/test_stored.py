@@ -1,5 +1,8 @@
+import itertools
 import json
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -8,7 +11,8 @@ from small_models import LINES, saved_model
 import mtgraph
 from mtgraph.decoding.translator import Translator
 from mtgraph.errors import UserError
-from mtgraph.model.stored import average_weights, save_model
+from mtgraph.model.stored import average_weights, load_model, save_model
+from mtgraph.model.tensor_files import checksum
 
 
 def store(folder, model):
@@ -79,3 +83,41 @@ def test_the_average_is_the_mean(tmp_path):
         torch.testing.assert_close(mean, sum(m.network.state_dict()[name] for m in models) / 3)
     with pytest.raises(UserError, match="different models"):
         average_weights([folders[0], store(tmp_path / "dense", saved_model("dense"))])
+
+
+@pytest.mark.parametrize("place", [-1, 20_000, 100])
+def test_one_wrong_bit_in_the_weights_is_noticed(tmp_path, place):
+    path = store(tmp_path, saved_model()) / "model.safetensors"
+    content = bytearray(path.read_bytes())
+    content[place] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(UserError, match="damaged"):
+        mtgraph.load(tmp_path)
+
+
+def test_an_edited_config_is_used_with_a_warning(tmp_path, messages):
+    mtgraph.load(store(tmp_path, saved_model()))
+    assert not messages.text
+    edit_config(tmp_path, context=7)
+    assert mtgraph.load(tmp_path).model.context == 7
+    assert "was changed after it was saved" in messages.text
+
+
+def test_a_reader_gets_one_whole_model_while_another_is_saved(tmp_path):
+    models, is_done = [saved_model(seed=seed) for seed in range(2)], threading.Event()
+    store(tmp_path, models[0])
+
+    def keep_saving():
+        for model in itertools.takewhile(lambda _: not is_done.is_set(), itertools.cycle(models)):
+            save_model(tmp_path, model)
+
+    sums, expected = set(), {checksum(model.network.state_dict()) for model in models}
+    with ThreadPoolExecutor(1) as pool:
+        saving = pool.submit(keep_saving)
+        try:
+            for _ in range(40):
+                sums.add(checksum(load_model(tmp_path).network.state_dict()))
+        finally:
+            is_done.set()
+        saving.result()
+    assert sums == expected

@@ -69,7 +69,14 @@ def record(folder):
     leave_out = shutil.ignore_patterns("provenance.jsonl", ".lock", "config.yaml", "step-*10")
     for copy in (HERE / "stopped", folder / "stopped"):
         shutil.copytree(folder / "muon", copy, ignore=leave_out)
-    for file in HERE.glob("stopped/checkpoints/*/training.json"):
+    subprocess.run(
+        [*command, *overrides("init_from"), "trainer.max_steps=10"], cwd=folder, check=True
+    )
+    only_checkpoint = shutil.ignore_patterns(
+        ".*", "*.yaml", "prov*", "test.*", "results.json", "model"
+    )
+    shutil.copytree(folder / "init_from", HERE / "stopped_init_from", ignore=only_checkpoint)
+    for file in HERE.glob("stopped*/checkpoints/*/training.json"):
         file.write_text(file.read_text().replace(f"{folder}/", ""))
     for case in CASES:
         subprocess.run([*command, *overrides(case)], cwd=folder, check=True)

@@ -6,7 +6,7 @@ import torch
 from small_runs import losses, outcome, results, train
 
 from mtgraph.errors import UserError
-from mtgraph.training.step import Stepper
+from mtgraph.training.trainer import Trainer
 
 
 def test_each_start_records_its_provenance(tmp_path, cache, monkeypatch):
@@ -36,7 +36,7 @@ def test_a_cuda_error_is_noted_with_the_state_of_the_gpus(tmp_path, cache, monke
     (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho GPU 0 has fallen off the bus\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
-    monkeypatch.setattr(Stepper, "step", fail)
+    monkeypatch.setattr(Trainer, "step", fail)
     with pytest.raises(RuntimeError, match="CUDA error"):
         train(tmp_path / "run", cache, max_steps=1, deterministic=True)
     assert "fallen off the bus" in messages.text

@@ -3,19 +3,32 @@ import os
 import shutil
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import filelock
 import pytest
 import torch
-from small_runs import checkpoint, outcome, rows, saved_steps, train, weights
+from small_runs import (
+    checkpoint,
+    configure,
+    outcome,
+    rows,
+    saved_steps,
+    train,
+    trainer_for,
+    weights,
+)
 
+from mtgraph.config.run import Job, RunConfig
 from mtgraph.distributed.signals import Stopped
 from mtgraph.errors import UserError
 from mtgraph.runs import folder as run_folder
+from mtgraph.runs import resume
 from mtgraph.tokenizers.subwords import Subwords
-from mtgraph.training import worker
-from mtgraph.training.step import Stepper
-from mtgraph.training.validation import Scorer
+from mtgraph.training import setup
+from mtgraph.training.launch import launch
+from mtgraph.training.trainer import Trainer
+from mtgraph.training.validation import Validator
 
 SCHEDULE = {"max_steps": 14, "log_every": 2, "save_every": 4, "eval_every": 6}
 
@@ -34,6 +47,14 @@ def copy(finished, tmp_path):
 
 def files(folder):
     return {path: path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
+
+
+def flip_a_bit(path):
+    """In JSON, that of a digit, so that it still parses."""
+    content = bytearray(path.read_bytes())
+    place = content.rindex(b"1", 0, -30) if path.suffix == ".json" else -20
+    content[place] ^= 2
+    path.write_bytes(content)
 
 
 def signal_in(monkeypatch, owner, method, call, number):
@@ -73,7 +94,7 @@ def test_run_that_reached_max_epochs_goes_on_with_the_next(tmp_path, cache, fini
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR2])
 def test_signal_saves_at_the_next_step_boundary(tmp_path, cache, finished, monkeypatch, number):
     monkeypatch.delenv("SLURM_JOB_ID", raising=False)
-    signal_in(monkeypatch, Stepper, "step", 7, number)
+    signal_in(monkeypatch, Trainer, "step", 7, number)
     with pytest.raises(Stopped) as stop:
         train(tmp_path, cache, **SCHEDULE)
     assert (stop.value.code, saved_steps(tmp_path)[-1]) == (128 + number, 7)
@@ -83,7 +104,7 @@ def test_signal_saves_at_the_next_step_boundary(tmp_path, cache, finished, monke
 
 
 def test_evaluation_cut_short_by_a_signal_is_made_up_for(tmp_path, cache, finished, monkeypatch):
-    signal_in(monkeypatch, Scorer, "translate", 1, signal.SIGTERM)
+    signal_in(monkeypatch, Validator, "_own_translations", 1, signal.SIGTERM)
     with pytest.raises(Stopped):
         train(tmp_path, cache, **SCHEDULE)
     assert (saved_steps(tmp_path)[-1], rows(tmp_path, "dev")) == (6, [])
@@ -110,7 +131,7 @@ def test_empty_checkpoint_folder_is_skipped(copy, cache, messages):
 
 def test_full_disk_leaves_the_earlier_checkpoints_whole(copy, cache, monkeypatch):
     def fill_up(path, content):
-        if path.name == "training.safetensors":
+        if "training.safetensors" in path.name:
             write_bytes(path, content[:100])
             raise OSError(errno.ENOSPC, "No space left on device")
         write_bytes(path, content)
@@ -158,11 +179,11 @@ def test_corpus_may_move_but_not_change(tmp_path, cache, monkeypatch):
     assert run("new", 2)["steps"] == 2
 
     # As if another release of sentencepiece had filled a new cache.
-    prepare, own = worker.prepare, Subwords.load(tmp_path / "run/model")
+    prepare, own = setup.prepare, Subwords.load(tmp_path / "run/model")
     train(tmp_path / "toy", cache, max_steps=1)
     other = Subwords.load(tmp_path / "toy/model")
     with monkeypatch.context() as patch:
-        patch.setattr(worker, "prepare", lambda c, d, given: prepare(c, d, given or other))
+        patch.setattr(setup, "prepare", lambda c, d, given: prepare(c, d, given or other))
         assert run("new", 3)["steps"] == 3
     assert Subwords.load(tmp_path / "run/model").fingerprint == own.fingerprint
 
@@ -171,28 +192,20 @@ def test_corpus_may_move_but_not_change(tmp_path, cache, monkeypatch):
         run("new", 4)
 
 
-def test_two_live_runs_cannot_share_a_folder(copy, cache, monkeypatch):
+@pytest.mark.parametrize("job", ["", pytest.param("of a sweep", marks=pytest.mark.slow)])
+def test_a_second_command_leaves_a_live_run_untouched(copy, cache, monkeypatch, job):
     monkeypatch.setattr(run_folder, "LOCK_SECONDS", 0)
+    (copy / "results.json").unlink()
+    before = files(copy)
     with filelock.FileLock(copy / ".lock"), pytest.raises(UserError, match="Another live run"):
-        train(copy, cache, **SCHEDULE)
+        launch(configure(copy, cache, **SCHEDULE), Job(name=job))
+    assert files(copy) == before
 
 
 def test_model_without_checkpoints_is_not_overwritten(copy, cache):
     shutil.rmtree(copy / "checkpoints")
     with pytest.raises(UserError, match="no checkpoint"):
         train(copy, cache, **SCHEDULE)
-
-
-def test_init_from_takes_weights_and_vocabulary_with_a_fresh_schedule(
-    tmp_path, cache, finished, messages
-):
-    settings = {"init_from": str(finished), "dataset__vocab_size": 400, "model__dropout": 0.3}
-    train(tmp_path, cache, "graph=window", max_steps=1, optimizer__factor=1e-6, **settings)
-    assert rows(tmp_path)[0]["learning_rate"] == pytest.approx(1e-6 * 16**-0.5 * 20**-1.5)
-    assert "2 tables start afresh" in messages.text
-    before, after = weights(finished / "model"), weights(tmp_path / "model")
-    for name in [name for name in before if not name.endswith(".relative")]:
-        torch.testing.assert_close(after[name], before[name])
 
 
 def test_finished_run_with_only_damaged_checkpoints_is_not_overwritten(copy, cache):
@@ -202,14 +215,72 @@ def test_finished_run_with_only_damaged_checkpoints_is_not_overwritten(copy, cac
         train(copy, cache, **SCHEDULE)
 
 
-def test_init_from_does_not_import_the_earlier_graph(copy, cache, tmp_path_factory):
-    config = copy / "model/config.json"
-    config.write_text(config.read_text().replace("mtgraph.graphs.bpt", "absent.graph"))
-    assert (
-        train(tmp_path_factory.mktemp("new"), cache, max_steps=1, init_from=str(copy))["steps"] == 1
-    )
+@pytest.mark.parametrize(
+    "name",
+    ["model.safetensors", "training.safetensors", "training.json", "config.json", "joint.spm"],
+)
+def test_a_checkpoint_damaged_at_the_same_size_gives_way(copy, cache, finished, messages, name):
+    flip_a_bit(checkpoint(copy, 14) / name)
+    train(copy, cache, **SCHEDULE)
+    assert "Skipping the damaged checkpoint step-00000014" in messages.text
+    assert outcome(copy) == outcome(finished)
 
 
-def test_init_from_refuses_another_shape(tmp_path, cache, finished):
-    with pytest.raises(UserError, match=r"model\.heads was 2, and is now 4"):
-        train(tmp_path, cache, init_from=str(finished), model__heads=4)
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda run: flip_a_bit(run / "model/model.safetensors"),
+        lambda run: flip_a_bit(run / "model/config.json"),
+        lambda run: (run / "model/joint.spm").unlink(),
+        lambda run: shutil.rmtree(run / "model"),
+        lambda run: shutil.copy(checkpoint(run, 4) / "model.safetensors", run / "model"),
+    ],
+)
+def test_a_broken_or_stale_model_is_made_again(copy, cache, messages, spoil):
+    before = files(copy)
+    spoil(copy)
+    train(copy, cache, **SCHEDULE)
+    assert "made again from the checkpoints" in messages.text
+    assert files(copy) == before
+
+
+def test_an_unfinished_runs_model_is_mended_as_it_goes_on(copy, cache, monkeypatch):
+    flip_a_bit(copy / "model/model.safetensors")
+    signal_in(monkeypatch, Trainer, "step", 1, signal.SIGTERM)
+    with pytest.raises(Stopped):
+        train(copy, cache, **SCHEDULE | {"max_steps": 20})
+    best = max(rows(copy, "dev"), key=lambda row: (row["bleu"], -row["nll"]))["step"]
+    torch.testing.assert_close(weights(copy / "model"), weights(checkpoint(copy, best)))
+
+
+def test_changed_translations_are_made_again(copy, cache, finished):
+    flip_a_bit(copy / "test.hyp")
+    train(copy, cache, **SCHEDULE)
+    assert outcome(copy) == outcome(finished)
+
+
+def test_old_results_stay_until_the_new_ones_are_whole(copy, cache, monkeypatch):
+    names = "results.json", "test.hyp", "config.yaml", "model/config.json"
+    before = [(copy / name).read_bytes() for name in names]
+    signal_in(monkeypatch, Validator, "translate", 1, signal.SIGTERM)
+    with pytest.raises(Stopped):
+        train(copy, cache, decoding__beam=2, **SCHEDULE)
+    assert [(copy / name).read_bytes() for name in names] == before
+
+
+def test_a_signal_ends_an_evaluation_at_the_next_layer(tmp_path, cache, monkeypatch):
+    trainer, calls = trainer_for(tmp_path, cache), []
+    layer = trainer.eval_model.network.decoder_layers[0]
+    layer.register_forward_hook(lambda *_: calls.append(1))
+    assert trainer.validator.evaluate(trainer.data.dev) is not None
+    total, calls[:] = len(calls), []
+    assert trainer.validator.evaluate(trainer.data.dev, lambda: len(calls) >= total - 3) is None
+    assert len(calls) == total - 3
+
+
+def test_a_key_that_the_checkpoint_lacks_must_have_its_default(copy):
+    stored = {"graph._target_": "mtgraph.graphs.bpt", "seed": 1}
+    wanted = resume.identity_of(RunConfig(), SimpleNamespace(fingerprint=None, checksums={}))
+    resume.check_resumable(copy, stored, wanted)
+    with pytest.raises(UserError, match=r"model\.bias was False, and is now True"):
+        resume.check_resumable(copy, stored, wanted | {"model.bias": True})

@@ -10,8 +10,8 @@ from mtgraph.distributed.world import World
 from mtgraph.errors import UserError
 from mtgraph.graphs.topology import Topology
 from mtgraph.model.transformer import Transformer
-from mtgraph.training.optimizers import Optimizer, orthogonalise
-from mtgraph.training.schedule import last_step, learning_rate
+from mtgraph.training.optimizers import build_optimizer, orthogonalise, take_step
+from mtgraph.training.schedule import build_schedule, last_step, learning_rate
 
 RATE, DECAY = 0.01, 0.1
 
@@ -26,13 +26,13 @@ def assert_follows(name, make_reference):
     config = ModelConfig(encoder_layers=1, decoder_layers=1, dim=8, ff_dim=24, heads=2)
     ours = Transformer(config, Topology({"_target_": "mtgraph.graphs.bpt"}), 20, 20)
     theirs = copy.deepcopy(dict(ours.named_parameters()))
-    optimizer = Optimizer(OptimizerConfig(name=name, weight_decay=DECAY), ours, World())
+    optimizer = build_optimizer(OptimizerConfig(name=name, weight_decay=DECAY), ours, World())
     reference = make_reference(theirs)
     for _ in range(4):
         for key, weight in ours.named_parameters():
             weight.grad = torch.randn_like(weight)
             theirs[key].grad = weight.grad.clone()
-        optimizer.step(RATE)
+        take_step(optimizer, RATE)
         with torch.no_grad():
             reference()
     torch.testing.assert_close(dict(ours.named_parameters()), theirs, atol=1e-6, rtol=1e-5)
@@ -127,5 +127,6 @@ def test_polynomial_schedule_warms_up_holds_and_decays_to_the_last_step():
 def test_decay_ends_at_the_first_limit_and_needs_one():
     optimizer = OptimizerConfig(decay_power=1)
     assert last_step(RunConfig(optimizer=optimizer, trainer=TrainerConfig(max_epochs=3)), 7) == 21
-    with pytest.raises(UserError, match="decay_steps"):
-        last_step(RunConfig(optimizer=optimizer, trainer=TrainerConfig(max_steps=None)), 7)
+    with pytest.raises(UserError, match="needs an end"):
+        endless = RunConfig(optimizer=optimizer, trainer=TrainerConfig(max_steps=None))
+        build_schedule(endless, last_step(endless, 7))

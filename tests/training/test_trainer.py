@@ -20,23 +20,26 @@ from small_runs import (
     weights,
 )
 
+import mtgraph
 from mtgraph.distributed.world import World
 from mtgraph.errors import UserError
 from mtgraph.model.batch import make_batch
 from mtgraph.model.transformer import Transformer
-from mtgraph.training.validation import Scorer
+from mtgraph.training.validation import Validator
 
 NO_DROPOUT = {"model__dropout": 0.0, "model__attention_dropout": 0.0}
 
 
 def first_gradient(trainer):
-    trainer.stepper.compute_gradients(next(trainer.feed.shards(0, 0)), 1, 1.0)
-    return trainer.stepper.gradients.flat
+    shard = next(trainer.loader.shards(0, 0))
+    trainer.backward(shard.micro_batches, 1, 1 / shard.global_tokens)
+    trainer.gradients.all_reduce()
+    return trainer.gradients.flat
 
 
 def script_bleu(monkeypatch, scores):
-    evaluate, scores = Scorer.evaluate, iter(scores)
-    monkeypatch.setattr(Scorer, "evaluate", lambda *a: evaluate(*a) | {"bleu": next(scores)})
+    evaluate, scores = Validator.evaluate, iter(scores)
+    monkeypatch.setattr(Validator, "evaluate", lambda *a: evaluate(*a) | {"bleu": next(scores)})
 
 
 def spoil_steps(monkeypatch, is_spoilt):
@@ -54,7 +57,7 @@ def test_run_learns_and_leaves_a_whole_folder(tmp_path, cache, messages):
     results = train(tmp_path, cache, max_steps=60, eval_every=30, micro_batch_tokens=192)
     assert losses(tmp_path)[-1] < losses(tmp_path)[0] - 2
     assert yaml.safe_load((tmp_path / "config.yaml").read_text())["trainer"]["max_steps"] == 60
-    references = trainer_for(tmp_path, cache).data.test.reference_text()
+    references = trainer_for(tmp_path, cache).data.test.reference_texts()[0]
     lines = (tmp_path / "test.hyp").read_text().splitlines()
     assert results["test"]["bleu"] == pytest.approx(
         sacrebleu.corpus_bleu(lines, [references]).score, abs=0.005
@@ -78,11 +81,11 @@ def test_dev_scores_equal_their_formulas(tmp_path, cache):
 
 def test_accumulated_gradient_is_that_of_the_whole_batch(tmp_path, cache):
     trainer = trainer_for(tmp_path, cache, micro_batch_tokens=192, **NO_DROPOUT)
-    (whole,) = next(trainer.feed.shards(0, 0)).micro_batches
+    (whole,) = next(trainer.loader.shards(0, 0)).micro_batches
     loss = trainer.state.network(whole.batch, 0.1).total / whole.batch.target_tokens
     loss.backward()
     parts = first_gradient(trainer_for(tmp_path, cache, **NO_DROPOUT))
-    torch.testing.assert_close(parts, trainer.stepper.gradients.flat)
+    torch.testing.assert_close(parts, trainer.gradients.flat)
 
 
 def test_recomputing_activations_keeps_the_gradient_with_dropout(tmp_path, cache):
@@ -95,15 +98,15 @@ def test_half_precision_follows_full_precision(tmp_path, cache, precision):
     found = {}
     for name in ("fp32", precision):
         trainer = trainer_for(tmp_path, cache, precision=name, clip_norm=None, **NO_DROPOUT)
-        trainer.stepper.step(next(trainer.feed.shards(0, 0)), 0.01)
-        found[name] = trainer.stepper.gradients.flat
+        trainer.step(next(trainer.loader.shards(0, 0)), 0.01)
+        found[name] = trainer.gradients.flat
     assert 0 < (found[precision] - found["fp32"]).norm() < 0.1 * found["fp32"].norm()
 
 
 def test_gradient_is_clipped_to_the_norm(tmp_path, cache):
     trainer = trainer_for(tmp_path, cache, clip_norm=0.01)
-    trainer.stepper.step(next(trainer.feed.shards(0, 0)), 0.01)
-    assert trainer.stepper.gradients.flat.norm().item() == pytest.approx(0.01, rel=1e-4)
+    trainer.step(next(trainer.loader.shards(0, 0)), 0.01)
+    assert trainer.gradients.flat.norm().item() == pytest.approx(0.01, rel=1e-4)
 
 
 def test_out_of_memory_splits_micro_batches_and_keeps_the_gradient(tmp_path, cache, messages):
@@ -134,6 +137,31 @@ def test_run_of_non_finite_gradients_stops_unsaved(tmp_path, cache, monkeypatch,
         train(tmp_path, cache, max_steps=max_steps, save_every=2, micro_batch_tokens=192)
     assert saved_steps(tmp_path) == [2]
     assert not (tmp_path / "results.json").exists()
+
+
+@pytest.mark.parametrize("precision", ["fp16", "fp32"])
+def test_a_run_whose_weights_blew_up_is_reported_as_diverged(tmp_path, cache, precision):
+    with pytest.raises(UserError, match="diverged by step"):
+        train(tmp_path, cache, max_steps=12, precision=precision, optimizer__peak_rate=2e4)
+    assert "diverged" in (tmp_path / "error.txt").read_text()
+    assert not (tmp_path / "results.json").exists()
+
+
+def test_each_test_set_is_scored_against_all_its_references(tmp_path, cache, messages):
+    corpus = shutil.copytree(cache / "corpus", tmp_path / "corpus")
+    german = (corpus / "test.de").read_text("utf-8").splitlines()
+    others = [line.replace("Der", "Ein").replace("ie", "as") for line in german]
+    (corpus / "other.de").write_text("\n".join(others), "utf-8")
+    tests = [{"source": "test.en", "target": ["test.de", "other.de"]}, "dev.{lang}"]
+    run = tmp_path / "run"
+    scores = train(run, cache, max_steps=40, dataset__path=str(corpus), dataset__test=tests)["test"]
+    lines, *streams = ((run / f"test.{n}").read_text().splitlines() for n in ("hyp", "ref", "ref2"))
+    first, second = scores["parts"].values()
+    assert first["chrf"] == sacrebleu.corpus_chrf(lines[:11], [german, others]).score
+    assert second["chrf"] == sacrebleu.corpus_chrf(lines[11:], [streams[0][11:]]).score
+    assert scores["chrf"] == sacrebleu.corpus_chrf(lines, streams).score
+    assert [s["signature"][:7] for s in (first, second)] == ["nrefs:2", "nrefs:1"]
+    assert "2 sets pooled" in messages.text
 
 
 def test_patience_stops_and_the_best_checkpoint_is_kept_and_chosen(tmp_path, cache, monkeypatch):
@@ -175,10 +203,17 @@ def test_checkpoint_holds_the_running_average_beside_the_raw_weights(tmp_path, c
 
 
 @pytest.mark.slow
-def test_documents_are_translated_in_windows_and_their_contrastive_set_scored(tmp_path, cache):
-    results = train(tmp_path, cache, "dataset=toy_documents", max_steps=1, micro_batch_tokens=999)
-    test = trainer_for(tmp_path, cache, "dataset=toy_documents").data.test
-    assert len((tmp_path / "test.hyp").read_text().split("\n")) == len(test) + 1
+def test_documents_are_translated_in_windows_and_their_contrastive_set_scored(
+    tmp_path, cache, messages
+):
+    results = train(tmp_path, cache, "dataset=toy_documents", max_steps=30, micro_batch_tokens=999)
+    trainer = trainer_for(tmp_path, cache, "dataset=toy_documents")
+    sources, starts = trainer.data.test.source_text(), trainer.data.test.document_starts.tolist()
+    documents = [sources[a:b] for a, b in itertools.pairwise([*starts, len(sources)])]
+    translator, lines = mtgraph.load(tmp_path), (tmp_path / "test.hyp").read_text().split("\n")[:-1]
+    assert lines == [*itertools.chain(*translator.translate_documents(documents))]
+    assert lines != translator.translate(sources)
+    assert messages.text.endswith(" --documents\n")
     assert results["contrastive"]["items"] > 0
 
 
@@ -197,12 +232,12 @@ def test_micro_batches_never_read_a_value_back_from_the_device(tmp_path, cache, 
     )
     assert first_gradient(trainer).is_meta
     with pytest.raises(NotImplementedError, match="meta"):
-        trainer.stepper.step(next(trainer.feed.shards(0, 0)), 0.1)
+        trainer.step(next(trainer.loader.shards(0, 0)), 0.1)
 
 
 def test_batches_built_ahead_come_in_the_order_of_the_plan(tmp_path, cache):
-    feed = trainer_for(tmp_path, cache).feed
+    feed = trainer_for(tmp_path, cache).loader
     ahead = replace(feed, world=World(device=torch.device("meta"))).shards(1, 3)
     for step in [*feed.plan.epoch(1)[3:], *feed.plan.epoch(2)]:
-        found = [micro_batch.spans.tolist() for micro_batch in next(ahead).micro_batches]
+        found = [micro_batch.bounds.tolist() for micro_batch in next(ahead).micro_batches]
         assert found == [spans.tolist() for spans in step.micro_batches]

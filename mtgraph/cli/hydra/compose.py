@@ -1,12 +1,13 @@
 """From overrides to a validated RunConfig, through Hydra."""
 
+import math
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import product
+from itertools import islice, product
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import hydra
 import yaml
@@ -16,22 +17,49 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigKeyError, MissingMandatoryValue, OmegaConfBaseException
 
+from mtgraph.cli.hydra import inherit as defaults
 from mtgraph.cli.hydra.overrides import key_of, quote, schema_keys
-from mtgraph.config.run import RunConfig
+from mtgraph.config.run import HUB_PREFIX, RunConfig
+from mtgraph.config.training import OptimizerConfig
 from mtgraph.errors import UserError, suggest
 
 _PACKAGE = Path(__file__).resolve().parents[2]
 # A wheel carries the folder inside the package. A checkout has it at the top.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
-ConfigStore.instance().store("schema", RunConfig)
+MAX_JOBS = 10_000
+
+# A user's parts. They are None while unused, but Hydra can add a key only to a mapping.
+OWN_PARTS = ("loss", "schedule", "optimizer.custom", "model.encoder_layer", "model.decoder_layer")
+
+_schema = OmegaConf.structured(RunConfig)
+for _key in OWN_PARTS:
+    OmegaConf.update(_schema, _key, {}, merge=False)
+ConfigStore.instance().store("schema", _schema)
 
 
 def compose(overrides: list[str], flags: list[str] | None = None) -> RunConfig:
-    """The config of one job. `flags` may hold Hydra's --config-dir and --config-name."""
-    config = validate(_composed(overrides, flags or [], with_hydra=False))
-    rate = config.optimizer.peak_rate
-    if rate and "optimizer.factor" in map(key_of, overrides):
+    """The config of one job, but for what init_from brings.
+
+    `flags` may hold Hydra's --config-dir and --config-name.
+    """
+    return validate(composed_config(overrides, flags or []))
+
+
+def composed_config(overrides: list[str], flags: list[str]) -> DictConfig:
+    """As Hydra composes it, with Hydra's own settings under `hydra`."""
+    if folder := _flag_value(flags, "--config-dir", "-cd"):
+        search_path = quote(f"file://{Path(folder).absolute()}")
+        overrides = [*overrides, f"hydra.searchpath=[{search_path}]"]
+    name = _flag_value(flags, "--config-name", "-cn") or "config"
+    with short_errors(), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        return hydra.compose(name, overrides, return_hydra_config=True)
+
+
+def validate(composed: DictConfig) -> RunConfig:
+    config = _as_config(_settings(composed))
+    typed = composed.hydra.overrides.task if "hydra" in composed else []
+    if (rate := config.optimizer.peak_rate) and "optimizer.factor" in map(key_of, typed):
         raise UserError(
             f"optimizer.factor has no effect beside optimizer.peak_rate={rate}. Set that instead, "
             "or use optimizer=noam."
@@ -39,20 +67,59 @@ def compose(overrides: list[str], flags: list[str] | None = None) -> RunConfig:
     return config
 
 
-def is_search(overrides: list[str], flags: list[str]) -> bool:
-    """Whether a sweeper will make up further jobs."""
-    choices = _composed(overrides, flags, with_hydra=True).hydra.runtime.choices
-    return choices["hydra/sweeper"] != "basic"
+def inherit(
+    composed: DictConfig, hydra_config: Any, run_dir: Path | None, is_quiet: bool = False
+) -> tuple[RunConfig, dict[str, Any]]:
+    """The config with the defaults that init_from brings, and those defaults.
+
+    A run that has begun keeps the ones that it began with, and no longer needs init_from's files.
+    """
+    from mtgraph.runs.resume import stored_defaults
+
+    config = validate(composed)
+    if not config.init_from:
+        return config, {}
+    settings = _settings(composed)
+    explicit, start = defaults.explicit_keys(hydra_config), None
+    inherited = stored_defaults(run_dir) if run_dir else None
+    if inherited is None:
+        start = defaults.describe_start(config.init_from)
+        inherited = defaults.inherited_defaults(start, config, explicit)
+    defaults.apply_defaults(settings, inherited, explicit)
+    config = _as_config(settings)
+    if start:
+        defaults.check_shape(start, config)
+        if not is_quiet:
+            defaults.note_other_graph(start, config, explicit)
+    return config, inherited
 
 
-def validate(composed: DictConfig) -> RunConfig:
+def _settings(composed: DictConfig) -> dict[str, Any]:
+    with short_errors():
+        own = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
+        return cast(dict, OmegaConf.to_container(own, resolve=True, throw_on_missing=True))
+
+
+def _as_config(settings: dict[str, Any]) -> RunConfig:
+    if "_target_" in (optimizer := settings.get("optimizer", {})):
+        # A user's optimizer has its own settings, which the schema cannot list.
+        own = {
+            key: optimizer.pop(key) for key in list(optimizer) if not hasattr(OptimizerConfig, key)
+        }
+        optimizer["custom"] = own | (optimizer.get("custom") or {})
     with short_errors():
         # Merged into the schema again, since a YAML file of the user's may have gone around it.
-        typed = OmegaConf.merge(OmegaConf.structured(RunConfig), _resolved(composed))
+        typed = OmegaConf.merge(OmegaConf.structured(RunConfig), settings)
+        for key in OWN_PARTS:
+            if not OmegaConf.select(typed, key):
+                OmegaConf.update(typed, key, None)
         config = cast(RunConfig, OmegaConf.to_object(typed))
     config.cache_dir = absolute(config.cache_dir)
-    config.init_from = config.init_from and absolute(config.init_from)
     config.dataset.path = config.dataset.path and absolute(config.dataset.path)
+    if start := config.init_from:
+        name = start.removeprefix(HUB_PREFIX)
+        if name == start or Path(name).expanduser().is_dir():
+            config.init_from = start.removesuffix(name) + absolute(name)
     return config
 
 
@@ -65,7 +132,10 @@ def expand(overrides: list[str]) -> list[list[str]]:
                 choices.append([str(override.input_line)])
             elif override.is_discrete_sweep() and override.value_type.name != "GLOB_CHOICE_SWEEP":  # type: ignore[union-attr]
                 key = override.get_key_element()
-                choices.append([f"{key}={value}" for value in override.sweep_string_iterator()])
+                values = islice(override.sweep_string_iterator(), MAX_JOBS + 1)
+                choices.append([f"{key}={value}" for value in values])
+    if math.prod(map(len, choices)) > MAX_JOBS:
+        raise UserError(f"This sweep has more than {MAX_JOBS:,} jobs. Split it, or use a search.")
     return [list(job) for job in product(*choices)]
 
 
@@ -91,15 +161,6 @@ def short_errors() -> Iterator[None]:
         raise UserError(_describe(cause)) from None
 
 
-def _composed(overrides: list[str], flags: list[str], with_hydra: bool) -> DictConfig:
-    if folder := _flag_value(flags, "--config-dir", "-cd"):
-        search_path = quote(f"file://{Path(folder).absolute()}")
-        overrides = [*overrides, f"hydra.searchpath=[{search_path}]"]
-    name = _flag_value(flags, "--config-name", "-cn") or "config"
-    with short_errors(), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-        return hydra.compose(name, overrides, return_hydra_config=with_hydra)
-
-
 def _describe(error: BaseException) -> str:
     key = getattr(error, "full_key", None)
     if isinstance(error, MissingMandatoryValue):
@@ -111,10 +172,9 @@ def _describe(error: BaseException) -> str:
     return re.sub(r"\s+", " ", str(error))
 
 
-def _resolved(composed: DictConfig) -> dict:
-    return cast(dict, OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
-
-
 def _flag_value(flags: list[str], *names: str) -> str | None:
     words = [word for flag in flags for word in flag.split("=", 1)]
-    return next((words[i + 1] for i, word in enumerate(words[:-1]) if word in names), None)
+    values = [words[i + 1] for i, word in enumerate(words[:-1]) if word in names]
+    if len(set(values)) > 1:
+        raise UserError(f"{names[0]} is given twice, and takes one value. Leave out one.")
+    return values[0] if values else None

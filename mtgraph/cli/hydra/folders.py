@@ -4,12 +4,9 @@ import hashlib
 import re
 
 from mtgraph.cli.hydra.overrides import key_of
+from mtgraph.config.roles import Role
+from mtgraph.config.run import role_of
 
-# These say how long, where and how visibly a run goes, and how it ends. Changing them continues it.
-SAME_RUN = re.compile(
-    r"cache_dir|(cluster|wandb|hydra|decoding)\b.*|trainer\.(max_\w+|patience|\w+_every|\w+_last"
-    r"|save_minutes|micro_batch_tokens|nproc|attention|recompute|compile|deterministic|tensorboard)"
-)
 MAX_NAME = 80
 
 
@@ -18,7 +15,7 @@ def default_folder(overrides: list[str], sweep: bool) -> str:
     settings = sorted(
         override.lstrip("+")
         for override in {key_of(override): override for override in overrides}.values()
-        if not SAME_RUN.fullmatch(key_of(override)) or (sweep and "," in override)
+        if _names_the_run(key_of(override)) or (sweep and "," in override)
     )
     exact = "_".join(settings).replace("=", "-") or "dataset-toy"
     name = re.sub(r"[^\w.-]+", "-", exact, flags=re.ASCII)
@@ -27,3 +24,7 @@ def default_folder(overrides: list[str], sweep: bool) -> str:
         name = re.sub(r"[^\w.-]+", "-", readable, flags=re.ASCII)[:MAX_NAME].strip("-")
         name = f"{name}_{hashlib.sha256(exact.encode()).hexdigest()[:8]}".lstrip("_")
     return f"{'multirun' if sweep else 'outputs'}/{name}"
+
+
+def _names_the_run(key: str) -> bool:
+    return not key.startswith("hydra") and role_of(key) in (Role.WEIGHTS, Role.METHOD)

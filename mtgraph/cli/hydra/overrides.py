@@ -1,9 +1,10 @@
 """Turns what users type into Hydra's override grammar, and refuses keys that do not exist."""
 
+import logging
 import re
 from dataclasses import fields, is_dataclass
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
@@ -12,11 +13,15 @@ from hydra.errors import HydraException
 from mtgraph.config.run import RunConfig
 from mtgraph.errors import UserError, suggest
 
+log = logging.getLogger(__name__)
 GROUPS = ("dataset", "model", "graph", "optimizer", "trainer", "cluster", "experiment")
 FLAGS_WITH_VALUE = (
     *("--cfg", "-c", "--package", "-p", "--info", "-i"),
     *("--config-path", "-cp", "--config-name", "-cn", "--config-dir", "-cd"),
 )
+# Folders that we make. Their names are never swept over or filled in.
+WRITTEN_PATHS = ("run_dir", "cache_dir")
+ADAM_KEYS = ("optimizer.beta1", "optimizer.beta2", "optimizer.epsilon")
 # Text that Hydra's grammar reads as it stands.
 PLAIN_TEXT = re.compile(r"[A-Za-z_/.][\w./-]*", re.ASCII)
 
@@ -42,7 +47,15 @@ def split_arguments(arguments: list[str]) -> tuple[list[str], list[str]]:
     keys = [key_of(override) for override in overrides]
     if "graph._target_" in keys and "graph" not in keys:
         overrides.append("graph=custom")
-    return flags, [_rewrite(override, is_sweep(flags)) for override in overrides]
+    last = dict(zip(keys, overrides, strict=False))
+    for override in overrides:
+        if override != (winner := last.get(key_of(override), override)) and "=" in override:
+            log.warning(f"{override} is replaced by the later {winner}.")
+    has_optimizer = "optimizer._target_" in keys or any(
+        key in ("optimizer", "experiment") for key in keys
+    )
+    is_own = "optimizer._target_" in keys
+    return flags, [_rewrite(o, is_sweep(flags), has_optimizer, is_own) for o in overrides]
 
 
 def is_sweep(flags: list[str]) -> bool:
@@ -57,13 +70,20 @@ def quote(text: str) -> str:
     return text if PLAIN_TEXT.fullmatch(text) else QuotedString(text, Quote.single).with_quotes()
 
 
-def _rewrite(override: str, sweep: bool) -> str:
+def as_override(key: str, value: Any) -> str:
+    text = quote(value) if isinstance(value, str) else "null" if value is None else repr(value)
+    return f"++{key}={text}"
+
+
+def _rewrite(override: str, sweep: bool, may_be_own_optimizer: bool, is_own_optimizer: bool) -> str:
     written, equals, value = override.partition("=")
     key, known = key_of(override), schema_keys()
     if override.startswith("~"):
         return override
     if not equals:
         raise UserError(f"{override} has no value. Write KEY=VALUE, with no space around the =.")
+    if "".join(override.splitlines()) != override and not key.startswith("hydra.launcher.setup"):
+        raise UserError(f"The value of {key} has a line break. Write it on one line.")
     if key.startswith("hydra"):
         is_folder = key in ("hydra.run.dir", "hydra.sweep.dir")
         return f"{written}={_as_text(value, False)}" if is_folder else override
@@ -72,19 +92,32 @@ def _rewrite(override: str, sweep: bool) -> str:
         written = key
     elif any(f"{key}.".startswith(f"{name}.") for name in _open_keys(known)):
         written = f"++{key}"  # The schema does not list these. What reads them checks them.
+    elif is_own_optimizer and key in ADAM_KEYS:
+        written = f"++optimizer.custom.{key.partition('.')[2]}"
     elif key in known:
         written = key
+    elif may_be_own_optimizer and key.startswith("optimizer."):
+        written = (
+            f"++{key}"  # Perhaps a setting of optimizer._target_. If not, it is refused later.
+        )
     else:
         raise UserError(f"{key} is not a config key. {_nearest_key(key, [*known, *GROUPS])}")
 
-    types = get_args(known.get(key)) or (known.get(key),)
-    if key in known and set(types) <= {str, type(None)}:
-        value = _as_text(value, sweep)
+    is_list = get_origin(known.get(key)) is list
+    types = () if is_list else get_args(known.get(key)) or (known.get(key),)
+    if is_list and not value.startswith(("[", "$")):
+        value = f"[{','.join(map(quote, value.split(',')))}]"
+    elif key in known and types and set(types) <= {str, type(None)}:
+        _check_interpolation(key, value)
+        value = _as_text(value, sweep and key not in WRITTEN_PATHS)
     elif int in types:
         value = ",".join(map(_as_whole_number, value.split(",")))
     try:
         is_several = OverridesParser.create().parse_override(f"x={value}").is_sweep_override()
     except HydraException:
+        if is_list:  # Such as [a*,https://b?c], whose members Hydra wants quoted.
+            members = (member.strip() for member in value.strip("[]").split(","))
+            return f"{written}=[{','.join(_as_text(member, False) for member in members)}]"
         return f"{written}={quote(value)}"
     if is_several and not sweep:
         raise UserError(f"{override} has several values. Add -m to sweep over them.")
@@ -102,6 +135,16 @@ def _nearest_key(key: str, known: list[str]) -> str:
         return f"Did you mean {' or '.join(elsewhere)}?"
     hint = suggest(key, known)
     return hint if hint.endswith("?") else "`mtgraph --cfg job` lists the keys."
+
+
+def _check_interpolation(key: str, value: str) -> None:
+    """Hydra fills in ${seed} and the like. A resolver such as ${oc.env:HOME} is surely meant so."""
+    is_literal = key in WRITTEN_PATHS or ("${" in value and Path(value).expanduser().exists())
+    if is_literal and re.search(r"\$\{(?![\w.]+:)", value):
+        raise UserError(
+            f"{key}={value} would be rewritten, since Hydra fills in ${{...}}. Choose a name "
+            "without it. The jobs of a sweep get numbered folders within run_dir."
+        )
 
 
 def _as_text(value: str, sweep: bool) -> str:

@@ -28,6 +28,7 @@ from omegaconf import DictConfig, OmegaConf
 from submitit.core.utils import FailedJobError, UncompletedJobError
 
 from mtgraph.cli.hydra.compose import absolute
+from mtgraph.config.run import HUB_PREFIX
 from mtgraph.distributed.signals import TIME_WARNING
 from mtgraph.errors import UserError
 
@@ -43,6 +44,8 @@ exit $status"""
 
 
 class Launcher(SlurmLauncher):
+    """The Hydra launcher of cluster=slurm."""
+
     # Hydra accepts a plugin only under this name.
     __module__ = "hydra_plugins.mtgraph"
 
@@ -129,7 +132,8 @@ def _folders(composed: DictConfig) -> list[str]:
     ]
     for folder in written:
         Path(folder).mkdir(parents=True, exist_ok=True)
-    read = [absolute(path) for path in (".", composed.dataset.path, composed.init_from) if path]
+    named = ".", composed.dataset.path, (composed.init_from or "").removeprefix(HUB_PREFIX)
+    read = [absolute(path) for path in named if path and Path(absolute(path)).exists()]
     return sorted({*written, *read})
 
 

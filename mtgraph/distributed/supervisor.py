@@ -1,20 +1,26 @@
-"""Starts the ranks of one machine, passes signals on, and ends them all if one fails."""
+"""Starts the ranks of one machine, passes signals on, and ends them all if one fails.
+
+torch's elastic `start_processes` takes a signal as an order to end the ranks after a fixed time,
+and reports every failure as a traceback. Ours must save first, and a refusal is one line.
+"""
 
 import logging
 import multiprocessing
 import os
 import signal
-import socket
+import sys
 import tempfile
 import threading
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from logging.handlers import QueueHandler
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any, cast
+
+from tqdm import tqdm
 
 from mtgraph.distributed.ranks import Rank
 from mtgraph.distributed.signals import Stopped, handled_by
@@ -23,8 +29,11 @@ from mtgraph.errors import UserError
 Work = Callable[[Rank], Any]
 
 
-def supervise(work: Work, count: int) -> Any:
-    """Call `work` in `count` new processes; returns rank 0's result, or raises the first error."""
+def supervise(work: Work, count: int, needs_main: bool = True) -> Any:
+    """Call `work` in `count` new processes; returns rank 0's result, or raises the first error.
+
+    needs_main: whether each must import the user's script, which then needs a `__main__` guard.
+    """
     context = multiprocessing.get_context("spawn")
     ranks: dict[Connection, BaseProcess] = {}
 
@@ -40,7 +49,8 @@ def supervise(work: Work, count: int) -> Any:
                 reports, report = context.Pipe(duplex=False)
                 level = logging.getLogger("mtgraph").getEffectiveLevel()
                 ranks[reports] = context.Process(target=_serve, args=(work, me, report, level))
-                ranks[reports].start()
+                with nullcontext() if needs_main else _hidden_main():
+                    ranks[reports].start()
                 report.close()
             return _collect(ranks)
         finally:
@@ -48,6 +58,15 @@ def supervise(work: Work, count: int) -> Any:
                 if process.pid:
                     process.kill()
                     process.join()
+
+
+@contextmanager
+def _hidden_main() -> Iterator[None]:
+    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
 
 
 def _collect(ranks: dict[Connection, BaseProcess]) -> Any:
@@ -91,14 +110,13 @@ def _death(number: int, process: BaseProcess) -> BaseException:
 
 
 def _serve(work: Work, me: Rank, report: Connection, log_level: int) -> None:
-    """A rank's whole life. It ends by the supervisor's hand, so one failure causes no others."""
+    """Run a rank, then wait to be killed: a rank that left by itself would make the others fail."""
     watcher = threading.Thread(target=_die_with_parent, daemon=True)
     watcher.start()
     handler = QueueHandler(SimpleNamespace(put_nowait=lambda r: report.send(("log", r))))
     logging.basicConfig(handlers=[handler], format="%(message)s", force=True)
     logging.getLogger("mtgraph").setLevel(log_level)
-    with suppress(OSError):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # Loopback.
+    tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which a killed rank would leak.
     try:
         outcome = "done", work(me)
     except Stopped as stop:

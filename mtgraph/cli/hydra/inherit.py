@@ -1,0 +1,164 @@
+"""The defaults that init_from brings: the model's shape and graph, and a fine-tuning schedule.
+
+They take the place of the dataset's defaults. What the command, an experiment or a user's own
+primary config says still wins.
+"""
+
+import logging
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig
+
+from mtgraph.cli.hydra.overrides import key_of
+from mtgraph.config.model import ModelConfig
+from mtgraph.config.run import HUB_PREFIX, RunConfig, dotted
+from mtgraph.errors import UserError
+
+log = logging.getLogger(__name__)
+# Of the rate at which the same model would be trained from scratch (Bao et al. 2021).
+OWN_RATE_SHARE = 0.2
+# T5's weights are far larger than the other families', and need larger steps.
+T5_RATE, PRETRAINED_RATE, LORA_RATE_FACTOR = 3e-4, 5e-5, 4
+WARMUP_STEPS, HOLD_STEPS, PRETRAINED_EPOCHS = 20, 480, 5
+# These may differ from those of init_from, as may every dropout.
+CHANGEABLE = ("positions", "absolute", "relative", "encoder_layer", "decoder_layer")
+
+
+def explicit_keys(hydra: DictConfig) -> set[str]:
+    """The dotted keys and the groups that the user chose. `hydra` is Hydra's own config."""
+    keys = {key_of(override) for override in hydra.overrides.task}
+    folders = [Path(s.path) for s in hydra.runtime.config_sources if s.schema == "file"]
+    names = [] if hydra.job.config_name == "config" else [hydra.job.config_name]
+    names += [f"experiment/{name}" for name in [hydra.runtime.choices.get("experiment")] if name]
+    for name in names:  # It grows by the files that each includes.
+        paths = (folder / f"{name.removesuffix('.yaml')}.yaml" for folder in folders)
+        content = next((yaml.safe_load(p.read_bytes()) for p in paths if p.is_file()), None) or {}
+        for entry in content.pop("defaults", []):
+            if isinstance(entry, dict):
+                keys |= {group.split()[-1].lstrip("/") for group in entry if "override" in group}
+            elif entry not in ("_self_", "config", "schema"):
+                names.append(str(Path(name).parent / entry))
+        keys |= dotted(content).keys()
+    return keys
+
+
+def describe_start(init_from: str) -> dict[str, Any]:
+    """The init_from model as its config.json describes it. No weights are read."""
+    if init_from.startswith(HUB_PREFIX):
+        from mtgraph.convert.importing import describe
+        from mtgraph.training.fine_tuning import hub_name
+
+        model, graph, decoding, origin = describe(*hub_name(init_from))
+        return {
+            "model": asdict(model),
+            "graph": graph,
+            "decoding": asdict(decoding),
+            "origin": origin,
+        }
+    from mtgraph import storage
+    from mtgraph.model import folder as files
+
+    path = files.find_model(Path(init_from)) / files.CONFIG
+    start = storage.read_json(path, files.FORMAT_VERSION)
+    try:
+        return start | {"model": asdict(ModelConfig(**start["model"])), "graph": {**start["graph"]}}
+    except (KeyError, TypeError):
+        raise storage.DamagedError(f"{path} is damaged. Restore it from a copy.") from None
+
+
+def inherited_defaults(
+    start: dict[str, Any], config: RunConfig, explicit: set[str]
+) -> dict[str, Any]:
+    """By dotted key. `config` is the run as it would be without them."""
+    defaults = dotted({"model": start["model"], "decoding": start["decoding"]})
+    del defaults["decoding.batch_tokens"]  # It suits a machine, not a model.
+    for key in ("model.encoder_layer", "model.decoder_layer"):
+        layer, chosen = defaults.pop(key), getattr(config.model, key.removeprefix("model."))
+        if layer and not chosen:
+            raise UserError(
+                f"init_from={config.init_from} uses the layer {layer['_target_']}. If you trust "
+                f"that code, add {key}._target_={layer['_target_']}."
+            )
+        if layer and chosen.get("_target_") == layer["_target_"]:
+            defaults |= {f"{key}.{name}": value for name, value in layer.items()}
+    if start["model"]["tie"] in ("all", "inputs"):
+        defaults["dataset.joint_vocab"] = True
+    languages = {f"dataset.{key}": start.get(key) for key in ("source_lang", "target_lang")}
+    if config.dataset.name == "custom" and all(languages.values()) and not explicit & {*languages}:
+        defaults |= languages
+    return defaults | _graph(start["graph"], config, explicit) | _schedule(start, config, explicit)
+
+
+def apply_defaults(settings: dict[str, Any], defaults: dict[str, Any], explicit: set[str]) -> None:
+    """Write into a composed config those of `defaults` that the user did not choose."""
+    chosen = {"model"} & explicit
+    if "graph._target_" in defaults and not explicit & {"graph", "graph._target_"}:
+        settings["graph"] = {k: v for k, v in settings["graph"].items() if f"graph.{k}" in explicit}
+    for key, value in defaults.items():
+        *sections, name = key.split(".")
+        if key not in explicit and sections[0] not in chosen:
+            owner = settings
+            for section in sections:
+                owner[section] = owner = owner[section] or {}
+            owner[name] = value
+
+
+def check_shape(start: dict[str, Any], config: RunConfig) -> None:
+    differences = [
+        f"  model.{key} was {start['model'][key]}, and is now {value}\n"
+        for key, value in asdict(config.model).items()
+        if value != start["model"][key] and key not in CHANGEABLE and not key.endswith("dropout")
+    ]
+    if differences:
+        raise UserError(
+            f"init_from={config.init_from} is another kind of model:\n{''.join(differences)}"
+            "Leave out model= and these keys. The shape comes from init_from."
+        )
+
+
+def note_other_graph(start: dict[str, Any], config: RunConfig, explicit: set[str]) -> None:
+    before, now = start["graph"]["_target_"], config.graph["_target_"]
+    if before != now and not explicit & {"graph", "graph._target_"}:
+        log.warning(
+            f"init_from uses the graph {before}, and this run {now}. To keep it, add "
+            f"graph._target_={before}."
+        )
+
+
+def _graph(stored: dict[str, Any], config: RunConfig, explicit: set[str]) -> dict[str, Any]:
+    from mtgraph.graphs.topology import BUILT_IN
+
+    target, settings = stored["_target_"], dotted({"graph": stored})
+    if "graph._target_" in explicit:
+        return settings if config.graph.get("_target_") == target else {}
+    # Choosing a setting that the stored graph lacks, such as graph.k, chooses the default graph.
+    if "graph" in explicit or any(key.startswith("graph.") for key in explicit - settings.keys()):
+        return {}
+    return settings if target in BUILT_IN.values() else {}  # Stored code needs the user's word.
+
+
+def _schedule(start: dict[str, Any], config: RunConfig, explicit: set[str]) -> dict[str, Any]:
+    optimizer, is_pretrained = config.optimizer, bool(start.get("origin"))
+    defaults: dict[str, Any] = {}
+    if is_pretrained:
+        epochs = config.trainer.max_epochs
+        if epochs and not explicit & {"trainer.max_steps", "trainer.max_minutes"}:
+            defaults["trainer.max_epochs"] = min(epochs, PRETRAINED_EPOCHS)
+        if not explicit & {"optimizer", "optimizer.name"} and optimizer.name == "muon":
+            # These models were trained with Adam or Adafactor, and are usually tuned with Adam.
+            defaults |= {"optimizer.name": "noam", "optimizer.weight_decay": 0.0}
+    if "optimizer.factor" in explicit:  # Then the rate follows from it and the warm-up.
+        return defaults
+    if is_pretrained and optimizer.name != "lamb":
+        rate = T5_RATE if start["model"]["relative"] == "buckets" else PRETRAINED_RATE
+    else:
+        noam = optimizer.factor * (start["model"]["dim"] * optimizer.warmup_steps) ** -0.5
+        rate = OWN_RATE_SHARE * (optimizer.peak_rate or noam)
+    defaults["optimizer.peak_rate"] = rate * (LORA_RATE_FACTOR if config.finetune.lora_rank else 1)
+    if "optimizer.warmup_steps" not in explicit:
+        defaults["optimizer.warmup_steps"] = min(optimizer.warmup_steps, WARMUP_STEPS)
+        defaults["optimizer.hold_steps"] = 0 if optimizer.decay_power else HOLD_STEPS
+    return defaults

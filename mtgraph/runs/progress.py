@@ -1,0 +1,73 @@
+"""How far a run has come, and its best scores so far."""
+
+import uuid
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class StepSums:
+    """Sums over training steps. A skipped step adds its time, but no loss and no tokens."""
+
+    loss: float = 0.0
+    nll: float = 0.0
+    tokens: int = 0
+    seconds: float = 0.0
+
+    def add(self, other: "StepSums") -> None:
+        self.loss += other.loss
+        self.nll += other.nll
+        self.tokens += other.tokens
+        self.seconds += other.seconds
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.tokens / self.seconds if self.seconds else 0.0
+
+
+@dataclass
+class Progress:
+    """A run's counters and dev scores. All ranks hold the same, so all decide alike."""
+
+    step: int = 0
+    epoch: int = 0
+    step_in_epoch: int = 0
+    seconds: float = 0.0  # In the training loop, evaluations and saves included.
+    total: StepSums = field(default_factory=StepSums)
+    unlogged: StepSums = field(default_factory=StepSums)
+    latest_dev: dict[str, Any] | None = None
+    best_dev: dict[str, Any] | None = None
+    stale_evaluations: int = 0
+    metrics_rows: int = 0
+    run_id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Progress":
+        sums: dict[str, Any] = {name: StepSums(**stored[name]) for name in ("total", "unlogged")}
+        return cls(**stored | sums)
+
+    @property
+    def best_step(self) -> int | None:
+        return self.best_dev["step"] if self.best_dev else None
+
+    @property
+    def is_evaluated(self) -> bool:
+        return self.latest_dev is not None and self.latest_dev["step"] == self.step
+
+    def count_step(self, sums: StepSums, ends_epoch: bool) -> None:
+        self.step += 1
+        self.epoch += ends_epoch
+        self.step_in_epoch = 0 if ends_epoch else self.step_in_epoch + 1
+        self.total.add(sums)
+        self.unlogged.add(sums)
+
+    def count_evaluation(self, scores: dict[str, Any]) -> None:
+        self.latest_dev = scores
+        self.stale_evaluations += 1
+        if self.best_dev is None or selection_key(scores) > selection_key(self.best_dev):
+            self.best_dev, self.stale_evaluations = scores, 0
+
+
+def selection_key(scores: dict[str, Any]) -> tuple[float, float]:
+    """Orders dev scores: by BLEU, then by the loss, which decides while BLEU is still 0."""
+    return scores["bleu"], -scores["nll"]

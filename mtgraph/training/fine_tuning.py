@@ -1,0 +1,183 @@
+"""Starting from another model: its weights and vocabulary, and which weights then learn."""
+
+import logging
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mtgraph.config.run import HUB_PREFIX, RunConfig
+from mtgraph.config.training import FinetuneConfig
+from mtgraph.convert.importing import import_model
+from mtgraph.convert.tokens import grow_tables
+from mtgraph.data.corpus import read_pairs
+from mtgraph.data.prepare import prepare
+from mtgraph.data.sources.resolve import find_sources
+from mtgraph.errors import UserError
+from mtgraph.model import lora
+from mtgraph.model.folder import find_model
+from mtgraph.model.stored import describe, read_description, read_weights
+from mtgraph.model.transformer import Transformer
+from mtgraph.tokenizers.coverage import measure_coverage
+from mtgraph.tokenizers.protocol import SPACE_MARK
+from mtgraph.tokenizers.subwords import Subwords
+
+log = logging.getLogger(__name__)
+TOKEN_TABLES = ("source_embedding", "target_embedding", "output_embedding", "output_bias")
+COVERAGE_SAMPLE = 100_000  # pairs
+
+
+@dataclass
+class InitialModel:
+    """The model of init_from, read but not built, so that its own code is never imported.
+
+    description: as in a model folder's config.json.
+    """
+
+    description: dict[str, Any]
+    subwords: Subwords
+    weights: dict[str, Tensor]
+    has_new_tokens: bool = False
+
+
+def read_initial_model(config: RunConfig) -> InitialModel:
+    """With its vocabulary made ready for the run's languages and corpus."""
+    start, languages = (
+        str(config.init_from),
+        (config.dataset.source_lang, config.dataset.target_lang),
+    )
+    if start.startswith(HUB_PREFIX):
+        name, revision = hub_name(start)
+        model = import_model(name, *languages, revision)
+        initial = InitialModel(describe(model), model.subwords, model.network.state_dict())
+    else:
+        folder = find_model(Path(start))
+        subwords = Subwords.load(folder).for_languages(*languages)
+        initial = InitialModel(read_description(folder), subwords, read_weights(folder))
+    if config.finetune.new_vocabulary:
+        _replace_vocabulary(initial, prepare(config.dataset, Path(config.cache_dir)).subwords)
+    elif tokens := [*config.finetune.add_tokens, *_missing_characters(initial.subwords, config)]:
+        initial.subwords, rows = initial.subwords.with_tokens(tokens)
+        initial.weights, initial.has_new_tokens = grow_tables(initial.weights, rows), any(rows)
+        log.info("The vocabulary gains %d tokens.", max(map(len, rows)))
+    return initial
+
+
+def hub_name(init_from: str) -> tuple[str, str | None]:
+    """The name or folder in hf:NAME or hf:NAME@REVISION, and the revision."""
+    whole = init_from.removeprefix(HUB_PREFIX)
+    name, _, revision = whole.partition("@")
+    return (whole, None) if whole.startswith("/") else (name, revision or None)
+
+
+def copy_weights(initial: InitialModel, network: Transformer) -> set[str]:
+    """Load what fits, and return the names of the weights that have yet to learn something."""
+    own, weights = network.state_dict(), dict(initial.weights)
+    # A table of the same size still means other edges in another kind of graph.
+    is_same_graph = initial.description["graph"]["_target_"] == network.topology.target
+    fresh = {
+        name
+        for name, tensor in own.items()
+        if name not in weights
+        or weights[name].shape != tensor.shape
+        or (name.endswith(".relative") and not is_same_graph)
+    }
+    for name in fresh:
+        # Zero, or the new positions would drown what the model knows.
+        is_position = name.endswith((".relative", "_position_bias", "_positions"))
+        weights[name] = torch.zeros_like(own[name]) if is_position else own[name]
+    for names, fate in (fresh, "start afresh"), (weights.keys() - own.keys(), "are left out"):
+        if names:
+            log.warning(
+                f"The graph, positions or layers differ from those of init_from, so {len(names)} "
+                f"tables {fate}, such as {min(names)}."
+            )
+    network.load_state_dict({name: weights[name] for name in own})
+    return fresh | set(TOKEN_TABLES if initial.has_new_tokens else ())
+
+
+def add_lora(config: FinetuneConfig, network: Transformer) -> None:
+    linears = {name: m for name, m in network.named_modules() if isinstance(m, nn.Linear)}
+    for name in _matching("lora_targets", config.lora_targets, linears):
+        lora.add_adapter(linears[name], config.lora_rank, config.lora_scale)
+
+
+def frozen_names(config: FinetuneConfig, network: Transformer, fresh: set[str]) -> set[str]:
+    """Those that `freeze` matches, and with LoRA also all that init_from had trained."""
+    names = [name for name, _ in network.named_parameters()]
+    frozen = set(_matching("freeze", config.freeze, names))
+    if config.lora_rank:
+        frozen |= {name for name in names if not name.endswith((lora.DOWN, lora.UP))} - fresh
+    if len(frozen) == len(names):
+        raise UserError(f"finetune.freeze={config.freeze} leaves nothing to train. Narrow it.")
+    return frozen
+
+
+def _matching(key: str, patterns: list[str], names: Collection[str]) -> list[str]:
+    """In their own order. A pattern also matches all that lies within what it names."""
+
+    def matches(name: str, pattern: str) -> bool:
+        return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+
+    for pattern in patterns:
+        if not any(matches(name, pattern) for name in names):
+            example = next(name for name in names if "_layers." in name)
+            raise UserError(
+                f"finetune.{key} has {pattern}, which matches nothing. Names look like {example}, "
+                "and * stands for any text. `mtgraph inspect` lists a model's."
+            )
+    return [name for name in names if any(matches(name, pattern) for pattern in patterns)]
+
+
+def _missing_characters(subwords: Subwords, config: RunConfig) -> list[str]:
+    """Report how much of the corpus is unknown. Returns the characters to add, if that is asked."""
+    is_asked = config.finetune.add_characters
+    if not (is_asked or subwords.pretrained):
+        return []  # Our own vocabularies spell any character in bytes.
+    corpora = find_sources(config.dataset, Path(config.cache_dir)).corpora["train"]
+
+    def lines(side: int) -> Iterator[str]:
+        pairs = chain.from_iterable(map(read_pairs, corpora))
+        return (pair[side] for pair in islice(pairs, None if is_asked else COVERAGE_SAMPLE))  # type: ignore[misc]
+
+    missing = []
+    for side, (name, tokenizer) in enumerate(
+        {"source": subwords.source, "target": subwords.target}.items()
+    ):
+        coverage = measure_coverage(tokenizer, lines(side))
+        missing += sorted(filter(str.isprintable, coverage.missing))
+        hint = " finetune.add_characters=true adds them." * (
+            bool(coverage.missing) and not is_asked
+        )
+        level = logging.WARNING if hint and coverage.share > 0.001 else logging.INFO
+        log.log(level, "In the training %s, %s.%s", name, coverage, hint)
+    return missing if is_asked else []
+
+
+def _replace_vocabulary(initial: InitialModel, new: Subwords) -> None:
+    """Each new token starts as the mean of the old tokens that spell it."""
+    for name in filter(initial.weights.__contains__, TOKEN_TABLES):
+        side = "source" if name == "source_embedding" else "target"
+        before, after, table = (
+            getattr(initial.subwords, side),
+            getattr(new, side),
+            initial.weights[name],
+        )
+        known = {piece: row for row, piece in enumerate(before.pieces(range(len(before))))}
+        pieces = after.pieces(range(len(after)))
+        spellings = before.encode([piece.replace(SPACE_MARK, " ").strip() for piece in pieces])
+        rows = [
+            [known[p]] if p in known else ids or [0]
+            for p, ids in zip(pieces, spellings, strict=True)
+        ]
+        rows[new.framing.start], rows[new.framing.end] = (
+            [initial.subwords.framing.start],
+            [initial.subwords.framing.end],
+        )
+        initial.weights[name] = torch.stack([table[ids].mean(0) for ids in rows])
+    initial.subwords, initial.has_new_tokens = new, True

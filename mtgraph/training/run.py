@@ -1,0 +1,162 @@
+"""One rank's run from start to end: meet the others, set up or resume, train and evaluate."""
+
+import json
+import logging
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mtgraph import memory, storage
+from mtgraph.config.run import Job, RunConfig
+from mtgraph.distributed.ranks import Rank
+from mtgraph.distributed.signals import Signals
+from mtgraph.distributed.watchdog import watchdog
+from mtgraph.distributed.world import join
+from mtgraph.model import folder as files
+from mtgraph.model.stored import read_weights
+from mtgraph.runs import checkpoints, provenance
+from mtgraph.runs import folder as run_folder
+from mtgraph.runs.tracking import WandbTracker, tensorboard_writer
+from mtgraph.tokenizers.subwords import Subwords
+from mtgraph.training import gpu
+from mtgraph.training.final_evaluation import (
+    announce,
+    as_yaml,
+    final_evaluation,
+    load_checkpoints,
+    standing_results,
+)
+from mtgraph.training.setup import set_up
+from mtgraph.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+
+def run_rank(config: RunConfig, job: Job, me: Rank, signals: Signals) -> float:
+    """Returns the dev BLEU of the final model."""
+    run_dir = Path(config.run_dir)
+    memory.reuse_freed_memory()
+    with ExitStack() as stack:
+        stack.enter_context(gpu.state_logged_on_error())
+        if config.trainer.deterministic:
+            stack.enter_context(gpu.strictly_deterministic())
+        world = stack.enter_context(join(me))
+        if me.size > 1 and not me.meeting_file:
+            stack.enter_context(watchdog(world, me))
+        if world.is_rank_zero:
+            stack.enter_context(run_folder.own(run_dir))
+        else:
+            logging.getLogger("mtgraph").setLevel(logging.WARNING)
+        trainer = set_up(config, world, signals, job)
+        results = world.on_rank_zero(lambda: _finished_results(trainer))
+        if results:
+            log.info(
+                "%s is finished: it reached %s at step %d. Raise that limit to go on.",
+                *(run_dir, trainer.limit_reached(), results["steps"]),
+            )
+        else:
+            results = _train(trainer, job)
+        announce(results, trainer)
+        return results["dev"]["bleu"]
+
+
+def _train(trainer: Trainer, job: Job) -> dict[str, Any]:
+    _introduce(trainer)
+    trainer.world.on_rank_zero(lambda: _open_folder(trainer, job))
+    tracker, exit_code = trainer.metrics.tracker, 1
+    try:
+        trainer.train()
+        log.info("Reached %s at step %d.", trainer.limit_reached(), trainer.progress.step)
+        results = final_evaluation(trainer, job)
+        if tracker:
+            tracker.summarise(results)
+        exit_code = 0
+        return results
+    finally:
+        if trainer.metrics.board:
+            trainer.metrics.board.close()
+        if tracker:
+            tracker.close(exit_code)
+
+
+def _finished_results(trainer: Trainer) -> dict[str, Any] | None:
+    results = standing_results(trainer)
+    return results if results and _mend_model(trainer, results["model_steps"]) else None
+
+
+def _mend_model(trainer: Trainer, steps: list[int]) -> bool:
+    """Make model/ the mean of these checkpoints, unless it is. False if it stays unusable."""
+    folder, model = trainer.run_dir / "model", trainer.eval_model
+    try:
+        description = json.loads((folder / files.CONFIG).read_bytes())
+        is_ours = Subwords.load(folder).fingerprint == model.subwords.fingerprint
+        found = read_weights(folder) if is_ours and storage.is_intact(description) else {}
+    except (storage.DamagedError, OSError, ValueError, AttributeError):
+        found = {}
+    try:
+        load_checkpoints(trainer, steps)
+    except storage.DamagedError:
+        return bool(found)
+    expected = model.network.state_dict()
+    if found.keys() != expected.keys() or not all(
+        torch.equal(found[name], tensor.cpu()) for name, tensor in expected.items()
+    ):
+        log.warning(
+            "%s is missing, damaged or stale. It is made again from the checkpoints.", folder
+        )
+        trainer.save_eval_model()
+    return True
+
+
+def _open_folder(trainer: Trainer, job: Job) -> None:
+    config, run_dir, progress = trainer.config, trainer.run_dir, trainer.progress
+    if config.trainer.tensorboard:
+        trainer.metrics.board = tensorboard_writer(run_dir, progress.step)
+    provenance.record(
+        run_dir,
+        step=progress.step,
+        command=job.command,
+        seed=config.seed,
+        processes=trainer.world.size,
+        checksums=trainer.data.checksums,
+    )
+    (run_dir / files.ERROR).unlink(missing_ok=True)
+    # If only the ending is done again, the earlier results and their config stay until then.
+    if not (trainer.limit_reached() and (run_dir / files.RESULTS).exists()):
+        for stale in (files.RESULTS, files.TEST_HYPOTHESES):
+            (run_dir / stale).unlink(missing_ok=True)
+        storage.write_text(run_dir / files.RUN_CONFIG, as_yaml(config))
+        if checkpoints.folder_of(run_dir, progress.step).exists():
+            _mend_model(
+                trainer, [progress.step if progress.best_step is None else progress.best_step]
+            )
+    trainer.metrics.path = run_dir / files.METRICS
+    trainer.metrics.rewind(progress.metrics_rows)
+    group = Path(job.sweep_dir).name if job.sweep_dir else None
+    trainer.metrics.tracker = WandbTracker(config, progress.run_id, job.name or run_dir.name, group)
+
+
+def _introduce(trainer: Trainer) -> None:
+    world, progress, state = trainer.world, trainer.progress, trainer.state
+    trained, frozen = (
+        sum(w.numel() for w in part.values()) for part in (state.trained, state.frozen)
+    )
+    log.info("%s", trainer.data.table())
+    log.info(
+        f"Training {trained:,} parameters{f' ({frozen:,} are frozen)' if frozen else ''} on "
+        f"{world.size} × {world.device.type}, {trainer.steps_per_epoch:,} steps an epoch, in "
+        f"{trainer.run_dir}"
+    )
+    if progress.step:
+        log.info("Resuming from step %d.", progress.step)
+    steps = (
+        trainer.loader.plan.epoch(progress.epoch) if world.is_rank_zero and world.size > 1 else []
+    )
+    most = max((len(step.micro_batches) for step in steps[:100]), default=world.size)
+    if most < world.size:
+        log.warning(
+            f"There are more processes ({world.size}) than micro-batches in a step ({most}), so "
+            "some stay idle. Lower trainer.micro_batch_tokens, or raise trainer.batch_tokens."
+        )

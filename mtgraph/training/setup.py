@@ -1,0 +1,185 @@
+"""From a config to a Trainer: at the run's latest whole checkpoint, or else at its start."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from mtgraph.config.run import Job, RunConfig
+from mtgraph.data.prepare import PreparedData, prepare
+from mtgraph.data.sampler import BatchPlan
+from mtgraph.decoding.characters import has_letters
+from mtgraph.decoding.layer_checks import check_layers
+from mtgraph.decoding.pieces import longest_whole_line
+from mtgraph.distributed.signals import Signals
+from mtgraph.distributed.world import World
+from mtgraph.errors import UserError
+from mtgraph.graphs.dgl_import import import_dgl
+from mtgraph.graphs.topology import Topology
+from mtgraph.model import stored
+from mtgraph.model.transformer import Transformer
+from mtgraph.model.weights import uninitialized
+from mtgraph.runs import checkpoints, resume
+from mtgraph.tokenizers.sampling import SubwordSampler
+from mtgraph.tokenizers.subwords import Subwords
+from mtgraph.training import fine_tuning
+from mtgraph.training.loader import Loader
+from mtgraph.training.objective import check_loss, loss_target
+from mtgraph.training.optimizers import check_optimizer, optimizer_target
+from mtgraph.training.schedule import schedule_target
+from mtgraph.training.state import TrainingState
+from mtgraph.training.trainer import Trainer
+
+T = TypeVar("T")
+SAMPLED_LINES = 5000
+
+
+class Start(NamedTuple):
+    """Where training starts. `facts` are the OPTIONAL_FACTS of the model that it will save."""
+
+    data: PreparedData
+    state: TrainingState
+    identity: dict[str, Any]
+    facts: dict[str, Any]
+
+
+def set_up(config: RunConfig, world: World, signals: Signals, job: Job | None = None) -> Trainer:
+    job, run_dir = job or Job(), Path(config.run_dir)
+    check_parts(config)
+    found = world.on_rank_zero(lambda: str(resume.find_checkpoint(run_dir) or ""))
+    checkpoint = Path(found) if found else None
+    data, state, identity, facts = (
+        _resume(config, world, checkpoint) if checkpoint else _begin(config, world, job)
+    )
+    world.on_rank_zero(lambda: checkpoints.set_aside_after(run_dir, checkpoint))
+    trainer, dataset, network = config.trainer, config.dataset, state.network
+    if config.loss:
+        check_loss(config, len(data.subwords.target))
+    if trainer.compile:
+        for layer in [*network.encoder_layers, *network.decoder_layers]:
+            layer.compile(dynamic=True)
+
+    # It shares the weights in training where it can, but has neither their hooks nor LoRA.
+    with uninitialized():
+        plain = _build(config, data.subwords, network.topology).requires_grad_(False).eval()
+    languages = dataset.source_lang, dataset.target_lang
+    model = stored.TranslationModel(
+        plain.to(world.device), data.subwords, *languages, dataset.context, config.decoding, **facts
+    )
+    sizes, rate = (trainer.batch_tokens, trainer.micro_batch_tokens), trainer.subword_sampling
+    plan = BatchPlan(data.train, dataset.context, *sizes, config.seed)
+    sampler = SubwordSampler(data.subwords.source, rate) if rate else None
+    loader = Loader(data.train, plan, network.topology, data.subwords.framing, world, sampler)
+    record = {"identity": identity, "inherited": job.inherited}
+    result = Trainer(config, data, state, model, loader, record, signals)
+    result.load_eval_weights()
+    return result
+
+
+def check_parts(config: RunConfig) -> None:
+    """Import and try the code that the config names, and write its default settings into it."""
+    if config.trainer.attention == "dgl":
+        import_dgl()
+    topology = Topology(config.graph)
+    topology.check()
+    config.graph = topology.config
+    config.loss = config.loss and loss_target(config.loss).config
+    config.schedule = config.schedule and schedule_target(config.schedule).config
+    if custom := config.optimizer.custom:
+        config.optimizer.custom = optimizer_target(custom).config
+        check_optimizer(config.optimizer)
+    check_layers(config.model, topology)
+
+
+def _begin(config: RunConfig, world: World, job: Job) -> Start:
+    initial = None
+    if config.init_from:
+        initial = _rank_zero_first(world, lambda: fine_tuning.read_initial_model(config))
+        # Only a pretrained model's weights tell which of its tables are tied.
+        job.inherited["model.tie"] = initial.description["model"]["tie"]
+        config.model = replace(config.model, tie=job.inherited["model.tie"])
+    data = _prepare(config, world, initial.subwords if initial else None)
+    network = _build(config, data.subwords, Topology(config.graph))
+    fresh = fine_tuning.copy_weights(initial, network) if initial else set()
+    if config.finetune.lora_rank:
+        fine_tuning.add_lora(config.finetune, network)
+    frozen = fine_tuning.frozen_names(config.finetune, network, fresh)
+    _freeze(network.to(world.device), frozen)
+    world.broadcast(network.state_dict().values())
+    facts = _facts(data, initial.description if initial else None)
+    return Start(
+        data, TrainingState(config, network, world), resume.identity_of(config, data), facts
+    )
+
+
+def _resume(config: RunConfig, world: World, checkpoint: Path) -> Start:
+    record = checkpoints.read_record(checkpoint)
+    identity, subwords = record["identity"], Subwords.load(checkpoint)
+    data = _prepare(config, world, subwords if identity["init_from"] else None)
+    wanted = resume.identity_of(config, data)
+    is_relearnt = data.subwords.fingerprint != subwords.fingerprint
+    if is_relearnt and resume.has_same_sources(identity, wanted):
+        # A new cache, and a sentencepiece that learns other pieces. The model needs its own.
+        data = _prepare(config, world, subwords)
+        wanted[resume.FINGERPRINT] = identity[resume.FINGERPRINT]
+    resume.check_resumable(Path(config.run_dir), identity, wanted)
+    network = _build(config, data.subwords, Topology(config.graph))
+    if config.finetune.lora_rank:
+        fine_tuning.add_lora(config.finetune, network)
+    frozen = stored.read_frozen_weights(checkpoint)
+    network.load_state_dict(frozen, strict=False)
+    _freeze(network.to(world.device), set(frozen))
+    state = TrainingState(config, network, world)
+    state.load(checkpoint, record)
+    description = stored.read_description(checkpoint)
+    facts = {name: description[name] for name in stored.OPTIONAL_FACTS if name in description}
+    return Start(data, state, wanted, facts)
+
+
+def _build(config: RunConfig, subwords: Subwords, topology: Topology) -> Transformer:
+    torch.manual_seed(config.seed)
+    sizes, trainer = (len(subwords.source), len(subwords.target)), config.trainer
+    return Transformer(config.model, topology, *sizes, trainer.attention, trainer.recompute)
+
+
+def _freeze(network: Transformer, names: set[str]) -> None:
+    for name in names:
+        network.get_parameter(name).requires_grad_(False)
+
+
+def _facts(data: PreparedData, parent: dict[str, Any] | None) -> dict[str, Any]:
+    """What the training lines are like, which decides how the model reads unusual input."""
+    source = data.train.source
+    sample = range(0, len(source), -(-len(source) // SAMPLED_LINES))
+    lines = data.subwords.source.decode([source[index].tolist() for index in sample])
+    longest: int | None = longest_whole_line(lines, source.lengths)
+    letterless = sum(not has_letters(line) for line in lines) > len(lines) / 10
+    if parent:
+        known = parent.get("sentence_tokens")
+        longest = None if known is None else max(known, longest or 0)
+    return {
+        "sentence_tokens": longest,
+        "reads_letterless": letterless,
+        "origin": parent and parent.get("origin"),
+    }
+
+
+def _prepare(config: RunConfig, world: World, subwords: Subwords | None) -> PreparedData:
+    data = _rank_zero_first(
+        world, lambda: prepare(config.dataset, Path(config.cache_dir), subwords)
+    )
+    if data.fingerprint != world.on_rank_zero(lambda: data.fingerprint):
+        raise UserError(
+            f"Rank {world.rank} reads other data than rank 0. Put dataset.path and cache_dir on "
+            "a file system that all nodes share."
+        )
+    return data
+
+
+def _rank_zero_first(world: World, fetch: Callable[[], T]) -> T:
+    """So that the other ranks find a shared cache filled."""
+    early = [fetch()] if world.is_rank_zero else []
+    world.gather(None)
+    return early[0] if early else fetch()

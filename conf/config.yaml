@@ -32,6 +32,7 @@ hydra:
         mtgraph inspect RUN             show a model's parameters, scores and config
         mtgraph average RUN             average the last checkpoints
         mtgraph import NAME             make a model folder from a Hugging Face model
+        mtgraph export RUN              write a model for transformers or CTranslate2
         mtgraph graph                   draw a topology
         mtgraph doctor                  check this installation
 

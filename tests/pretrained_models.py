@@ -106,8 +106,8 @@ def save_random_model(family, folder):
                 float("norm" in name and "weight" in name), 0.1 if "bias" in name else 0.4
             )
     # So that it writes words, and not only tags.
-    rows = len(model.lm_head.weight)
-    model.lm_head.weight.data[[row for row in tokenizer.all_special_ids if row < rows]] *= 0.3
+    words = {*range(len(tokenizer))} - {*tokenizer.all_special_ids}
+    model.lm_head.weight.data[[*{*range(model.lm_head.out_features)} - words]] *= 0.2
     generation = model.generation_config
     if kind == "Marian":
         generation.bad_words_ids = [[tokenizer.pad_token_id]]

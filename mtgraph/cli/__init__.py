@@ -18,6 +18,7 @@ COMMANDS = (
     "inspect",
     "average",
     "import",
+    "export",
     "graph",
     "doctor",
 )

@@ -1,0 +1,74 @@
+"""The README.md of an export: its origin, its use, its recipe and its scores."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from mtgraph import __version__, storage
+from mtgraph.model.folder import RESULTS, RUN_CONFIG
+from mtgraph.model.stored import TranslationModel
+
+# These say where a run took place, and not what it was.
+NOT_THE_RECIPE = ("cluster", "wandb", "run_dir", "cache_dir")
+SCORES = ("bleu", "chrf", "signature", "chrf_signature", "sentences")
+
+
+def model_card(model: TranslationModel, library: str, usage: str, source: Path | None) -> str:
+    """Whatever a user wrote, such as a name or a path, stands only in YAML or in a code block."""
+    languages = [model.source_lang, model.target_lang]
+    header: dict[str, Any] = {"library_name": library, "pipeline_tag": "translation"}
+    header["language"] = languages
+    facts: dict[str, Any] = dict(zip(["source_lang", "target_lang"], languages, strict=True))
+    facts["parameters"] = sum(weight.numel() for weight in model.network.parameters())
+    if model.origin and model.origin.get("revision"):
+        header["base_model"] = model.origin["name"]
+        facts["started_from"] = model.origin
+    parts = [
+        f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
+        f"# A translation model\n\nExported by mtgraph {__version__}.",
+        _yaml_block(facts),
+        "## Use",
+        _block("python", f'folder, line = ".", "A sentence to translate."\n\n{usage}'),
+    ]
+    run = source and _run_of(source.resolve())
+    # The run's scores are those of its model/, and not of each checkpoint.
+    if run and source and source.name == "model" and (run / RESULTS).is_file():
+        results = _read(run / RESULTS, json.loads)
+        scores = {
+            split: {key: value for key, value in results[split].items() if key in SCORES}
+            for split in ("dev", "test")
+            if results.get(split)
+        }
+        parts += ["## Scores", "By sacreBLEU, with mtgraph's own search.", _yaml_block(scores)]
+    if run:
+        config = _read(run / RUN_CONFIG, yaml.safe_load)
+        recipe = {key: value for key, value in config.items() if key not in NOT_THE_RECIPE}
+        parts += ["## Recipe", _yaml_block(recipe)]
+    return "\n\n".join(parts) + "\n"
+
+
+def _run_of(folder: Path) -> Path | None:
+    run = folder.parent.parent if folder.parent.name == "checkpoints" else folder.parent
+    is_part = folder.name == "model" or folder.parent.name == "checkpoints"
+    return run if is_part and (run / RUN_CONFIG).is_file() else None
+
+
+def _read(path: Path, parse: Any) -> dict[str, Any]:
+    try:
+        return {**parse(path.read_bytes())}
+    except (ValueError, TypeError, yaml.YAMLError) as error:
+        raise storage.DamagedError(
+            f"{path} is damaged. Restore it, or export a copy of the model folder alone."
+        ) from error
+
+
+def _yaml_block(content: dict[str, Any]) -> str:
+    return _block("yaml", yaml.safe_dump(content, sort_keys=False, allow_unicode=True).rstrip())
+
+
+def _block(language: str, text: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text}\n{fence}"

@@ -1,0 +1,161 @@
+import json
+import re
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import ctranslate2
+import pytest
+import sentencepiece
+import torch
+import yaml
+from command_line import call
+from pretrained_models import FAMILIES, SOURCES, STEPS, greedy, load_oracle, prefix_of
+from small_models import LINES, network, saved_model, subwords
+
+import mtgraph
+from mtgraph.convert import to_ctranslate2, to_transformers
+from mtgraph.convert.exporting import export_model
+from mtgraph.convert.importing import import_model
+from mtgraph.convert.tokens import add_tokens
+from mtgraph.decoding.translator import Translator
+from mtgraph.errors import UserError
+from mtgraph.model.stored import save_model
+from mtgraph.tokenizers.subwords import train_subwords
+
+FORMATS = ["transformers", "ctranslate2"]
+
+
+def own_model(**settings):
+    random_network = network("dense", len(subwords().target), **{"tie": "none"} | settings)
+    with torch.no_grad():
+        for weight in random_network.parameters():
+            weight.add_(torch.randn_like(weight), alpha=0.1)
+    return replace(saved_model(), network=random_network)
+
+
+def translate_as_the_card_says(folder, lines, forced):
+    """Runs the program in README.md, with a greedy search of STEPS tokens."""
+    program = re.search(
+        r"```python\n.*?\n\n(.*?)```", (folder / "README.md").read_text("utf-8"), re.S
+    )[1]
+    steps = STEPS + forced
+    program = re.sub(r"beam_size=\d+", f"beam_size=1, max_decoding_length={steps}", program)
+    program = program.replace("**inputs", f"**inputs, num_beams=1, max_length={steps + 1}")
+    setup, *rest = re.split(r"\n(?=inputs =|pieces =)", program)
+    names = {"folder": str(folder)}
+    exec(setup, names)
+    for line in lines:
+        names["line"] = line
+        exec(*rest, names)
+        yield names["translation"]
+
+
+def assert_exports_alike(model, kind, folder, lines=SOURCES):
+    export_model(model, kind, folder, None)
+    forced = len(model.subwords.framing.target_prefix)
+    found = [text.strip() for text in translate_as_the_card_says(folder, lines, forced)]
+    assert found == [text.strip() for text in greedy(Translator(model), lines)]
+    assert any(found)
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_imported_model_translates_alike_after_export(pretrained, family, kind, tmp_path):
+    # Not the languages that its files name.
+    model = import_model(str(pretrained(family)[0]), "de", "fr")
+    assert_exports_alike(model, kind, tmp_path / "out")
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.parametrize(
+    "family", ["t5", "older mbart50", "marian_split", "m2m100", "nllb", "bart"]
+)
+def test_added_tokens_are_exported(pretrained, family, kind, tmp_path):
+    folder = shutil.copytree(pretrained(family.split()[-1])[0], tmp_path / "in")
+    if family.startswith("older"):
+        (folder / "tokenizer.json").unlink()
+        shutil.copytree(folder / "raw", folder, dirs_exist_ok=True)
+    model = add_tokens(import_model(str(folder), "en", "de"), ["<br>", "語"])
+    model.network.output_matrix.data[-2:] *= 30  # as if it had learnt to write them
+    lines = ["A <br> do<br>g r語s.", SOURCES[0]]
+    assert_exports_alike(model, kind, tmp_path / "out", lines)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("ctranslate2", {}),
+        ("ctranslate2", {"norm": "post", "head_dim": 8, "gated": True, "activation": "silu"}),
+        ("ctranslate2", {"positions": "absolute", "tie": "all"}),
+        ("transformers", {"positions": "absolute"}),
+        ("transformers", {"positions": "absolute", "norm": "post", "tie": "all"}),
+    ],
+)
+def test_our_own_dense_model_translates_alike_after_export(kind, settings, tmp_path):
+    assert_exports_alike(own_model(**settings), kind, tmp_path / "out", [*SOURCES, " No. "])
+
+
+def test_pieces_go_to_ctranslate2_as_they_are(tmp_path, capfd):
+    model = own_model()
+    model.subwords = train_subwords(LINES * 3, [line.upper() for line in LINES] * 3, 330, False)
+    model.network.output_matrix.data[model.subwords.target.forbidden] *= 30
+    save_model(tmp_path, model)
+    call(capfd, "export", tmp_path, "--format", "ctranslate2", "-o", tmp_path / "out")
+    source, target = (
+        sentencepiece.SentencePieceProcessor(str(tmp_path / "out" / f"{side}.spm"))
+        for side in ("source", "target")
+    )
+    results = ctranslate2.Translator(str(tmp_path / "out")).translate_batch(
+        source.encode(SOURCES, out_type=str), beam_size=1, max_decoding_length=STEPS
+    )
+    found = [target.decode(result.hypotheses[0]) for result in results]
+    assert found == greedy(mtgraph.load(tmp_path), SOURCES)
+
+
+@pytest.mark.parametrize(
+    ("kind", "model", "remedy"),
+    [
+        ("ctranslate2", lambda: saved_model("bpt"), "express the graph bpt.* graph=dense"),
+        ("transformers", lambda: saved_model("dense", context=64), "dataset.context=0"),
+        ("ctranslate2", lambda: own_model(positions="both"), "model.positions=relative or"),
+        ("ctranslate2", lambda: own_model(relative="buckets"), "graph.max_distance=128"),
+        ("transformers", own_model, "--format ctranslate2, or .* model.positions=absolute"),
+    ],
+)
+def test_what_a_format_cannot_express_is_refused_with_a_remedy(kind, model, remedy, tmp_path):
+    with pytest.raises(UserError, match=remedy):
+        export_model(model(), kind, tmp_path / "out", None)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("module", [to_transformers, to_ctranslate2])
+def test_an_export_that_differs_never_appears(module, tmp_path, monkeypatch):
+    monkeypatch.setattr(module, "with_leading_space", lambda model: model)
+    kind = module.__name__.rpartition("_")[2]
+    with pytest.raises(UserError, match="nothing was written"):
+        export_model(own_model(positions="absolute"), kind, tmp_path / "out", None)
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_card_has_the_recipe_and_scores_and_keeps_text_as_text(pretrained, tmp_path, capfd):
+    run, stored = tmp_path / "run", Path(__file__).parents[1] / "stored" / "format-1" / "run"
+    (run / "model").mkdir(parents=True)
+    model = import_model(str(pretrained("t5")[0]), "en", "de")
+    save_model(run / "model", replace(model, origin={"name": "some/t5", "revision": "abc"}))
+    shutil.copy(stored / "results.json", run)
+    recipe = {"dataset": {"path": "x\n```\n<script>"}, "seed": 7}
+    (run / "config.yaml").write_text(yaml.safe_dump(recipe | {"wandb": {"entity": "me"}}))
+    call(capfd, "export", run, "--format", "transformers", "-o", tmp_path / "out")
+
+    card = (tmp_path / "out" / "README.md").read_text("utf-8")
+    assert yaml.safe_load(card.split("---")[1])["base_model"] == "some/t5"
+    blocks = re.findall(r"^(`{3,})yaml\n(.*?)^ *\1`*$", card, re.S | re.M)
+    _, scores, shown = (yaml.safe_load(text) for _, text in blocks)
+    assert shown == recipe
+    results = json.loads((run / "results.json").read_text())
+    assert [scores["test"][key] for key in ("bleu", "signature")] == [
+        results["test"][key] for key in ("bleu", "signature")
+    ]
+    oracle = load_oracle(tmp_path / "out", prefix_of("t5"))
+    assert [oracle.translate(SOURCES[0])] == greedy(Translator(model), SOURCES[:1])

@@ -56,9 +56,10 @@ class Repository:
         for whole in WEIGHTS:
             index = f"{whole}.index.json"
             if found := self.fetch([whole, index]):
-                shards = self.read_json(index).get("weight_map", {}).values()
-                names = [whole] if whole in found else sorted(set(shards))
-                self.fetch(names)
+                names = [whole]
+                if whole not in found:
+                    names = sorted({*self.read_json(index).get("weight_map", {}).values()})
+                    self.fetch(names)
                 return {key: value for name in names for key, value in self._tensors(name).items()}
         raise UserError(
             f"{self.name} has neither {' nor '.join(WEIGHTS)}. Load it in transformers, and "

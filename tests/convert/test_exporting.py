@@ -24,6 +24,8 @@ from mtgraph.model.stored import save_model
 from mtgraph.tokenizers.subwords import train_subwords
 
 FORMATS = ["transformers", "ctranslate2"]
+# The snowman is spelt in bytes. Our Translator would replace a character that has a lookalike.
+OWN_SOURCES = [*LINES[:2], "A ☃  runs."]
 
 
 def own_model(**settings):
@@ -59,6 +61,7 @@ def assert_exports_alike(model, kind, folder, lines=SOURCES):
     assert any(found)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", FORMATS)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_an_imported_model_translates_alike_after_export(pretrained, family, kind, tmp_path):
@@ -67,6 +70,7 @@ def test_an_imported_model_translates_alike_after_export(pretrained, family, kin
     assert_exports_alike(model, kind, tmp_path / "out")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", FORMATS)
 @pytest.mark.parametrize(
     "family", ["t5", "older mbart50", "marian_split", "m2m100", "nllb", "bart"]
@@ -93,7 +97,7 @@ def test_added_tokens_are_exported(pretrained, family, kind, tmp_path):
     ],
 )
 def test_our_own_dense_model_translates_alike_after_export(kind, settings, tmp_path):
-    assert_exports_alike(own_model(**settings), kind, tmp_path / "out", [*SOURCES, " No. "])
+    assert_exports_alike(own_model(**settings), kind, tmp_path / "out", OWN_SOURCES)
 
 
 def test_pieces_go_to_ctranslate2_as_they_are(tmp_path, capfd):
@@ -107,10 +111,10 @@ def test_pieces_go_to_ctranslate2_as_they_are(tmp_path, capfd):
         for side in ("source", "target")
     )
     results = ctranslate2.Translator(str(tmp_path / "out")).translate_batch(
-        source.encode(SOURCES, out_type=str), beam_size=1, max_decoding_length=STEPS
+        source.encode(OWN_SOURCES, out_type=str), beam_size=1, max_decoding_length=STEPS
     )
     found = [target.decode(result.hypotheses[0]) for result in results]
-    assert found == greedy(mtgraph.load(tmp_path), SOURCES)
+    assert found == greedy(mtgraph.load(tmp_path), OWN_SOURCES)
 
 
 @pytest.mark.parametrize(

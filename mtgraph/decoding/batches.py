@@ -1,7 +1,10 @@
 """Token-budget batches of similar lengths, so that a batch's sentences finish together."""
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import TypeVar
+
+from mtgraph.data.sampler import budget_cuts
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -14,15 +17,9 @@ def in_batches(
     budget: int,
 ) -> list[Result]:
     """Each item's result, in the items' order. The costliest go first, to fail early."""
-    batches: list[list[int]] = []
-    room = -1
-    for index in sorted(range(len(items)), key=lambda index: -costs[index]):
-        if costs[index] > room:
-            batches.append([])
-            room = budget
-        batches[-1].append(index)
-        room -= costs[index]
+    order = sorted(range(len(items)), key=lambda index: -costs[index])
     results: dict[int, Result] = {}
-    for batch in batches:
+    for start, stop in pairwise(budget_cuts([costs[index] for index in order], budget)):
+        batch = order[start:stop]
         results.update(zip(batch, work([items[index] for index in batch]), strict=True))
     return [results[index] for index in range(len(items))]

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from mtgraph import storage
-from mtgraph.cli.flags import Parser, add_trust, positive
+from mtgraph.cli.flags import Parser, add_trust, new_folder, positive
 from mtgraph.errors import UserError
 from mtgraph.model.folder import list_checkpoints
 
@@ -16,8 +16,7 @@ def main(arguments: list[str]) -> None:
     add("-o", "--output", type=Path, required=True, metavar="DIR", help="a new or empty folder")
     add_trust(parser)
     flags = parser.parse_args(arguments)
-    if flags.output.exists() and (flags.output.is_file() or any(flags.output.iterdir())):
-        raise UserError(f"{flags.output} exists already. Name a new or empty folder.")
+    output = new_folder(flags.output)
 
     from mtgraph.model.stored import average_weights, load_model, save_model
 
@@ -25,6 +24,6 @@ def main(arguments: list[str]) -> None:
     if len(chosen) < flags.last:
         remedy = f"Use --last {len(chosen)}." if chosen else "Name a run folder."
         raise UserError(f"{flags.run} has {len(chosen)} checkpoints, not {flags.last}. {remedy}")
-    with storage.atomic_folder(flags.output.resolve()) as folder:
+    with storage.atomic_folder(output) as folder:
         save_model(folder, load_model(chosen[-1], flags.trust), average_weights(chosen))
     print(f"{flags.output} holds the mean of {', '.join(folder.name for folder in chosen)}.")

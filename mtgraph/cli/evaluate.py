@@ -1,19 +1,26 @@
-"""Score a model on a test set or a contrastive set."""
+"""Translate a test set and print sacreBLEU's BLEU and chrF, or score a contrastive set."""
 
 import argparse
 import json
-import logging
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mtgraph.cli import flags as model_flags
 from mtgraph.errors import UserError
+from mtgraph.evaluation import metrics
+from mtgraph.evaluation.tokenization import TOKENIZERS, bleu_metric
 
 if TYPE_CHECKING:
     from mtgraph.decoding.translator import Translator
 
-log = logging.getLogger(__name__)
+EXAMPLES = [
+    "mtgraph evaluate runs/news --source test.en --reference test.de",
+    "mtgraph evaluate runs/news --source test.en --reference a.de --reference b.de --json",
+    "mtgraph evaluate runs/news --source wmt.xml --reference wmt.xml --translator all",
+    "mtgraph evaluate runs/chats --source chats.csv --reference chats.csv --documents",
+    "mtgraph evaluate runs/chats --contrastive anaphora.json --context none",
+]
 
 
 def main(arguments: list[str]) -> None:
@@ -21,31 +28,56 @@ def main(arguments: list[str]) -> None:
     flags = parser.parse_intermixed_args(arguments)
     if [bool(flags.source), bool(flags.reference)] != [not flags.contrastive] * 2:
         parser.error("give both --source and --reference, or --contrastive alone")
-    if flags.output if flags.contrastive else flags.context_files:
-        parser.error("-o goes with --source, and --context-files with --contrastive")
+    if flags.contrastive and (flags.output or flags.tokenize or flags.translator):
+        parser.error("-o, --tokenize and --translator go with --source, not with --contrastive")
+    if flags.context_files and not flags.contrastive:
+        parser.error("--context-files goes with --contrastive")
+    if flags.tokenize:
+        bleu_metric(flags.tokenize)  # If it lacks a package, say so before translating.
     translator = model_flags.load(flags)
 
     from mtgraph.evaluation import contrastive
-    from mtgraph.evaluation import metrics as scores
 
     if flags.contrastive:
+        context = flags.context or "own"
+        model_flags.say_context(translator, context, "the set's items")
         result = contrastive.evaluate_contrastive(
-            translator, flags.contrastive, flags.context, flags.context_files
+            translator, flags.contrastive, context, flags.context_files
         )
         text = contrastive.describe(result)
     else:
         result = _score_test_set(translator, flags)
-        text = scores.describe(result)
+        text = metrics.describe(result)
     print(json.dumps(result, indent=2) if flags.json else text)
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = model_flags.model_parser("evaluate", __doc__)
-    add = parser.add_argument
-    add("--source", type=Path, metavar="FILE")
-    add("--reference", type=Path, metavar="FILE")
-    add("--tokenize", choices=["13a", "intl", "zh", "char", "none"], help="sacreBLEU's tokeniser")
+    parser = model_flags.model_parser("evaluate", __doc__, EXAMPLES)
+    parser.add_argument(
+        "--context",
+        choices=["own", "none", "other"],
+        help="the context of each sentence: its own, none, or another document's (default: own "
+        "with --documents or --contrastive, else none)",
+    )
+    parser.add_argument("--json", action="store_true", help="print the scores as JSON")
+    add = parser.add_argument_group("a test set, in any format that `prepare` reads").add_argument
+    add("--source", type=Path, metavar="FILE", help="the sentences to translate")
+    add(
+        "--reference",
+        type=Path,
+        action="append",
+        metavar="FILE",
+        help="their translations; repeat it for several. A table or XML file may be both",
+    )
+    add(
+        "--translator",
+        metavar="NAMES",
+        help="which of a file's references to use: B, A,C or all (default: translator A of WMT's "
+        "XML, and every reference column of a table)",
+    )
+    add("--tokenize", choices=TOKENIZERS, help="BLEU's tokeniser (default: by the target's script)")
     add("-o", "--output", type=Path, metavar="FILE", help="also write the translations")
+    add = parser.add_argument_group("a contrastive set").add_argument
     add("--contrastive", type=Path, metavar="FILE", help="DiscEvalMT, Voita et al. or ContraPro")
     add(
         "--context-files",
@@ -54,30 +86,30 @@ def _parser() -> argparse.ArgumentParser:
         metavar=("SOURCE", "TARGET"),
         help="ContraPro's context sentences",
     )
-    add(
-        "--context",
-        choices=["own", "none", "other"],
-        default="own",
-        help="give each sentence its own document's context, none, or another document's",
-    )
-    add("--json", action="store_true", help="print the scores as JSON")
     return parser
 
 
 def _score_test_set(translator: "Translator", flags: argparse.Namespace) -> dict[str, Any]:
     from mtgraph.cli.streams import output_lines
-    from mtgraph.evaluation.metrics import score
     from mtgraph.evaluation.test_sets import read_test_set, translate_in_context
 
     model = translator.model
-    sources, references, starts = read_test_set(
-        flags.source, flags.reference, model.source_lang, model.target_lang, flags.documents
+    languages = model.source_lang, model.target_lang
+    test = read_test_set(
+        flags.source, flags.reference, languages, flags.translator, flags.documents
     )
-    if starts is None and flags.context == "other":
-        raise UserError(f"--context other needs documents in {flags.source}. Add --documents.")
-    if starts is None and model.context and flags.context == "own":
-        log.warning("Each line is translated alone. To give this model context, add --documents.")
-    with output_lines(flags.output or Path(os.devnull), [flags.source, flags.reference]) as write:
-        hypotheses = translate_in_context(translator, sources, starts, flags.context)
-        write(hypotheses)
-    return score(hypotheses, references, model.target_lang, starts, flags.tokenize)
+    context = flags.context or ("own" if flags.documents else None)
+    if test.document_starts is None and context in ("own", "other"):
+        if context == "other":
+            raise UserError(f"--context other needs documents in {flags.source}. Add --documents.")
+        context = None
+    model_flags.say_context(translator, context, f"{len(test.document_starts or [])} documents")
+    with output_lines(flags.output or Path(os.devnull), [flags.source, *flags.reference]) as write:
+        lines = translate_in_context(
+            translator, test.sources, test.document_starts, context or "none"
+        )
+        write(lines)
+    scores = metrics.score(
+        lines, test.references, model.target_lang, test.document_starts, flags.tokenize
+    )
+    return scores | ({"references": test.names} if test.names else {})

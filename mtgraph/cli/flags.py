@@ -82,14 +82,19 @@ def add_trust(parser: Parser) -> None:
     )
 
 
-def model_parser(command: str, description: str | None, examples: Sequence[str] = ()) -> Parser:
+def model_parser(command: str, description: str | None, examples: Sequence[str]) -> Parser:
     """A parser with the flags that `translate` and `evaluate` share."""
     parser = Parser(command, description, examples)
     add = parser.add_argument
     add(
         "runs", nargs="+", metavar="RUN", help="a run, checkpoint or model; several are an ensemble"
     )
-    add("--documents", action="store_true", help="use context; blank lines separate documents")
+    add(
+        "--documents",
+        action="store_true",
+        help="let the model use context, within the documents that the file marks, or else between "
+        "blank lines (default: each line is translated alone)",
+    )
     add = parser.add_argument_group("model and search").add_argument
     add("--beam", type=beam_size, metavar="N", help="beam size (default: the model's)")
     add("--length-penalty", type=float, metavar="ALPHA", help="higher gives longer translations")
@@ -98,6 +103,13 @@ def model_parser(command: str, description: str | None, examples: Sequence[str] 
         type=up_to(DECODING_LIMITS["batch_tokens"]),
         metavar="N",
         help="source tokens decoded at once",
+    )
+    add(
+        "--sentence-tokens",
+        type=int,
+        metavar="N",
+        help="translate a line of over N tokens sentence by sentence; 0 does so for every line "
+        "(default: by the model's training lines)",
     )
     add("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     add("--int8", action="store_true", help="multiply in 8 bits, on the CPU")
@@ -115,4 +127,21 @@ def load(flags: argparse.Namespace) -> "Translator":
     given = {name: getattr(flags, name) for name in ("beam", "length_penalty", "batch_tokens")}
     changes = {name: value for name, value in given.items() if value is not None}
     translator.model.decoding = replace(translator.model.decoding, **changes)
+    if flags.sentence_tokens is not None:
+        translator.model.sentence_tokens = flags.sentence_tokens
     return translator
+
+
+def say_context(translator: "Translator", context: str | None, documents: str) -> None:
+    """context: "own", "other" or "none" as the user asked, or None if they did not ask."""
+    tokens = translator.model.context
+    if not tokens:
+        if context in ("own", "other"):
+            log.warning("Context is not in use: this model was trained with dataset.context=0.")
+    elif context is None:
+        log.warning("Context is not in use: each line is translated alone. Add --documents.")
+    elif context == "none":
+        log.info("Context is not in use, as --context none asks.")
+    else:
+        mixed = ", mixed so that it is wrong" if context == "other" else ""
+        log.info(f"Context is in use: up to {tokens} source tokens, from {documents}{mixed}.")

@@ -1,4 +1,4 @@
-"""Input in groups that are ready to translate, and output that is whole or absent."""
+"""Reads input in groups of documents, and writes output files that are never left half done."""
 
 import queue
 import sys
@@ -11,6 +11,7 @@ from pathlib import Path
 from mtgraph import storage
 from mtgraph.data.formats.lines import stream_lines
 from mtgraph.data.formats.readers import Text
+from mtgraph.data.windows import blank_separated
 from mtgraph.errors import UserError
 
 Document = list[str]
@@ -27,14 +28,7 @@ def as_documents(text: Text, use_context: bool) -> Iterator[Document]:
 
 def split_documents(lines: Iterable[str], use_context: bool) -> Iterator[Document]:
     """Each line alone, or else the lines up to and including each blank one."""
-    document: Document = []
-    for line in lines:
-        document.append(line)
-        if not use_context or not line.strip():
-            yield document
-            document = []
-    if document:
-        yield document
+    return blank_separated(lines) if use_context else ([line] for line in lines)
 
 
 def standard_input() -> Iterator[str]:

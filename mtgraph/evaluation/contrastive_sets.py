@@ -39,8 +39,16 @@ def read_items(path: Path, context_files: Sequence[Path] | None = None) -> list[
     for name, entry in entries:
         try:
             items += [_checked(item) for item in _parse(entry, path.stem)]
-        except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
-            problem = f"it has no {error}" if isinstance(error, KeyError) else error
+        except (
+            KeyError,
+            IndexError,
+            TypeError,
+            ValueError,
+            AttributeError,
+            OverflowError,
+        ) as error:
+            known = {KeyError: f"it has no {error}", ValueError: str(error)}
+            problem = known.get(type(error), "a field is null, or of the wrong type")
             raise UserError(
                 f"{path}, item {name}: {problem}. Use the format of DiscEvalMT, of Voita et al. "
                 "or of ContraPro."

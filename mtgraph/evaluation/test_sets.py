@@ -1,46 +1,70 @@
 """A test set from the user's files, translated with its own context, none, or a wrong one."""
 
 from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import chain, pairwise
 from pathlib import Path
 
-from mtgraph.data.formats.readers import is_plain_text, read_side
+from mtgraph.data.formats.readers import is_plain_text, read_references, read_side
+from mtgraph.data.windows import blank_separated
 from mtgraph.decoding.translator import Translator
 from mtgraph.errors import UserError
 
 
+@dataclass
+class TestSet:
+    """Source lines with their references.
+
+    references: [references, lines]. names: their translators or columns, where they have any.
+    document_starts: None unless the files mark documents.
+    """
+
+    sources: list[str]
+    references: list[list[str]]
+    names: list[str]
+    document_starts: list[int] | None
+
+
 def read_test_set(
-    source: Path, reference: Path, source_lang: str, target_lang: str, blank_separated: bool
-) -> tuple[list[str], list[str], list[int] | None]:
-    """The source lines, the references, and where documents start if the files say so."""
-    if source.resolve() == reference.resolve() and is_plain_text(source):
+    source: Path,
+    references: Sequence[Path],
+    languages: tuple[str, str],
+    translator: str | None = None,
+    blank_lines_separate: bool = False,
+) -> TestSet:
+    """`translator` chooses among the references of one file: names, or "all"."""
+    if source.resolve() in map(Path.resolve, references) and is_plain_text(source):
         raise UserError(
             f"{source} is both source and reference, and is read as plain text. Name two files, "
             "or end a table's name with .tsv or .csv."
         )
-    sources = read_side(source, source_lang, "source")
-    references = read_side(reference, target_lang, "target")
-    if len(sources.lines) != len(references.lines):
-        raise UserError(
-            f"{source} has {len(sources.lines)} lines, but {reference} has "
-            f"{len(references.lines)}. Give one reference for each source line."
-        )
-    if not sources.lines:
+    text = read_side(source, languages[0], "source")
+    files = [read_references(path, languages[1], translator) for path in references]
+    for file in files:
+        text = file.matching(text)
+    if not text.lines:
         raise UserError(f"{source} is empty. Name a file with one sentence a line.")
-    starts = sources.document_starts or references.document_starts
-    if references.document_starts not in (None, starts):
-        raise UserError(f"{source} and {reference} hold different documents. Name a matching pair.")
-    if starts is None and blank_separated:
-        starts = [0]
-        for index, (line, following) in enumerate(pairwise(sources.lines)):
-            if not line.strip() and references.lines[index].strip():
-                raise UserError(
-                    f"{source}, line {index + 1}: a document ends here, but not in {reference}. "
-                    "Put the blank lines at the same places in both."
-                )
-            if not line.strip() and following.strip():
-                starts.append(index + 1)
-    return sources.lines, references.lines, starts
+
+    test_set = TestSet(text.lines, [], [], text.document_starts)
+    for path, file in zip(references, files, strict=True):
+        if len(file.streams[0]) != len(text.lines):
+            raise UserError(
+                f"{source} has {len(text.lines)} lines, but {path} has {len(file.streams[0])}. "
+                "Give one reference for each source line."
+            )
+        test_set.document_starts = test_set.document_starts or file.document_starts
+        if file.document_starts not in (None, test_set.document_starts):
+            raise UserError(f"{source} and {path} hold different documents. Name a matching pair.")
+        test_set.references += file.streams
+        test_set.names += filter(None, file.names)
+    if translator not in (None, "all") and not test_set.names:
+        raise UserError(f"{references[0]} names no translators. Leave out --translator.")
+    if test_set.document_starts is None and blank_lines_separate:
+        test_set.document_starts = _blank_line_starts(text.lines)
+        for path, file in zip(references, files, strict=True):
+            _check_blank_lines(source, text.lines, path, file.streams)
+    return test_set
 
 
 def translate_in_context(
@@ -54,18 +78,40 @@ def translate_in_context(
         return translator.translate(lines)
     documents = [list(range(*span)) for span in pairwise([*document_starts, len(lines)])]
     if context == "other":
-        documents = _dealt(documents)
-    texts = translator.translate_documents([[lines[i] for i in d] for d in documents])
-    by_line = dict(zip(chain(*documents), chain(*texts), strict=True))
-    return [by_line[index] for index in range(len(lines))]
+        documents = _shuffled(documents)
+    order = list(chain(*documents))
+    texts = [[lines[index] for index in document] for document in documents]
+    found = translator.candidates(texts, [index + 1 for index in order])
+    by_line = dict(zip(order, chain(*found), strict=True))
+    return [by_line[index][0].text for index in range(len(lines))]
 
 
-def _dealt(documents: list[list[int]]) -> list[list[int]]:
-    """New documents, none of which has two sentences of one old document."""
+def _blank_line_starts(lines: list[str]) -> list[int]:
+    starts, start = [], 0
+    for document in blank_separated(lines):
+        if document[0].strip():
+            starts.append(start)
+        start += len(document)
+    return [0, *starts[1:]]
+
+
+def _check_blank_lines(
+    source: Path, lines: list[str], reference: Path, streams: list[list[str]]
+) -> None:
+    for number, (line, *translations) in enumerate(zip(lines, *streams, strict=True), 1):
+        if not line.strip() and any(map(str.strip, translations)):
+            raise UserError(
+                f"{source}, line {number}: a document ends here, but not in {reference}. "
+                "Put the blank lines at the same places in both."
+            )
+
+
+def _shuffled(documents: list[list[int]]) -> list[list[int]]:
+    """New documents: all the first sentences, all the second ones, and so on."""
     if len(documents) < 2:
         raise UserError("--context other needs two or more documents. Give a larger test set.")
-    dealt = defaultdict(list)
+    by_place = defaultdict(list)
     for document in documents:
         for place, line in enumerate(document):
-            dealt[place].append(line)
-    return list(dealt.values())
+            by_place[place].append(line)
+    return list(by_place.values())

@@ -106,6 +106,7 @@ def test_the_right_candidate_comes_first_however_its_number_is_saved(written, in
         {"src": "a", "dst": ["b"], "true_ind": 0},
         {"src": "a", "dst": "bc", "true_ind": 0},
         {"src": "a _eos b", "dst": ["b", "c"], "true_ind": 0},
+        {"src": "a", "dst": ["b", "c"], "true_ind": 0, "ctx_dist": float("inf")},
         {"translation": {}},
         7,
     ],

@@ -1,0 +1,63 @@
+import pytest
+
+from mtgraph.decoding.translator import Candidate
+from mtgraph.errors import UserError
+from mtgraph.evaluation.test_sets import read_test_set, translate_in_context
+
+EN_DE = ("en", "de")
+
+
+@pytest.fixture
+def write(tmp_path):
+    def written(name, text):
+        (tmp_path / name).write_text(text, "utf-8")
+        return tmp_path / name
+
+    return written
+
+
+def test_blank_lines_must_separate_the_same_documents_in_every_file(write):
+    source, reference = write("source", "\na\nb\n\n\nc\n"), write("a", "\nA\nB\n\n\nC\n")
+    assert read_test_set(source, [reference], EN_DE, None, True).document_starts == [0, 5]
+    assert read_test_set(source, [reference], EN_DE).document_starts is None
+    shifted = write("shifted", "\nA\n\nB\n\nC\n")
+    with pytest.raises(UserError, match=r"line 4: a document ends here, but not in .*shifted"):
+        read_test_set(source, [reference, shifted], EN_DE, None, True)
+
+
+def test_references_from_files_and_columns_add_up(write):
+    table = write("t.tsv", "source\treference1\treference2\na\tA1\tA2\nb\tB1\tB2\n")
+    found = read_test_set(table, [table, write("third", "A3\nB3\n")], EN_DE)
+    assert found.sources == ["a", "b"]
+    assert found.references == [["A1", "B1"], ["A2", "B2"], ["A3", "B3"]]
+    assert read_test_set(table, [table], EN_DE, "reference2").references == [["A2", "B2"]]
+    with pytest.raises(UserError, match="third names no translators"):
+        read_test_set(table, [table.with_name("third")], EN_DE, "B")
+    with pytest.raises(UserError, match="short has 1"):
+        read_test_set(table, [table, write("short", "A3\n")], EN_DE)
+
+
+def test_marked_documents_come_from_either_side_and_must_agree(write):
+    plain, marked = write("plain", "a\nb\nc\n"), write("marked", "<d>\na\nb\n<d>\nc\n")
+    assert read_test_set(plain, [marked], EN_DE).document_starts == [0, 2]
+    with pytest.raises(UserError, match="different documents"):
+        read_test_set(plain, [marked, write("other", "<d>\na\n<d>\nb\nc\n")], EN_DE)
+
+
+@pytest.mark.parametrize(
+    ("context", "expected"),
+    [
+        ("own", ["a1", "a1a2", "a1a2a3", "b1", "b1b2"]),
+        ("none", ["a1", "a2", "a3", "b1", "b2"]),
+        ("other", ["a1", "a2", "a3", "a1b1", "a2b2"]),
+    ],
+)
+def test_each_sentence_gets_the_context_asked_for(context, expected):
+    class Echo:
+        def translate(self, lines):
+            return lines
+
+        def candidates(self, documents, line_numbers):
+            return [[[Candidate("".join(d[: n + 1]), 0)] for n in range(len(d))] for d in documents]
+
+    assert translate_in_context(Echo(), ["a1", "a2", "a3", "b1", "b2"], [0, 3], context) == expected

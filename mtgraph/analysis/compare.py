@@ -2,10 +2,9 @@
 
 import hashlib
 import logging
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
@@ -13,14 +12,13 @@ from typing import Any
 from sacrebleu.significance import PairedTest
 
 from mtgraph.analysis.runs import Run
+from mtgraph.config.roles import Role
+from mtgraph.config.run import RunConfig, dotted, role_of
 from mtgraph.errors import UserError
 from mtgraph.evaluation.tokenization import bleu_metric, tokenizer_in
 
-# These change nothing that a table shows.
-BOOKKEEPING = re.compile(
-    r"seed|run_dir|cache_dir|wandb\..*|dataset\.(path|mirror)|trainer\.(log_every|tensorboard)"
-    r"|cluster\.(partition|account|minutes|memory_gb)"
-)
+# A row is a mean over seeds, and a corpus is known by its checksums, not by where it lies.
+NEVER_SHOWN = ("seed", "dataset.path", "dataset.mirror")
 RESAMPLES = 1000
 SIGNIFICANCE_LEVEL = 0.05
 
@@ -83,9 +81,7 @@ def _table(runs: list[Run], baselines: list[Run]) -> Table:
         # Runs on different data get different rows, even if their settings are equal.
         for run, own in zip(runs, shown, strict=True):
             own["corpus"] = _corpus(run)
-    keys = dict.fromkeys(key for settings in shown for key in settings)
-    # A key that only some runs have, such as graph.k, counts only if those runs disagree.
-    differing = [key for key in keys if len({own[key] for own in shown if key in own}) > 1]
+    differing = _differing_keys(shown)
     by_settings: dict[tuple[str, ...], Row] = {}
     for run, own in zip(runs, shown, strict=True):
         settings = {key: own.get(key, "") for key in differing}
@@ -113,6 +109,20 @@ def _table(runs: list[Run], baselines: list[Run]) -> Table:
         f"{pooled}, BLEU {test['signature']}"
     )
     return Table(title, rows, parts)
+
+
+def _differing_keys(runs: list[dict[str, str]]) -> list[str]:
+    """The keys that tell these runs' settings apart."""
+    keys = dict.fromkeys(key for own in runs for key in own)
+    disputed = [key for key in keys if len({own[key] for own in runs if key in own}) > 1]
+    # `dense` has no graph.k, which needs no column if all `bpt` runs agree on it. But a key that
+    # one run sets, and an otherwise equal run leaves at its default, does need one.
+    values = defaultdict(set)
+    for own in filter(None, runs):
+        for key in keys:
+            values[key, tuple(map(own.get, disputed))].add(own.get(key))
+    optional = {key for (key, _), found in values.items() if len(found) > 1}
+    return [key for key in keys if key in disputed or key in optional]
 
 
 def test_score(name: str, part: str | None = None) -> Callable[[dict], float | None]:
@@ -151,10 +161,12 @@ def paired_bootstrap(run: Run, baseline: Run) -> float:
 
 
 def _shown_settings(run: Run) -> dict[str, str]:
+    # A run that is older than a key counts as having its default. A graph has its own keys.
+    defaults = dotted(asdict(RunConfig()) | {"graph": {}}) if run.settings else {}
     return {
         key.removesuffix("._target_"): _as_typed(value).removeprefix("mtgraph.graphs.")
-        for key, value in run.settings.items()
-        if not BOOKKEEPING.fullmatch(key)
+        for key, value in (defaults | run.settings).items()
+        if key not in NEVER_SHOWN and role_of(key) is not Role.BOOKKEEPING
     }
 
 

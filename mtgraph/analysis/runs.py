@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from mtgraph import storage
+from mtgraph.config.run import dotted
 from mtgraph.errors import UserError
 from mtgraph.model import folder as stored
 
@@ -86,7 +87,7 @@ def find_runs(paths: list[Path]) -> list[Run]:
 def read_run(folder: Path) -> Run:
     path, results = folder / stored.RUN_CONFIG, {}
     try:
-        settings = _flatten(yaml.safe_load(path.read_bytes())) if path.is_file() else {}
+        settings = dotted(yaml.safe_load(path.read_bytes())) if path.is_file() else {}
     except (yaml.YAMLError, AttributeError):
         raise UserError(f"{path} is damaged. Restore it, or leave this run out.") from None
     if (folder / stored.RESULTS).is_file():
@@ -107,14 +108,6 @@ def _run_folders(path: Path, depth: int = 3) -> list[Path]:
     children = [c for c in path.iterdir() if depth and c.is_dir() and not c.name.startswith(".")]
     children.sort(key=lambda child: child.name.zfill(8))
     return [folder for child in children for folder in _run_folders(child, depth - 1)]
-
-
-def _flatten(config: dict[str, Any]) -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in config.items():
-        is_section = isinstance(value, dict)
-        flat |= {f"{name}.{key}": v for key, v in value.items()} if is_section else {name: value}
-    return flat
 
 
 def _is_locked(path: Path) -> bool:

@@ -28,6 +28,9 @@ def main(arguments: list[str]) -> None:
     shapes = [(name.split("."), weights.get_slice(name).get_shape()) for name in names]
 
     print(f"{folder}\n")
+    description.pop("crc32", None)
+    if description.pop("partial", None):
+        print(f"Only the trained weights are here. The rest are in the run's {stored.FROZEN}.\n")
     print(yaml.safe_dump(description | _scores(folder), sort_keys=False, allow_unicode=True))
     print(*_tree(shapes, ""), sep="\n")
     print(f"{'parameters':<56}{_count(shapes):>14,}")

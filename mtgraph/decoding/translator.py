@@ -156,10 +156,10 @@ class Translator:
             elif len(sentences) > 1:
                 paragraphs.append(number)
         if paragraphs:
-            more = f", as are {len(paragraphs) - 1} more" if len(paragraphs) > 1 else ""
+            more = f" The same goes for {len(paragraphs) - 1} more." if paragraphs[1:] else ""
             log.warning(
                 f"Line {min(paragraphs)} has several sentences and is too long for this model, so "
-                f"it is translated sentence by sentence{more}."
+                f"it is translated sentence by sentence.{more}"
             )
         return encoded
 

@@ -14,6 +14,7 @@ from command_line import call, run
 from filelock import FileLock
 
 from mtgraph.analysis.compare import compare
+from mtgraph.analysis.page import as_html
 from mtgraph.analysis.runs import find_runs
 from mtgraph.evaluation.metrics import score
 
@@ -179,3 +180,47 @@ def test_no_librarys_warning_is_printed(add_run, tmp_path):
     assert run("compare", tmp_path, "--html", tmp_path / "p.html", env=new_machine).stderr == ""
     (picture,) = re.findall(r'base64,(.*?)"', (tmp_path / "p.html").read_text("utf-8"))
     assert "init_from=_雪" in base64.b64decode(picture).decode()
+
+
+def test_a_star_needs_every_seed_against_the_baselines_same_seed(add_run, tmp_path):
+    errors = {"a": {1: 0, 2: 0.3}, "same": {2: 0.3, 1: 0}, "once": {1: 0.5, 2: 0.32}}
+    for setting, by_seed in (errors | {"worse": {1: 0.3, 2: 0.6}}).items():
+        for place, (seed, share) in enumerate(by_seed.items()):
+            add_run(f"{setting:_<5}{place}", share, seed, init_from=setting)
+    rows = {row.settings["init_from"]: row for row in compare(find_runs([tmp_path]))[0].rows}
+    assert min(rows["same"].p_values) > 0.05
+    assert rows["once"].p_values[0] < 0.05 < rows["once"].p_values[1]
+    assert [name for name, row in rows.items() if row.is_significant] == ["worse"]
+
+
+def test_the_table_shows_mean_and_deviation(add_run, tmp_path, capfd):
+    scores = [add_run(f"a{seed}", seed / 10, seed) for seed in (1, 2)]
+    assert f"{fmean(scores):.2f} ± {stdev(scores):.2f}" in call(capfd, "compare", tmp_path).out
+
+
+def test_a_curve_has_the_points_of_its_own_split(add_run, tmp_path):
+    add_run("a")
+    (only,) = find_runs([tmp_path])
+    assert (only.curve("train", "loss"), only.curve("dev", "loss")) == ([(1, 2)], [])
+
+
+def test_the_page_starts_with_the_sentence_that_differs_most(add_run, tmp_path):
+    add_run("a", 0, more=[SECOND], init_from="a")
+    add_run("b", 0.1, more=[SECOND], init_from="b")
+    lines = (tmp_path / "b/test.hyp").read_text().splitlines(keepends=True)
+    (tmp_path / "b/test.hyp").write_text("".join([*lines[:41], "zzz\n", *lines[42:]]))
+    page = as_html(compare(find_runs([tmp_path])))
+    assert re.findall(r"source, line (\d+)", page)[0] == "42"
+    assert page.count(">reference<") == 2 * page.count(">source, line")
+
+
+def test_a_key_that_only_one_run_has_makes_a_row_unless_it_is_the_default(add_run, tmp_path):
+    graph = {"_target_": "own.graph"}
+    add_run("a", 0.1, 1, graph=graph)
+    add_run("b", 0.1, 2, graph=graph, decoding={"beam": 5})
+    add_run("c", 0.1, 3, graph=graph | {"reach": 3})
+    rows = compare(find_runs([tmp_path]))[0].rows
+    assert {len(row.runs): row.settings for row in rows} == {
+        2: {"graph.reach": ""},
+        1: {"graph.reach": "3"},
+    }

@@ -136,6 +136,7 @@ def test_inspect_shows_the_parameters_the_step_and_the_scores(toy_run, capfd):
     shown = call(capfd, "inspect", toy_run).out
     assert shown.split()[-2:] == ["parameters", f"{count:,}"]
     assert all(text in shown for text in ("192 × 64", "steps: 200", "chrf:", "mtgraph.graphs.bpt"))
+    assert "crc32" not in shown
     assert "step: 100\n" in call(capfd, "inspect", toy_run / "checkpoints/step-00000100").out
 
 

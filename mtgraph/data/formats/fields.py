@@ -171,9 +171,8 @@ class Fields:
         if not all(groups):
             return []
         last = groups[-1] if self.layout.has_target else groups[-1][:1]
-        if len(last) > 1 and self.layout.translators:
-            last = [self._reference(last, name) for name in self.layout.translators]
         if len(last) > 1:
+            last = [self._reference(last, name) for name in self.layout.translators] or last
             titles = [self.names[place] or f"column {place + 1}" for place in last]
             self.layout.findings.references[:] = titles
         return [group[0] for group in groups[:-1]] + last

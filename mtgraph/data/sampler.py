@@ -1,7 +1,9 @@
 """Which windows make up each step: a pure function of the data, the settings and the epoch."""
 
-from collections.abc import Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import overload
 
 import numpy as np
@@ -9,20 +11,26 @@ import numpy as np
 from mtgraph.data.store import Split
 from mtgraph.data.windows import window_spans
 
+_REACH = 32  # numbers of micro-batches that are tried one by one
+
 
 @dataclass
 class Step:
-    """`micro_batches` are [windows, 2] spans. `target_tokens` counts one EOS a sentence."""
+    """The data of one update.
+
+    Each micro-batch is [windows, 2] of (first, stop) sentences. `target_tokens` counts one EOS a
+    sentence.
+    """
 
     micro_batches: list[np.ndarray]
     target_tokens: int
 
 
 class BatchPlan:
-    """Steps are random samples of windows: packed tokens need no bucketing by length.
+    """The steps of every epoch, each a random sample of windows.
 
-    What a step holds does not depend on `micro_batch_tokens`. Only a window that is over a
-    budget by itself exceeds it.
+    Packed tokens need no bucketing by length. What a step holds does not depend on
+    `micro_batch_tokens`. Only a window that is over a budget by itself exceeds it.
     """
 
     def __init__(
@@ -40,7 +48,7 @@ class BatchPlan:
 
 @dataclass
 class _Epoch(Sequence[Step]):
-    """Builds each step when it is asked for."""
+    """The steps of one epoch, each built when it is asked for."""
 
     plan: BatchPlan
     order: np.ndarray
@@ -101,35 +109,63 @@ def _micro_batches(sizes: np.ndarray, budget: int) -> list[np.ndarray]:
     order = np.argsort(sizes, kind="stable")
     fitting, oversized = order[sizes[order] <= budget], order[sizes[order] > budget]
     alone = [oversized[i : i + 1] for i in range(len(oversized))]
-    for count in range(max(1, -(-int(sizes[fitting].sum()) // budget)), len(fitting)):
-        parts = _even_parts(sizes, fitting, count)
-        if all(sizes[part].sum() <= budget for part in parts):
-            return parts + alone
-    return [order[i : i + 1] for i in range(len(order))]
+    ascending = sizes[fitting].tolist()
+    least = max(1, -(-sum(ascending) // budget))
+    cut = lru_cache(1)(lambda count: _even_parts(ascending, count, budget))
+    count = _fewest(lambda count: bool(cut(count)), least, len(fitting))
+    if count >= len(fitting):
+        return [order[i : i + 1] for i in range(len(order))]
+    return [fitting[part] for part in cut(count) or []] + alone
 
 
-def _even_parts(sizes: np.ndarray, rest: np.ndarray, count: int) -> list[np.ndarray]:
-    """Cut the indices `rest`, which ascend in size, into at most `count` parts."""
-    parts = []
-    while count > 1 and len(rest) > 1:
-        loads = np.cumsum(sizes[rest])
-        share = -(-loads[-1] // count)
-        taken = max(1, int(loads.searchsorted(share, side="right")))
-        part, rest = rest[:taken].copy(), rest[taken:].copy()
-        _trade(sizes, part, rest, gap=share - loads[taken - 1])
-        parts.append(part)
-        count -= 1
-    return [*parts, rest]
+def _fewest(fits: Callable[[int], bool], least: int, most: int) -> int:
+    """The first count from `least` that fits, or else `most`.
+
+    A try takes linear time, and long windows can need half as many parts again as `least`. So
+    beyond the first few counts, we stride and bisect. Near the answer, a count may fail though a
+    smaller one fits, so the search ends only below a long row of failures.
+    """
+    near = min(least + _REACH, most)
+    tried = [*range(least, near), *range(near, most, max(1, (most - near) // _REACH))]
+    best = next(filter(fits, tried), most)
+    failed = max((count for count in tried if count < best), default=best - 1)
+    while best - failed > 1:
+        middle = (failed + best) // 2
+        failed, best = (failed, middle) if fits(middle) else (middle, best)
+    count = best
+    while (count := count - 1) >= max(near, best - _REACH):
+        best = count if fits(count) else best
+    return best
 
 
-def _trade(sizes: np.ndarray, part: np.ndarray, rest: np.ndarray, gap: int) -> None:
-    """Swap windows of `part` for longer ones, in place. With a gap, a full step needs a stub."""
-    while gap > 0:
-        longer = sizes[rest].searchsorted(sizes[part] + gap, side="right") - 1
-        gains = np.where(longer >= 0, sizes[rest[longer]] - sizes[part], 0)
-        best = len(part) - 1 - int(gains[::-1].argmax())
-        if gains[best] <= 0:
-            return
-        part[best], rest[longer[best]] = rest[longer[best]], part[best]
-        rest[:] = rest[np.argsort(sizes[rest], kind="stable")]
-        gap -= gains[best]
+def _even_parts(ascending: list[int], count: int, budget: int) -> list[list[int]] | None:
+    """Positions in `ascending`, in at most `count` parts. None if one would exceed `budget`.
+
+    Each part takes the shortest windows that are left, up to its share of the load. It then swaps
+    some for longer ones to fill that share, or else the last part would overflow.
+    """
+    sizes, places = list(ascending), list(range(len(ascending)))
+    parts, start, left = [], 0, sum(sizes)
+    while count > 1 and len(sizes) - start > 1:
+        share = -(-left // count)
+        if share > budget:
+            return None
+        stop, gap = start + 1, share - sizes[start]
+        while sizes[stop] <= gap:
+            stop, gap = stop + 1, gap - sizes[stop]
+        while gap > 0:
+            gain = ours = theirs = 0
+            for own in range(start, stop):
+                other = bisect_right(sizes, sizes[own] + gap, stop) - 1
+                if other >= stop and sizes[other] - sizes[own] >= gain:
+                    gain, ours, theirs = sizes[other] - sizes[own], own, other
+            if not gain:
+                break
+            slot = bisect_right(sizes, sizes[ours], stop)  # which keeps the rest ascending
+            for values in (sizes, places):
+                values[ours], returned = values.pop(theirs), values[ours]
+                values.insert(slot, returned)
+            gap -= gain
+        parts.append(places[start:stop])
+        start, left, count = stop, left - (share - gap), count - 1
+    return [*parts, places[start:]] if left <= budget else None

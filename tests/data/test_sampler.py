@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 
+from mtgraph.data import sampler
 from mtgraph.data.sampler import BatchPlan, evaluation_batches
 from mtgraph.data.store import SplitWriter
-from mtgraph.data.windows import window_spans
+from mtgraph.data.windows import blank_separated, window_spans
 
 
 @pytest.fixture(scope="module")
@@ -81,3 +82,61 @@ def test_evaluation_batches_hold_each_sentence_once(split):
     batches = evaluation_batches(split, 64, 500)
     assert sentences(batches) == list(range(len(split)))
     assert max(tokens(split, spans) for spans in batches) <= 500
+
+
+def test_a_document_of_plain_text_ends_with_its_blank_line():
+    assert list(blank_separated(["a", "b", " ", "", "c"])) == [["a", "b", " "], [""], ["c"]]
+
+
+def plain_micro_batches(sizes, budget):
+    """Try every number of parts in turn, sorting again after each swap."""
+
+    def even_parts(rest, count):
+        parts = []
+        while count > 1 and len(rest) > 1:
+            loads = np.cumsum(sizes[rest])
+            share = -(-loads[-1] // count)
+            taken = max(1, int(loads.searchsorted(share, side="right")))
+            part, rest, gap = rest[:taken].copy(), rest[taken:].copy(), share - loads[taken - 1]
+            while gap > 0:
+                longer = sizes[rest].searchsorted(sizes[part] + gap, side="right") - 1
+                gains = np.where(longer >= 0, sizes[rest[longer]] - sizes[part], 0)
+                best = len(part) - 1 - int(gains[::-1].argmax())
+                if gains[best] <= 0:
+                    break
+                part[best], rest[longer[best]] = rest[longer[best]], part[best]
+                rest, gap = rest[np.argsort(sizes[rest], kind="stable")], gap - gains[best]
+            parts.append(part)
+            count -= 1
+        return [*parts, rest]
+
+    order = np.argsort(sizes, kind="stable")
+    fitting = order[sizes[order] <= budget]
+    for count in range(max(1, -(-int(sizes[fitting].sum()) // budget)), len(fitting)):
+        parts = even_parts(fitting, count)
+        if all(sizes[part].sum() <= budget for part in parts):
+            return [part.tolist() for part in parts] + [[i] for i in order[len(fitting) :]]
+    return [[index] for index in order]
+
+
+def document_windows(rng, count):
+    """Target sizes at dataset.context=512: full windows, and the ends of documents."""
+    full = rng.normal(520, 50, count).astype(int)
+    return np.where(rng.random(count) < 0.15, rng.integers(10, 520, count), full)
+
+
+def test_micro_batches_equal_those_of_a_plain_search():
+    rng = np.random.default_rng(0)
+    cases = [(rng.integers(1, rng.integers(2, 90), rng.integers(1, 40)), 64) for _ in range(150)]
+    cases += [(document_windows(rng, count), 1024) for count in (60, 260)]
+    for sizes, budget in cases:
+        found = [part.tolist() for part in sampler._micro_batches(sizes, budget)]
+        assert found == plain_micro_batches(sizes, budget)
+
+
+def test_a_huge_step_takes_a_bounded_number_of_tries(monkeypatch):
+    tries, even_parts = [], sampler._even_parts
+    monkeypatch.setattr(sampler, "_even_parts", lambda *a: tries.append(a[1]) or even_parts(*a))
+    sizes = document_windows(np.random.default_rng(0), 2200)
+    assert len(sampler._micro_batches(sizes, 1024)) > sizes.sum() / 1024 + 400
+    assert len(tries) < 130

@@ -1,3 +1,4 @@
+import json
 import logging
 import os
 import random
@@ -7,10 +8,12 @@ import subprocess
 import sys
 
 import pytest
+from command_line import call
 
 from mtgraph.config.dataset import DatasetConfig
 from mtgraph.data import cache, encode
 from mtgraph.data.prepare import prepare
+from mtgraph.data.store import Part
 from mtgraph.errors import UserError
 
 
@@ -149,12 +152,69 @@ def test_given_subwords_are_used_instead_of_new_ones(folder):
     assert len(numbers(text(data, data.train))) == 45
 
 
-def test_a_damaged_cache_is_made_again(folder):
-    data = folder.write(numbered(50)).prepare()
-    expected = text(data, data.train)
-    os.truncate(data.train.folder / "target.ids", 8)
-    data = folder.prepare()
-    assert text(data, data.train) == expected
+@pytest.mark.parametrize("name", ["train/target.ids", "dev/split.json", "summary.json"])
+def test_data_that_is_damaged_at_the_same_size_is_made_again(folder, caplog, monkeypatch, name):
+    monkeypatch.setattr(cache, "REMEMBER_ABOVE", 1000)
+    path = folder.write(numbered(50)).prepare().train.folder.parent / name
+    whole = path.read_bytes()
+    path.write_bytes(
+        whole.replace(b"\1" if "ids" in name else b"word", b"\0" if "ids" in name else b"ward", 1)
+    )
+    folder.prepare()
+    assert path.read_bytes() == whole
+    assert f"damaged, and is made again: {path}" in caplog.text
+
+
+def test_data_without_checksums_or_parts_still_opens(folder, caplog):
+    folder.write(numbered(50) | numbered(3, "a") | numbered(4, "b"))
+    first = folder.prepare(train="train", test=["a", "b"])
+    stored = first.train.folder.parent
+    (stored / cache.SEAL).unlink()
+    older = {
+        key: first.summary[key] for key in ("format_version", "splits", "held_out", "warnings")
+    }
+    (stored / "summary.json").write_text(json.dumps(older))
+    caplog.clear()
+    data = folder.prepare(train="train", test=["a", "b"])
+    assert "Preparing" not in caplog.text
+    assert (data.fingerprint, data.test.parts) == (first.fingerprint, first.test.parts)
+    assert "en  a 0 word" in data.examples("en", "de")
+
+
+def test_a_new_reader_renews_the_cache_but_not_the_fingerprint(folder, monkeypatch):
+    first = folder.write({"train.tsv": "a b\tc d\n" * 20}).prepare()
+    monkeypatch.setattr("mtgraph.data.prepare.READER_VERSION", 99)
+    second = folder.prepare()
+    assert (second.fingerprint == first.fingerprint) and second.train.folder != first.train.folder
+
+
+def test_a_test_set_keeps_its_parts_and_their_references(folder):
+    files = {"a.en": "a\nb\n", "a.1": "A\nB\n", "a.2": "K\nL\n", "b.tsv": "M\tc\tC\n"}
+    test = [{"source": "a.en", "target": ["a.1", "a.2"]}, {"file": "b.tsv", "columns": [2, [3]]}]
+    split = folder.write(numbered(50) | files).prepare(test=test).test
+    assert split.reference_texts() == [[*"ABC"], [*"KLC"]]
+    assert split.parts == [Part("a", range(2), ["a.1", "a.2"]), Part("b.tsv", range(2, 3), [""])]
+    with pytest.raises(UserError, match=r"a\.en has 2 lines.*a\.2 has 1"):
+        folder.write({"a.2": "K\n"}).prepare(test=test)
+
+
+def test_an_overlong_line_stops_a_given_dev_set_and_leaves_one_split_off(folder):
+    long = "word " * 5000
+    folder.write(numbered(50) | {"long.tsv": f"a\tb\n{long}\tc\nd\te\nf\tg\n"})
+    with pytest.raises(UserError, match=r"long.tsv: sentence 2 has .* tokens.* may have 4,096"):
+        folder.prepare(train="train", dev="long.tsv")
+    data = folder.prepare(train="long.tsv", dev_every=2)
+    assert data.dev.source_text() == ["f"]
+    assert data.summary["splits"]["dev"]["dropped: too long"] == 1
+
+
+def test_the_command_ends_with_pairs_under_their_languages(folder, capfd):
+    folder.write(numbered(50) | {"test.de-en.csv": "source,target\nHund\x1b[0m,dog\n"})
+    for _ in range(2):  # the second time from the cache
+        printed = call(capfd, "prepare", "dataset=custom", f"dataset.path={folder.path}")
+        assert printed.out.endswith("test:\n  en  dog\n  de  Hund\\x1b[0m\n")
+        assert printed.out.count("train:\n  en  train ") == 2
+        assert printed.err.count("going by the name of the file") == 1
 
 
 JOB = """

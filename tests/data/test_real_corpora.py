@@ -1,5 +1,6 @@
 """Public corpora as published, from the folder that MTGRAPH_TEST_DATA names."""
 
+import csv
 import os
 import subprocess
 import sys
@@ -80,6 +81,15 @@ def test_every_corpus_prepares_without_a_false_alarm(tmp_path):
         train = data.summary["splits"]["train"]
         assert train["pairs"] > 0.9 * train["pairs read"], name
         assert not [text for text in data.summary["warnings"] if "alignment" in text]
+
+
+def test_every_source_of_the_wmt24_chats_is_english(tmp_path):
+    (corpus,) = find_sources(configure(Path(DATA, "chat24-en-de"), ""), tmp_path).corpora["train"]
+    with corpus.files[0].open(encoding="utf-8", newline="") as file:
+        rows = list(csv.DictReader(file))
+    english = [row["source" if row["source_language"] == "en" else "reference"] for row in rows]
+    assert [pair[0].split() for pair in read_pairs(corpus)] == [text.split() for text in english]
+    assert corpus.layout.findings.counts == {"turned": 9249}
 
 
 def test_bcontrast_loads_after_conversion(tmp_path):

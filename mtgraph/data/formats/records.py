@@ -10,7 +10,7 @@ from mtgraph.data.formats.fields import Directions, Fields
 from mtgraph.data.formats.lines import check_expansion, read_chunks
 from mtgraph.data.formats.names import best_matches
 from mtgraph.data.formats.rows import Layout, Row
-from mtgraph.errors import UserError
+from mtgraph.errors import UserError, require
 
 MAX_RECORD = 2**26  # characters; an object that wraps the whole array is one record
 
@@ -56,15 +56,9 @@ def record_rows(records: Iterable[tuple[int, Any]], path: Path, layout: Layout) 
 
 
 def _parquet_records(path: Path) -> Iterator[dict[str, Any]]:
+    pyarrow, parquet = require("pyarrow", "parquet"), require("pyarrow.parquet", "parquet")
     try:
-        import pyarrow
-        import pyarrow.parquet
-    except ImportError:
-        raise UserError(
-            f"{path} is Parquet, which needs pyarrow. Run: pip install 'mtgraph[parquet]'"
-        ) from None
-    try:
-        with pyarrow.parquet.ParquetFile(path) as file:
+        with parquet.ParquetFile(path) as file:
             # Sound, pictures and dates are of no use here, and slow to convert.
             unwanted = re.compile(r"\b(large_)?binary|\b(timestamp|date\d+|time\d+|duration)\[")
             columns = [f.name for f in file.schema_arrow if not unwanted.search(str(f.type))]

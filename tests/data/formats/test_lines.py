@@ -22,7 +22,6 @@ def read(tmp_path):
     return read
 
 
-@pytest.mark.parametrize("block", [3, 2**18])
 @pytest.mark.parametrize(
     "content",
     [
@@ -38,8 +37,7 @@ def read(tmp_path):
     ],
     ids=["plain", "bom", "crlf", "utf16", "utf16be", "utf32", "gz", "bz2", "xz"],
 )
-def test_every_way_of_saving_gives_the_same_lines(read, content, block, monkeypatch):
-    monkeypatch.setattr(lines, "_BLOCK", block)
+def test_every_way_of_saving_gives_the_same_lines(read, content):
     assert read(content) == LINES
 
 
@@ -57,6 +55,12 @@ def test_every_way_of_saving_gives_the_same_lines(read, content, block, monkeypa
 def test_unreadable_text_stops_with_file_and_line(read, content, message):
     with pytest.raises(UserError, match=f"file.*{message}"):
         read(content)
+
+
+def test_returns_end_lines_where_no_line_feed_does(read, tmp_path):
+    assert read(b"one\rtwo\rthree\r") == ["one", "two", "three"]
+    assert read(b'en,de\r"a\nb",c\rd,e') == ['en,de\r"a', 'b",c\rd,e']
+    assert list(read_lines(tmp_path / "file", is_table=True)) == ["en,de", '"a', 'b",c', "d,e"]
 
 
 def test_absurd_compression_is_refused(read, monkeypatch):

@@ -1,5 +1,6 @@
 import gzip
 import re
+from itertools import product
 
 import pytest
 
@@ -27,6 +28,10 @@ def corpus(*names):
         ("x_en2de_val_en.txt", "x_en2de_val_de.txt", "dev"),
         ("dev/a.en-US", "dev/a.de-DE", "dev"),
         ("newstest2019-src.eng.txt", "newstest2019-ref.deu.txt", "test"),
+        ("train.eng_Latn", "train.deu_Latn", "train"),
+        ("flores/dev/eng_Latn.dev", "flores/dev/deu_Latn.dev", "dev"),
+        ("flores/devtest/eng_Latn.devtest", "flores/devtest/deu_Latn.devtest", "test"),
+        ("devtest/devtest.eng_Latn", "devtest/devtest.deu_Latn", "test"),
         ("tst2012.en", "tst2012.de", "test"),
     ],
 )
@@ -41,6 +46,65 @@ def test_splits_and_sides_are_found_by_their_usual_names(folder, source, target,
 def test_the_direction_follows_the_languages(folder):
     folder.write(corpus("train.en", "train.no"))
     assert folder.pairs(source_lang=False, target_lang="en") == [("train.no", "train.en")]
+
+
+@pytest.mark.parametrize(
+    ("code", "lang"),
+    [
+        ("tha_Thai", "tha_Thai"),
+        ("tha_Thai", "th"),
+        ("mya", "my"),
+        ("pt_br", "pt-BR"),
+        ("ace", "ace"),
+    ],
+)
+def test_any_form_of_language_code_names_a_side(folder, code, lang):
+    folder.write(corpus("train.eng_Latn", f"train.{code}", "train.fra_Latn"))
+    assert folder.pairs(target_lang=lang) == [("train.eng_Latn", f"train.{code}")]
+
+
+@pytest.mark.parametrize(("code", "lang"), [("de", "de"), ("pt_br", "pt_BR")])
+def test_the_alignment_file_in_an_opus_archive_is_no_corpus(folder, pack, code, lang):
+    names = [f"Talks.en-{code}.{ending}" for ending in ("en", code, "xml")]
+    folder.write({f"en-{code}.txt.zip": pack(corpus(*names, "README"), "zip")})
+    assert folder.pairs(target_lang=lang) == [tuple(names[:2])]
+
+
+def test_hugging_faces_shards_are_joined_and_other_pairs_passed_over(folder):
+    for pair, split, shard in product(["de-en", "en-fr"], ["train", "test"], "01"):
+        record = f'{{"en": "{pair} {split} {shard}", "de": "x"}}'
+        folder.write({f"{pair}/{split}-0000{shard}-of-00002-{'af'[int(shard)]}3.jsonl": record})
+    assert [en for en, _ in folder.pairs("test")] == ["de-en test 0", "de-en test 1"]
+
+
+def test_flores_plus_has_a_file_of_records_for_each_language(folder):
+    langs = ("eng_Latn", "deu_Latn", "fra_Latn")
+    folder.write({f"dev/{lang}.jsonl": f'{{"id": 1, "text": "{lang}"}}' for lang in langs})
+    assert folder.write(corpus("train.en", "train.de")).pairs("dev") == [langs[:2]]
+
+
+def test_instructions_are_shown_only_when_files_are_missing(folder):
+    with pytest.raises(UserError, match=r"Found no training data.*Ask Kim"):
+        folder.pairs(instructions="Ask Kim.")
+    folder.write(corpus("train.en", "train.de"))
+    assert folder.pairs(instructions="Ask Kim.") == [("train.en", "train.de")]
+
+
+def test_addresses_alone_make_a_corpus_and_a_leftover_download_goes(folder, server):
+    server.files = {"train.en": b"a", "train.de": b"b"}
+    settings = {"path": None, "urls": [f"{server.url}/{name}" for name in server.files]}
+    assert folder.pairs(**settings) == [("a", "b")]
+    leftover = folder.cache / "downloads" / "custom" / ".train.en.part"
+    leftover.write_text("half")
+    assert folder.pairs(**settings) == [("a", "b")]
+    assert not leftover.exists()
+
+
+def test_a_damaged_unpacked_file_is_unpacked_again(folder, pack, caplog):
+    expected = folder.write({"a.tgz": pack(corpus("train.en", "train.de"))}).pairs()
+    next(folder.cache.rglob("train.en")).write_text("TRAIN.EN\n")
+    assert folder.pairs() == expected
+    assert "is damaged, and is unpacked again" in caplog.text
 
 
 def test_explicit_names_may_be_stems_patterns_or_mappings(folder):
@@ -91,6 +155,9 @@ def test_doubt_about_the_files_is_an_error(folder, names, settings, message):
         ({"target_lang": "en"}, "must differ"),
         ({"languages": ["en", "fr"]}, "dataset.target_lang=de"),
         ({"vocab_size": 100}, "Use 300 or more"),
+        ({"vocab_size": 10**10}, "The limit is 1,000,000."),
+        ({"context": 10**20}, "The limit is 1,000,000."),
+        ({"columns": [[1, 2], 3]}, "TARGET may be a list"),
         ({"checksums": {"a.tgz": "xyz"}}, "SHA-256 or MD5"),
     ],
 )

@@ -38,6 +38,12 @@ hydra:
 
       Each command has its own --help. `mtgraph --cfg job` prints every key with its value.
 
+      Examples:
+
+        mtgraph dataset=multi30k trainer.max_minutes=30 run_dir=runs/first
+        mtgraph dataset=multi30k init_from=hf:google-t5/t5-small
+        mtgraph -m graph=dense,bpt seed=1,2 run_dir=runs/graphs
+
       Groups, as in `mtgraph dataset=multi30k graph=dense model.dropout=0.3`:
 
       $APP_CONFIG_GROUPS

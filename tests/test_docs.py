@@ -7,6 +7,7 @@ import shlex
 import subprocess
 import sys
 from argparse import ArgumentParser
+from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from small_models import SENTENCE_GRAPH_CODE
 from mtgraph.cli import COMMANDS
 from mtgraph.cli.hydra.compose import compose, expand
 from mtgraph.cli.hydra.overrides import schema_keys, split_arguments
-from mtgraph.config.run import RunConfig
+from mtgraph.config.run import RunConfig, dotted
 
 ROOT = Path(__file__).parents[1]
 PAGES = {p.name: p.read_text("utf-8") for p in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
@@ -31,7 +32,7 @@ def blocks(text, languages="sh|bash|"):
 def shown_commands():
     for page in PAGES.values():
         for line in "".join(blocks(page)).replace("\\\n", " ").splitlines():
-            if found := re.search(r"(?:^|-m |bin/)mtgraph(?= |$)([^|&>#]*)", line):
+            if found := re.search(r"(?:^|-m |bin/)mtgraph(?= |$)([^|&>#$]*)", line):
                 yield found[1].strip()
 
 
@@ -76,7 +77,11 @@ def test_every_command_shown_is_understood(command, monkeypatch):
         assert stopped.value.code != 2
     else:
         _, overrides = split_arguments(words[1:] if words[:1] == ["prepare"] else words)
-        assert all(compose(job).seed for job in expand(overrides)[:2])
+        job = expand(overrides)[-1]
+        values = dotted(asdict(compose(job)))
+        for key, _, value in (override.partition("=") for override in job):
+            if type(values.get(key)) in (int, float):
+                assert values[key] == float(value)
 
 
 def test_every_link_leads_somewhere():
@@ -105,14 +110,21 @@ def run_shell(script, folder):
 
 
 @pytest.mark.slow
-def test_the_tutorial_runs(tmp_path):
-    local, _, _ = PAGES["tutorial.md"].partition("## Move to a cluster")
-    printed = run_shell("".join(blocks(local)), tmp_path)
-    assert printed.startswith("Der kleine Hund findet eine Lampe.\n")
-    assert "baseline" in printed
+def test_the_first_pages_run_as_written(tmp_path):
+    pages = "".join(PAGES[name] for name in ("tutorial.md", "my-corpus.md", "compare-graphs.md"))
+    printed = run_shell("".join(blocks(pages)), tmp_path)
+    assert printed.startswith(blocks(pages, "text")[0])
+    assert "baseline" in printed and "tabular" in printed
+    assert len((tmp_path / "mine.de").read_text("utf-8").splitlines()) > 1
     assert (tmp_path / "graphs.html").exists()
-    (example,) = blocks(PAGES["translating.md"], "python")
-    subprocess.run([sys.executable, "-c", example], cwd=tmp_path, check=True, timeout=200)
+    (tmp_path / "example.py").write_text("".join(blocks(pages + PAGES["translating.md"], "python")))
+    bleu, translation = run_shell("python example.py", tmp_path).splitlines()[:2]
+    assert float(bleu) > 90 and translation == "['Der Hund findet eine Lampe.']"
+
+
+def test_the_batch_script_shown_is_the_one_that_is_tested():
+    shown = blocks(PAGES["slurm.md"])[-1].removeprefix("#!/bin/bash\n")
+    assert (ROOT / "scripts/train.sbatch").read_text().endswith(shown)
 
 
 @pytest.mark.slow

@@ -1,6 +1,6 @@
 # @package _global_
 # The second of two phases: go on from a sentence model, on windows of a document.
-# scripts/two-phases runs both.
+# mtgraph-two-phases runs both.
 init_from: ???
 
 dataset:

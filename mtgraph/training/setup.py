@@ -1,5 +1,6 @@
 """From a config to a Trainer: at the run's latest whole checkpoint, or else at its start."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -32,6 +33,7 @@ from mtgraph.training.schedule import schedule_target
 from mtgraph.training.state import TrainingState
 from mtgraph.training.trainer import Trainer
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 SAMPLED_LINES = 5000
 
@@ -72,6 +74,9 @@ def set_up(config: RunConfig, world: World, signals: Signals, job: Job | None = 
     plan = BatchPlan(data.train, dataset.context, *sizes, config.seed)
     sampler = SubwordSampler(data.subwords.source, rate) if rate else None
     loader = Loader(data.train, plan, network.topology, data.subwords.framing, world, sampler)
+    if 0 < state.progress.step_in_epoch >= len(plan.epoch(state.progress.epoch)):
+        # A corpus that an earlier release misread may have lost a few pairs, and so a step.
+        state.progress.epoch, state.progress.step_in_epoch = state.progress.epoch + 1, 0
     record = {"identity": identity, "inherited": job.inherited}
     result = Trainer(config, data, state, model, loader, record, signals)
     result.load_eval_weights()
@@ -133,6 +138,11 @@ def _resume(config: RunConfig, world: World, checkpoint: Path) -> Start:
     _freeze(network.to(world.device), set(frozen))
     state = TrainingState(config, network, world)
     state.load(checkpoint, record)
+    if record["format_version"] == 1 and data.turned:
+        log.warning(
+            f"Up to step {state.progress.step}, this run read {data.turned:,} pairs backwards. They "
+            "are read the right way from here on. For a clean result, start a new run_dir."
+        )
     description = stored.read_description(checkpoint)
     facts = {name: description[name] for name in stored.OPTIONAL_FACTS if name in description}
     return Start(data, state, wanted, facts)

@@ -142,7 +142,9 @@ def _graph(stored: dict[str, Any], config: RunConfig, explicit: set[str]) -> dic
 
 def _schedule(start: dict[str, Any], config: RunConfig, explicit: set[str]) -> dict[str, Any]:
     optimizer, is_pretrained = config.optimizer, bool(start.get("origin"))
-    defaults: dict[str, Any] = {}
+    is_t5 = is_pretrained and start["model"]["relative"] == "buckets"
+    # T5 learnt without smoothing, and would spend its first steps on raising 32,000 wrong tokens.
+    defaults: dict[str, Any] = {"trainer.label_smoothing": 0.0} if is_t5 else {}
     if is_pretrained:
         epochs = config.trainer.max_epochs
         if epochs and not explicit & {"trainer.max_steps", "trainer.max_minutes"}:
@@ -153,7 +155,7 @@ def _schedule(start: dict[str, Any], config: RunConfig, explicit: set[str]) -> d
     if "optimizer.factor" in explicit:  # Then the rate follows from it and the warm-up.
         return defaults
     if is_pretrained and optimizer.name != "lamb":
-        rate = T5_RATE if start["model"]["relative"] == "buckets" else PRETRAINED_RATE
+        rate = T5_RATE if is_t5 else PRETRAINED_RATE
     else:
         noam = optimizer.factor * (start["model"]["dim"] * optimizer.warmup_steps) ** -0.5
         rate = OWN_RATE_SHARE * (optimizer.peak_rate or noam)

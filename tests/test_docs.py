@@ -31,8 +31,8 @@ def blocks(text, languages="sh|bash|"):
 
 def shown_commands():
     for page in PAGES.values():
-        for line in "".join(blocks(page)).replace("\\\n", " ").splitlines():
-            if found := re.search(r"(?:^|-m |bin/)mtgraph(?= |$)([^|&>#$]*)", line):
+        for line in "".join(blocks(page)).replace("\\\n", " ").replace('"$@"', "").splitlines():
+            if found := re.search(r"(?:^|-m |bin/)mtgraph(?= |$)([^|&>#]*)", line):
                 yield found[1].strip()
 
 
@@ -43,7 +43,7 @@ def key_tables():
             if found := re.match(r"\| (?:`(\w+\.)`|Key) \| Default ", header):
                 for row in body.splitlines():
                     names, defaults = row.split("|")[1:3]
-                    yield [(found[1] or "") + n for n in re.findall(r"`(\w+)`", names)], defaults
+                    yield [(found[1] or "") + n for n in re.findall(r"`([\w.]+)`", names)], defaults
 
 
 def test_the_reference_has_every_key_with_its_default():

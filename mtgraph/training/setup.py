@@ -140,8 +140,8 @@ def _resume(config: RunConfig, world: World, checkpoint: Path) -> Start:
     state.load(checkpoint, record)
     if record["format_version"] == 1 and data.turned:
         log.warning(
-            f"Up to step {state.progress.step}, this run read {data.turned:,} pairs backwards. They "
-            "are read the right way from here on. For a clean result, start a new run_dir."
+            f"Up to step {state.progress.step}, this run read {data.turned:,} pairs backwards. "
+            "They are read the right way from here on. For a clean result, start a new run_dir."
         )
     description = stored.read_description(checkpoint)
     facts = {name: description[name] for name in stored.OPTIONAL_FACTS if name in description}

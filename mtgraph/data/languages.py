@@ -22,11 +22,11 @@ sv swedish; sw swahili; ta tamil; te telugu; th thai; tr turkish; uk ukrainian; 
 vi vietnamese; yo yoruba; zh chinese 中文; zu zulu
 """
 _CODES = {name: row.split()[0] for row in _NAMES.split(";") for name in row.split()[1:]}
-# Codes that in a file's name or a header are more often a word, an abbreviation or a region.
-_WORDS = """
-aa ab am an as be br ca ch id in is ln mt my na or sl so src to tl tw
-arg arm cat div geo her ice ind lat lin mac mar may per run sin sun tel ton
+# In a file's name, other pairs of letters are more often an abbreviation: eu, hr, ml, id.
+_COMMON_CODES = """
+ar bg cs da de el en es et fa fi fr he hi hu it ja ko lt lv nl no pl pt ro ru sv th tr uk vi zh
 """
+_EVERYDAY_WORDS = "arg arm cat div geo her ice ind lat lin mac mar may per run sin src sun tel ton"
 _UNSPACED_SCRIPTS = {
     *("Hani", "Hans", "Hant", "Jpan", "Hira", "Kana", "Yiii"),
     *("Thai", "Laoo", "Khmr", "Mymr", "Tibt", "Lana", "Tale", "Talu", "Java", "Bali"),
@@ -64,12 +64,14 @@ def is_language(word: str) -> bool:
     """Whether a word that could mean anything names a language.
 
     Nearly any three letters are some language's code, dev and txt among them. So a code counts
-    only if the language also has one of two letters, or if a script follows.
+    only if it is common, if it has a two-letter twin (khm), or if a script follows (ace_Arab).
     """
     first, *rest = _subtags(word) or [""]
     if rest and rest[0].title() in ALL_SCRIPTS:
         return is_code(first)
-    return first not in _WORDS.split() and len(code_of(first)) == 2 and is_code(first)
+    if len(first) == 2:
+        return first in _COMMON_CODES.split() or first in _CODES
+    return first not in _EVERYDAY_WORDS.split() and len(code_of(first)) == 2 and is_code(first)
 
 
 @lru_cache(4096)

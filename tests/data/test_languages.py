@@ -51,5 +51,5 @@ def test_codes_agree_unless_language_script_or_region_differ(first, second, expe
 
 
 def test_everyday_words_are_not_taken_for_languages():
-    assert all(map(is_language, ["km", "khm", "Khmer", "ace_Arab", "mya"]))
-    assert not any(map(is_language, ["dev", "val", "txt", "src", "tgt", "id", "my", "new", ""]))
+    assert all(map(is_language, ["fr", "khm", "Khmer", "ace_Arab", "mya"]))
+    assert not any(map(is_language, ["dev", "val", "txt", "src", "tgt", "id", "eu", "new", ""]))

@@ -12,7 +12,8 @@ from command_line import call
 
 from mtgraph.config.dataset import DatasetConfig
 from mtgraph.data import cache, encode
-from mtgraph.data.prepare import prepare
+from mtgraph.data.prepare import _checksums, _key, prepare
+from mtgraph.data.sources.resolve import find_sources
 from mtgraph.data.store import Part
 from mtgraph.errors import UserError
 
@@ -179,6 +180,18 @@ def test_data_without_checksums_or_parts_still_opens(folder, caplog):
     assert "Preparing" not in caplog.text
     assert (data.fingerprint, data.test.parts) == (first.fingerprint, first.test.parts)
     assert "en  a 0 word" in data.examples("en", "de")
+
+
+def test_the_key_that_checkpoints_hold_keeps_its_form(folder):
+    """The keys are those of commit 30cee49, whose stopped runs must resume."""
+    folder.write({"train.de-en.tsv": "a b\tc d\ne f\tg h\n", "x.en": "a\n", "x.de": "b\n"})
+    for train, expected in [
+        ("train.de-en.tsv", "a2b2d0ea50ba7b80fbab4b9a2d24708c"),
+        ("x", "e4aaaaf95bc507667682f64787038ab2"),
+    ]:
+        config = folder.config(train=train, vocab_size=8000)
+        corpora = find_sources(config, folder.cache).corpora
+        assert _key(config, corpora, _checksums(corpora, folder.cache), None)[:32] == expected
 
 
 def test_a_new_reader_renews_the_cache_but_not_the_fingerprint(folder, monkeypatch):

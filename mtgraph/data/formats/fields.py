@@ -31,7 +31,7 @@ _LANGUAGE = "(lang|language|locale)(code|id)?"
 _LANGUAGE_FIELDS = (
     rf"(source|src|from){_LANGUAGE}|{_LANGUAGE}(source|src)",
     rf"(target|tgt|trg|ref|reference|to){_LANGUAGE}|{_LANGUAGE}(target|tgt|trg)",
-    r"lp|(lang|language)?pair|(translation)?direction|langs|languages",
+    r"lp|(lang|language)?pair|(translation)?direction",
 )
 
 
@@ -220,9 +220,9 @@ def _languages(source: str, target: str, pair: str) -> list[str | None]:
     """The two languages that a row's fields name, as far as they do."""
     if is_code(source) or is_code(target):
         return [lang if is_code(lang) else None for lang in (source, target)]
-    found = language_pair(pair[:80]) or re.split(r"\s+to\s+|[\W_2]+", pair[:80])
-    is_pair = (len(found) == 2 or isinstance(found, tuple)) and all(map(is_code, found[:2]))
-    return list(found[:2]) if is_pair else [None, None]
+    one = rf"([^\W\d_]+(?:{SUBTAG})*|[a-z]+[-_][a-z]{{2}})"
+    found = re.fullmatch(rf"{one}(?:[ _-]to[ _-]|[\W_2]+){one}", pair[:80])
+    return list(found.groups()) if found and all(map(is_code, found.groups())) else [None, None]
 
 
 def _direction(said: list[str | None], layout: Layout) -> str:

@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 from mtgraph.data.formats.lines import without_compression
 from mtgraph.data.formats.names import ROLES, language_match, language_pair, role_of, words
 from mtgraph.data.formats.readers import SUFFIXES
-from mtgraph.data.languages import SUBTAG, is_language
+from mtgraph.data.languages import SUBTAG, code_of, is_code, is_language
 from mtgraph.errors import UserError
 
 _SPLIT_WORDS = {
@@ -77,7 +77,13 @@ def group_files(names: Sequence[str], langs: Sequence[str]) -> list[Group]:
     texts = {
         group.stem for group in groups.values() if "file" not in group.files and group.is_whole
     }
-    return [g for g in groups.values() if not (g.stem in texts and _suffix(g) == ".xml")]
+    found = [
+        g
+        for g in groups.values()
+        if not (g.stem in texts and "file" in g.files and _suffix(g) == ".xml")
+    ]
+    # Only beside its partner is a file such as en.test taken for a side.
+    return [group for group in found if group.is_whole or not _split_of(_suffix(group)[1:])]
 
 
 def choose(groups: list[Group], split: str) -> list[Group]:
@@ -110,12 +116,11 @@ def _split_of(word: str) -> str | None:
 
 
 def _suffix(group: Group) -> str:
-    return PurePosixPath(without_compression(group.files.get("file", [""])[0])).suffix.lower()
+    return PurePosixPath(without_compression(next(iter(group.files.values()))[0])).suffix.lower()
 
 
-def _is_other_pair(name: str, langs: Sequence[str]) -> bool:
-    pair = language_pair(name, tuple(langs))
-    return bool(pair and not all(any(language_match(x, lang) for x in pair[:2]) for lang in langs))
+def _lack_one(codes: Sequence[str], langs: Sequence[str]) -> bool:
+    return not all(any(language_match(code, lang) for code in codes) for lang in langs)
 
 
 def _classify(name: str, langs: Sequence[str]) -> tuple[str, str] | None:
@@ -125,13 +130,14 @@ def _classify(name: str, langs: Sequence[str]) -> tuple[str, str] | None:
     base = path.stem if has_suffix else path.name
     if base.lower().startswith(("readme", "license", "licence")) or path.suffix in _SIDECARS:
         return None
-    if _is_other_pair(base, langs):
-        return None
     masked = base
     if pair := language_pair(base, tuple(langs)):
+        if _lack_one(pair[:2], langs):
+            return None
         masked = base[: pair.start] + "#" * (pair.stop - pair.start) + base[pair.stop :]
     # A word may carry a script or a region, as in tha_Thai or zh-CN, and an ending also pt_br.
-    found = list(re.finditer(rf"(?<=\.)[a-z]{{2}}[-_][a-z]{{2}}$|[^\W_]+(?:{SUBTAG})*", masked))
+    own = "|".join(re.escape(code_of(lang)) for lang in langs)
+    found = list(re.finditer(rf"(?<=\.)(?:{own})[-_][a-z]{{2}}$|[^\W_]+(?:{SUBTAG})*", masked))
     if not has_suffix and "." in base and not _split_of(path.suffix[1:]):  # as in eng_Latn.dev
         found = [word for word in found if word.start() > base.rindex(".")]
     if side := _side(base, found, langs):
@@ -144,10 +150,11 @@ def _classify(name: str, langs: Sequence[str]) -> tuple[str, str] | None:
     last = found[-1][0] if found else ""
     if path.suffix.lower() == ".txt":
         is_foreign = is_language(last)
-    else:  # one of FLORES' files, or in the folder of another pair
-        is_foreign = (last == base and is_language(last)) or (
-            not pair and _is_other_pair(path.parent.name, langs)
-        )
+    else:  # one of FLORES' files, or in Hugging Face's folder of another pair
+        is_flores = last == base and "_" in last and is_language(last)
+        codes = re.fullmatch("([a-z]{2})-([a-z]{2})", path.parent.name)
+        is_pair = codes and not pair and all(map(is_code, codes.groups()))
+        is_foreign = is_flores or bool(codes and is_pair and _lack_one(codes.groups(), langs))
     return (_stem(path.parent, base), "file") if has_suffix and not is_foreign else None
 
 

@@ -22,6 +22,8 @@ def corpus(*names):
         ("train.de-en.en", "train.de-en.de", "train"),
         ("Training_English.txt", "Training_German.txt", "train"),
         ("src-train.txt", "tgt-train.txt", "train"),
+        ("eu_source.txt", "eu_target.txt", "train"),
+        ("train_ml_en.txt", "train_ml_de.txt", "train"),
         ("train.source", "train.target", "train"),
         ("en/train.txt", "de/train.txt", "train"),
         ("valid.en", "valid.de", "dev"),

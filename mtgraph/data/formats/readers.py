@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from itertools import count, repeat, zip_longest
 from pathlib import Path
 
+from mtgraph.data.formats import archives
 from mtgraph.data.formats.lines import (
     XML_OPENING,
     plain_text,
@@ -21,7 +22,6 @@ from mtgraph.data.formats.memories import tmx_rows, xliff_rows
 from mtgraph.data.formats.records import json_rows, parquet_rows
 from mtgraph.data.formats.rows import Layout, Row, on_one_line
 from mtgraph.data.formats.tables import csv_rows, tsv_rows
-from mtgraph.data.sources import archives
 from mtgraph.errors import UserError
 
 DEFAULT_MARKER = "<d>"

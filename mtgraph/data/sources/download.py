@@ -15,7 +15,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from mtgraph.data import cache
-from mtgraph.data.sources.archives import MAX_BYTES
+from mtgraph.data.formats.archives import MAX_BYTES
 from mtgraph.errors import UserError
 
 ATTEMPTS = 4  # in a row that bring nothing new

@@ -7,8 +7,8 @@ from pathlib import Path, PurePosixPath
 
 from mtgraph.config.dataset import DatasetConfig
 from mtgraph.data import cache
+from mtgraph.data.formats import archives
 from mtgraph.data.formats.lines import without_compression
-from mtgraph.data.sources import archives
 from mtgraph.data.sources.download import algorithm_of, download, remove_unfinished
 from mtgraph.errors import UserError, suggest
 

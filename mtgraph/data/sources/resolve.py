@@ -12,9 +12,9 @@ from mtgraph import storage
 from mtgraph.config.dataset import SPLITS, DatasetConfig, split_entries
 from mtgraph.data import cache
 from mtgraph.data.corpus import Corpus
+from mtgraph.data.formats import archives
 from mtgraph.data.formats.lines import without_compression
 from mtgraph.data.formats.rows import Layout
-from mtgraph.data.sources import archives
 from mtgraph.data.sources.discover import Group, choose, group_files
 from mtgraph.data.sources.locate import Locator, is_published
 from mtgraph.data.synthetic import toy, toy_documents

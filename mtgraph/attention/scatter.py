@@ -67,7 +67,10 @@ def chunks(rows: Tensor, *per_edge: Tensor) -> Iterator[tuple[Tensor, ...]]:
 
 
 class EdgeDot(torch.autograd.Function):
-    """result[e] = a[i[e]] . b[j[e]], for each head. Autograd would keep both gathers."""
+    """The dot product along each edge: result[e] = a[i[e]] . b[j[e]], for each head.
+
+    Plain autograd would keep both gathered tensors, each of edges times the model's width.
+    """
 
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, i: Tensor, j: Tensor) -> Tensor:
@@ -89,7 +92,7 @@ class EdgeDot(torch.autograd.Function):
 
 
 class EdgeSum(torch.autograd.Function):
-    """result[j[e]] += weights[e] * x[i[e]], for each head, in a result of `size` rows."""
+    """The weighted sum over edges: result[j[e]] += weights[e] * x[i[e]], in `size` rows."""
 
     @staticmethod
     def forward(ctx: Any, weights: Tensor, x: Tensor, i: Tensor, j: Tensor, size: int) -> Tensor:

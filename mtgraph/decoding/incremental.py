@@ -32,7 +32,7 @@ class KVCache:
         """Append [nodes, 2, heads, head size], and return all that is stored."""
         start, stop = self.used, self.used + len(keys_values)
         if stop > len(self.slots):
-            grown = keys_values.new_empty(max(self.capacity, 2 * stop), *keys_values.shape[1:])
+            grown = _empty_by_head(keys_values, max(self.capacity, 2 * stop))
             if start:
                 grown[:start] = self.slots[:start]
             self.slots = grown
@@ -41,9 +41,17 @@ class KVCache:
         return self.slots[:stop]
 
 
+def _empty_by_head(like: Tensor, rows: int) -> Tensor:
+    """[rows, 2, heads, head size]. The CPU kernel reads a head at a time, so its rows adjoin."""
+    order = (1, 2, 0, 3) if like.is_cpu else (0, 1, 2, 3)
+    return torch.empty_permuted(
+        (rows, *like.shape[1:]), order, dtype=like.dtype, device=like.device
+    )
+
+
 @dataclass(frozen=True)
 class StepTable:
-    """The `DecodingOrder` of several sentences, end to end.
+    """The nodes and edges that each decoding step adds: several `DecodingOrder`s, end to end.
 
     node_bounds, positions: for each position, its nodes and its place in its window.
     is_token, columns, offsets: for each node. A column is its number in its window's graph.
@@ -91,6 +99,8 @@ class IncrementalDecoder:
         self.prefix = [framing.start, *framing.target_prefix]
         source = make_side(windows, network.topology, False, framing)
         self.encoded = network.encode(source.to(network.device))
+        for own in self.encoded:
+            own[:] = [_empty_by_head(tensor, len(tensor)).copy_(tensor) for tensor in own]
         self.source_bounds = source.sentence_bounds
         self.first_sentences = bounds([len(window) for window in windows])
         self.sentence_starts: list[tuple[int, ...]] = [(0,)] * len(windows)

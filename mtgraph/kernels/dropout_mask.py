@@ -9,7 +9,10 @@ Integers = TypeVar("Integers", int, Tensor)
 
 
 class DropoutMask(NamedTuple):
-    """Element i is multiplied by `scale` if scramble(i, seed) >= threshold, else dropped."""
+    """A dropout mask in three numbers.
+
+    Element i is multiplied by `scale` if scramble(i, seed) >= threshold, and else dropped.
+    """
 
     seed: int = 0
     threshold: int = 0

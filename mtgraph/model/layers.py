@@ -15,6 +15,7 @@ from mtgraph.graphs.edges import Blocks, Edges
 from mtgraph.kernels.cpu.dropout import dropout
 from mtgraph.kernels.cpu.linear import Projection
 from mtgraph.kernels.cpu.rms_norm import RMSNorm
+from mtgraph.kernels.cpu.sparse_linear import AfterRelu, BeforeRelu
 
 # Stores new keys and values, [nodes, 2, heads, head size], and returns all stored so far.
 Cache = Callable[[Tensor], Tensor]
@@ -167,8 +168,10 @@ class FeedForward(Sublayer):
 
     def __init__(self, config: LayerConfig) -> None:
         super().__init__(config)
-        self.expand = Projection(config.dim, config.ff_dim, config.bias)
-        self.output = Projection(config.ff_dim, config.dim, config.bias)
+        is_relu = config.activation == "relu" and not config.gated
+        expand, output = (BeforeRelu, AfterRelu) if is_relu else (Projection, Projection)
+        self.expand = expand(config.dim, config.ff_dim, config.bias)
+        self.output = output(config.ff_dim, config.dim, config.bias)
         self.gate = Projection(config.dim, config.ff_dim, config.bias) if config.gated else None
 
     def forward(self, states: Tensor) -> Tensor:

@@ -38,7 +38,7 @@ def chunk_rows(vocabulary: int, device: torch.device) -> int:
 
 
 class _ProjectedLoss(torch.autograd.Function):
-    """Takes each chunk's gradient while its logits are at hand; backward only scales it."""
+    """The loss as an autograd function. Forward takes the gradients too, a chunk at a time."""
 
     @staticmethod
     def forward(
@@ -76,7 +76,9 @@ class _ProjectedLoss(torch.autograd.Function):
             sums += chunk_sums
             if learn:
                 states_grad[rows] = product(grad, matrix)
-                if matrix_grad is not None:
+                if matrix_grad is not None and is_fused and product is torch.mm:
+                    matrix_grad.addmm_(grad.T, states[rows])  # Spares a copy of the whole matrix.
+                elif matrix_grad is not None:
                     matrix_grad += product(grad.T, states[rows])
                 if bias_grad is not None:
                     bias_grad += grad.sum(0)

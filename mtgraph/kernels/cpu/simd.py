@@ -1,6 +1,9 @@
 """A vector of float32 for Numba kernels, which LLVM keeps in the registers of any processor.
 
 Its length must be known when compiling, so kernels hand on its type as their argument `size`.
+
+Numba has no such type. Its plain loops keep a head's sums in memory and call libm's `exp` for one
+number at a time: the core of attention, on heads of 32, took about seven times as long that way.
 """
 
 # Callers do not pass an intrinsic's first argument, which mypy cannot know.
@@ -21,6 +24,8 @@ FLOAT, INT = ir.FloatType(), ir.IntType(32)
 
 
 class Vector(types.Type):
+    """The Numba type of `count` float32 numbers that are computed as one value."""
+
     def __init__(self, count: int) -> None:
         super().__init__(f"Vector{count}")
         self.llvm = ir.VectorType(FLOAT, count)
@@ -32,6 +37,8 @@ class Vector(types.Type):
 
 @register_model(Vector)
 class VectorModel(models.PrimitiveModel):
+    """The data model that tells Numba how LLVM holds a `Vector`."""
+
     def __init__(self, manager: Any, vector: Vector) -> None:
         super().__init__(manager, vector, vector.llvm)
 

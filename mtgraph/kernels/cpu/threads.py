@@ -101,7 +101,8 @@ def compiled(
     function: Any, name: str, source: str, jit: Any, signature: Any, **options: Any
 ) -> Any:
     # Numba's cache notices edits to one file only, and can mix up the signatures that two
-    # processes write at once. It names its files after the function, so this mends both.
+    # processes write at once. It names its files after the function, so each kernel
+    # gets a name of its own, with a checksum of all the files that it uses.
     sources = (
         Path(source),
         Path(__file__).with_name("simd.py"),
@@ -116,7 +117,7 @@ def compiled(
 
 @intrinsic
 def address_of(_: Any, value: Any) -> Generated:
-    """Of a copy on the caller's stack."""
+    """The address of a copy of `value`, which lasts until the calling function returns."""
 
     def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         data = context.get_value_as_data(builder, value, args[0])

@@ -57,6 +57,8 @@ class Directions:
         layout, langs = self.layout, " and ".join(self.layout.langs)
         if self.foreign and not self._first_lines.keys() - {_FOREIGN}:
             raise UserError(f"{self.path} has no row in {langs}. Check the languages.")
+        if _UNSAID in self._first_lines and not layout.columns:
+            layout.warn_of_doubtful_name(self.path)
         layout.count(OTHER_LANGUAGE, self.foreign)
         layout.count(TURNED, self.turned)
         if self.turned:

@@ -43,14 +43,14 @@ codecs.register_error("mtgraph", lambda error: (_INVALID, error.end))  # type: i
 
 def read_lines(path: Path, is_table: bool = False) -> Iterator[str]:
     """The lines of a plain or compressed file. A lone CR is text, unless it ends all the lines."""
-    with _opened(path) as read:
-        yield from _lines(_as_text(read, str(path), is_table), str(path))
+    return _split(read_chunks(path, is_table), str(path))
 
 
 def stream_lines(stream: IO[bytes], name: str) -> Iterator[str]:
     """The lines of plain text, each as soon as it arrives."""
     read = getattr(stream, "read1", stream.read)  # read1 does not wait for a full block
-    yield from plain_text(_lines(_as_text(read, name), name), name)
+    text = _as_text(read, name)
+    yield from plain_text(_split(_chunks(text.readline, text.encoding, name), name), name)
 
 
 def plain_text(lines: Iterator[str], name: object) -> Iterator[str]:
@@ -62,16 +62,11 @@ def plain_text(lines: Iterator[str], name: object) -> Iterator[str]:
         yield from lines
 
 
-def read_chunks(path: Path) -> Iterator[str]:
+def read_chunks(path: Path, is_table: bool = False) -> Iterator[str]:
     """The text of a plain or compressed file in pieces, for formats that have no lines."""
     with _opened(path) as read:
-        text, line = _as_text(read, str(path)), 1
-        while chunk := text.read(_BLOCK):
-            valid, invalid, _ = chunk.partition(_INVALID)
-            yield valid
-            line += valid.count("\n")
-            if invalid:
-                raise _not_decodable(text, str(path), line)
+        text = _as_text(read, str(path), is_table)
+        yield from _chunks(text.read, text.encoding, str(path))
 
 
 def without_compression(name: str) -> str:
@@ -151,28 +146,39 @@ def _encoding(head: bytes, name: str) -> str:
     declared = _XML_ENCODING.match(head)
     encoding = declared[1].decode() if declared else "utf-8-sig"
     try:
-        b"a".decode(encoding, "ignore")
+        # Python also calls its escapes an encoding, and those can give any code point.
+        is_known = not declared or rb"\u0041".decode(encoding, "ignore") != "A"
     except (LookupError, UnicodeError):
-        raise UserError(f"{name}, line 1: unknown encoding {encoding}. Save it as UTF-8.") from None
+        is_known = False
+    if not is_known:
+        raise UserError(f"{name}, line 1: unknown encoding {encoding}. Save it as UTF-8.")
     return encoding
 
 
-def _lines(text: io.TextIOWrapper, name: str) -> Iterator[str]:
-    number = 0
-    while line := text.readline(MAX_LINE + 2):
-        number += 1
-        if line[-1] == "\n":
-            line = line[:-1].removesuffix("\r")
-        if _INVALID in line:
-            raise _not_decodable(text, name, number)
-        if len(line) > MAX_LINE:
+def _chunks(read: Callable[[int], str], encoding: str, name: str) -> Iterator[str]:
+    line = 1
+    while chunk := read(_BLOCK):
+        valid, invalid, _ = chunk.partition(_INVALID)
+        yield valid  # so that the lines before a fault are still answered
+        line += valid.count("\n")
+        if invalid:
+            encoding = encoding.removesuffix("-sig").upper()
+            raise UserError(f"{name}, line {line}: not valid {encoding}. Save the file as UTF-8.")
+
+
+def _split(chunks: Iterator[str], name: str) -> Iterator[str]:
+    """Splitting whole chunks is faster than a `readline` for each line."""
+    rest, count = "", 0
+    for chunk in chunks:
+        lines = (rest + chunk).replace("\r\n", "\n").split("\n")
+        # A chunk is shorter than the limit, so only the line carried over can exceed it.
+        if len(lines[0]) > MAX_LINE:
             raise UserError(
-                f"{name}, line {number}: longer than {MAX_LINE:,} characters. "
+                f"{name}, line {count + 1}: longer than {MAX_LINE:,} characters. "
                 "Put one sentence on a line, and end lines with LF or CRLF."
             )
-        yield line
-
-
-def _not_decodable(text: io.TextIOWrapper, name: str, line: int) -> UserError:
-    encoding = text.encoding.removesuffix("-sig").upper()
-    return UserError(f"{name}, line {line}: not valid {encoding}. Save the file as UTF-8.")
+        rest = lines.pop()
+        count += len(lines)
+        yield from lines
+    if rest:
+        yield rest

@@ -107,6 +107,17 @@ def language_pair(name: str, langs: tuple[str, ...] = ()) -> LanguagePair | None
     return None
 
 
+def named_direction(name: str, langs: tuple[str, ...]) -> tuple[str, str] | None:
+    """The languages from and to which a name says that text was translated, also as in `deen`."""
+    if pair := language_pair(name, langs):
+        return pair.first, pair.second
+    for word in words(name):
+        halves = word[:2], word[2:]
+        if len(word) == 4 and word != "then" and "en" in halves and all(map(is_language, halves)):
+            return halves
+    return None
+
+
 def _language_part(name: str) -> str:
     return " ".join(word for word in words(name) if word not in _FILLERS and not role_of(word))
 

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mtgraph.data.formats.names import language_match, language_pair
+from mtgraph.data.formats.names import language_match, named_direction
 
 # The line in the file, the texts, and the document (None if unknown). There is a text for each side
 # asked for, and then any further references. A row that is left out has none: it stays in the
@@ -68,11 +68,27 @@ class Layout:
 
     def is_backwards(self, path: Path) -> bool:
         """Whether the file's name, as in train.de-en.tsv, puts the target language first."""
-        pair = language_pair(path.name, self.langs)
+        pair = named_direction(path.name, self.langs)
         if pair is None:
             return False
-        first, second = (language_match(side, self.langs[0]) for side in pair[:2])
+        first, second = (language_match(side, self.langs[0]) for side in pair)
         return first > second if self.roles[0] == "target" else second > first
+
+    def warn_of_doubtful_name(self, path: Path) -> None:
+        """For a file whose content gives no direction: whether its name or folder disagrees."""
+        pair = named_direction(path.name, self.langs)
+        if pair and not all(any(language_match(x, lang) for x in pair) for lang in self.langs):
+            doubt = f"its name says {'-'.join(pair)}"
+        elif not pair and self.is_backwards(path.parent):
+            # Hugging Face sorts the languages in a folder's name, so that is no evidence.
+            doubt = f"its folder is named {path.parent.name}"
+        else:
+            return
+        self.notice(
+            f"{path} is read with {self.langs[0]} as the {self.roles[0]}, though {doubt}. If that "
+            "is wrong, name the columns after their languages.",
+            logging.WARNING,
+        )
 
 
 def on_one_line(rows: Iterable[Row], path: Path, layout: Layout) -> Iterator[Row]:

@@ -231,6 +231,7 @@ def _fields(
         sides = [str(columns[(role == "target") != is_backwards] + 1) for role in layout.roles]
         chosen = (f"column {n} as {lang}" for n, lang in zip(sides, layout.langs, strict=True))
         layout.notice(f"{path} has no header: reading {' and '.join(chosen)}.")
+        layout.warn_of_doubtful_name(path)
         layout = replace(layout, columns=tuple(sides))
     return Fields(names, usual[0], Directions(path, layout))
 

@@ -7,7 +7,14 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
 from mtgraph.data.formats.lines import without_compression
-from mtgraph.data.formats.names import ROLES, language_match, language_pair, role_of, words
+from mtgraph.data.formats.names import (
+    ROLES,
+    language_match,
+    language_pair,
+    named_direction,
+    role_of,
+    words,
+)
 from mtgraph.data.formats.readers import SUFFIXES
 from mtgraph.data.languages import SUBTAG, code_of, is_code, is_language
 from mtgraph.errors import UserError
@@ -169,7 +176,12 @@ def _side(base: str, found: list[re.Match[str]], langs: Sequence[str]) -> tuple[
     if not any(is_language(word[0]) for word in found):
         for word in reversed(found):
             if role := role_of(word[0].lower()) or "":
-                return base, role
+                # The .src of train.de-en.src is German, whichever way we translate.
+                pair = named_direction(base, tuple(langs))
+                is_backwards = bool(
+                    pair and language_match(pair[1], langs[0]) and language_match(pair[0], langs[1])
+                )
+                return base, ROLES[(role == "target") != is_backwards]
     return None
 
 

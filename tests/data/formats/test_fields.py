@@ -29,6 +29,7 @@ DIRECTED = {
     "fields.de-en.csv": "lp,source,target\n" + each("en-de_DE,{0},{1}\n"),
     "name.de-en.jsonl": jsonl(*({"source": de, "target": en} for en, de in PAIRS)),
     "name.deu_Latn-eng_Latn.csv": "source,target\n" + each("{1},{0}\n"),
+    "name_deen.tsv": each("{1}\t{0}\n"),
     "name.de_DE-en_US.tsv": each("{1}\t{0}\n"),
     "titles.de-en.csv": "src_lang,en,de\n" + each("de,{0},{1}\n"),
     "unrelated.csv": "direction,source,target\n" + each("ltr,{0},{1}\n"),
@@ -53,6 +54,18 @@ def test_named_columns_overrule_the_files_name_but_not_a_rows_fields(folder):
     folder.write(DIRECTED | {"a.de-en.csv": "source,target\n" + each("{0},{1}\n")})
     assert folder.pairs(train="a.de-en.csv", columns=["source", "target"]) == PAIRS
     assert folder.pairs(train="mixed.csv", columns=["source", "reference"]) == PAIRS
+
+
+@pytest.mark.parametrize("header", ["", "source\ttarget\n"])
+@pytest.mark.parametrize(
+    ("name", "doubt"),
+    [("de-en/a.tsv", "folder is named de-en"), ("a.en-fr.tsv", "name says en-fr")],
+)
+def test_a_name_that_disagrees_but_cannot_decide_gets_a_warning(
+    folder, caplog, header, name, doubt
+):
+    assert folder.write({name: header + each("{0}\t{1}\n")}).pairs(train=name) == PAIRS
+    assert f"read with en as the source, though its {doubt}" in caplog.text
 
 
 def test_the_summary_counts_turned_rows_and_other_languages(folder):

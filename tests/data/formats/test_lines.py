@@ -22,6 +22,7 @@ def read(tmp_path):
     return read
 
 
+@pytest.mark.parametrize("block", [3, 2**18])
 @pytest.mark.parametrize(
     "content",
     [
@@ -37,7 +38,8 @@ def read(tmp_path):
     ],
     ids=["plain", "bom", "crlf", "utf16", "utf16be", "utf32", "gz", "bz2", "xz"],
 )
-def test_every_way_of_saving_gives_the_same_lines(read, content):
+def test_every_way_of_saving_gives_the_same_lines(read, content, block, monkeypatch):
+    monkeypatch.setattr(lines, "_BLOCK", block)
     assert read(content) == LINES
 
 

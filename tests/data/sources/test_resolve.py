@@ -24,6 +24,7 @@ def corpus(*names):
         ("src-train.txt", "tgt-train.txt", "train"),
         ("eu_source.txt", "eu_target.txt", "train"),
         ("train_ml_en.txt", "train_ml_de.txt", "train"),
+        ("train.de-en.tgt", "train.de-en.src", "train"),
         ("train.source", "train.target", "train"),
         ("en/train.txt", "de/train.txt", "train"),
         ("valid.en", "valid.de", "dev"),

@@ -49,3 +49,31 @@ def test_batches_are_the_same_tensors_with_and_without_dgl(name, causal, monkeyp
     batch = pack(topology, SENTENCES, causal)
     for part in ("edges", "token_edges"):
         torch.testing.assert_close(vars(getattr(batch, part)), vars(getattr(expected, part)))
+
+
+def test_each_nodes_edges_keep_the_order_that_the_function_gave_them():
+    """Dropout masks go by an edge's place, so a resumed run depends on this order."""
+    topology = Topology(GRAPHS["bpt4"])
+    edges, whole = pack(topology, [[90]], False).edges, topology.build(90, False)
+    order = whole.edges()[1].argsort(stable=True)[: edges.offsets[90]]
+    assert torch.equal(edges.types[: len(order)], whole.edata["type"][order])
+    twice = pack(topology, [[90], [90]], False).edges
+    assert torch.equal(twice.types[: 2 * len(order)], edges.types[: len(order)].repeat(2))
+
+
+@pytest.mark.parametrize("name", ["bpt", "dense"])
+def test_all_of_a_batchs_tensors_move_to_the_device(name):
+    batch = pack(Topology(GRAPHS[name]), SENTENCES, False)
+    moved = batch.to(torch.device("meta"))
+    for part in ("edges", "token_edges"):
+        before, after = (getattr(x, part) for x in (batch, moved))
+        before, after = (x.listed if name == "dense" else x for x in (before, after))
+        for key in ("offsets", "sources", "types"):
+            assert getattr(after, key).is_meta
+            assert getattr(after, key).shape == getattr(before, key).shape
+
+
+def test_cross_attention_lists_each_blocks_own_keys():
+    edges = Blocks(np.array([0, 2, 2, 3]), np.array([0, 1, 3, 6])).listed
+    assert (edges.offsets.tolist(), edges.sources.tolist()) == ([0, 1, 2, 5], [0, 0, 3, 4, 5])
+    assert (edges.destinations().tolist(), edges.types) == ([0, 1, 2, 2, 2], None)

@@ -83,6 +83,13 @@ def test_a_dgl_graph_needs_types_and_a_node_for_each_token(monkeypatch):
     graph.edata["type"] = torch.tensor([0])
     with pytest.raises(UserError, match=r"1 nodes\. Its first 2 must be the tokens"):
         topology.build(2, False)
+    graph = import_dgl().graph(([0], [0]), num_nodes=10**12)
+    graph.edata["type"] = torch.tensor([0])
+    with pytest.raises(UserError, match="1,000,000,000,000 nodes"):
+        topology.build(1, False)
+    graph = import_dgl().heterograph({("a", "to", "b"): ([0], [0])})
+    with pytest.raises(UserError, match="got a DGLGraph"):
+        topology.build(1, False)
 
 
 def test_a_graph_that_imports_a_missing_dgl_is_told_the_other_form(tmp_path, monkeypatch):

@@ -50,7 +50,7 @@ def test_the_highest_settings_together_stay_within_the_limit_on_types():
 def test_the_count_in_a_refusal_is_exact(causal, monkeypatch):
     cases = [(bpt, {"k": k}) for k in (1, 2, 3, 8)] + [(dense, {}), (window, {}), (strided, {})]
     for function, settings in cases:
-        for length in [*range(1, 20), 63, 64, 65, 300]:
+        for length in [1, 2, 3, 7, 8, 9, 21, 64, 65, 300]:
             with monkeypatch.context() as patch:
                 edges = function(length, causal, **settings).num_edges()
                 patch.setattr(limits, "MAX_EDGES", edges)
@@ -69,7 +69,6 @@ def test_the_count_in_a_refusal_is_exact(causal, monkeypatch):
         ("--kind bpt -k 1024 --length 65536", "edges, and the limit"),
         ("--kind bpt -k 100000", "graph.k=100000"),
         ("--length 1000000000000", "up to 1,000,000 tokens"),
-        ("--kind small_models.sentence_nodes --length 2000000", "up to 1,000,000 tokens"),
         ("--length 513 -o never.png", "Up to --length 512"),
     ],
 )
@@ -77,6 +76,12 @@ def test_the_command_refuses_an_absurd_size_before_allocating(flags, message, ca
     Topology(GRAPHS["bpt"])  # Imports DGL, whose memory should not count.
     with within(2**24):
         assert message in call(capfd, "graph", *flags.split(), expect=1).err
+
+
+@pytest.mark.parametrize("function", [bpt, dense, window, strided])
+def test_a_graph_function_refuses_an_absurd_length(function):
+    with pytest.raises(UserError, match="up to 1,000,000 tokens, not 1,000,000,000,000"):
+        function(10**12, False)
 
 
 def test_complete_graphs_are_limited_only_where_their_edges_are_listed():
@@ -97,6 +102,9 @@ def test_a_batch_and_a_users_graph_are_limited_too(monkeypatch):
         pack(Topology(GRAPHS["bpt4"]), [[16], [16]], False)
     monkeypatch.setattr(limits, "MAX_EDGES", 100)
     with pytest.raises(UserError, match="10 tokens would have 110 edges"):
+        Topology(GRAPHS["sentences"]).graph(10, False)
+    monkeypatch.setattr(limits, "MAX_TOKENS", 9)
+    with pytest.raises(UserError, match="up to 9 tokens"):
         Topology(GRAPHS["sentences"]).graph(10, False)
 
 

@@ -13,11 +13,11 @@ from mtgraph.graphs.topology import Topology
 
 @pytest.fixture
 def custom(monkeypatch):
-    """A topology whose function returns `result_of(length)`."""
+    """The topology of `function`, or of one that returns `result_of(length)`."""
 
-    def make(result_of):
-        module = SimpleNamespace(function=lambda length, causal: result_of(length))
-        monkeypatch.setitem(sys.modules, "mine", module)
+    def make(result_of=None, function=None):
+        function = function or (lambda length, causal: result_of(length))
+        monkeypatch.setitem(sys.modules, "mine", SimpleNamespace(function=function))
         return Topology({"_target_": "mine.function"})
 
     return make
@@ -94,6 +94,50 @@ def test_types_are_counted_on_long_sequences_and_then_fixed(custom):
         topology.graph(1025, False)
 
 
+@pytest.mark.parametrize(
+    ("highest_type", "count"),
+    [
+        (lambda causal, starts: len(starts), 148),
+        (lambda causal, starts: starts[1], 601),
+        (lambda causal, starts: 5 if causal else 0, 6),
+    ],
+)
+def test_types_are_counted_on_many_sentences_on_long_ones_and_on_both_sides(
+    custom, highest_type, count
+):
+    def function(length, causal, sentence_starts):
+        highest = highest_type(causal, sentence_starts) if length > 1 else 0
+        return range(length), range(length), [highest] * length
+
+    assert custom(function=function).type_count == count
+
+
+def test_a_fault_that_needs_several_sentences_is_found(custom):
+    def function(length, causal, sentence_starts):
+        return *tensors(*loops(length), (sentence_starts[-1], 0, 0)), 1
+
+    with pytest.raises(UserError, match="in its future"):
+        custom(function=function).check()
+
+
+def test_a_decoder_graph_may_list_its_edges_in_any_order_and_leave_dead_spans_empty(custom):
+    def result_of(length):  # Node `length` has no edges at all.
+        edges = [*loops(length), *((0, t, 1) for t in range(length)), (0, length + 1, 0)]
+        return tensors(*(edges if length % 2 else edges[::-1]))
+
+    topology = custom(result_of)
+    topology.check()
+    assert topology.decoding_order([0], 2).types.tolist() == [0, 1, 1, 0]
+
+
+def test_a_function_runs_once_for_all_sentence_starts_and_nearby_decoder_lengths(custom):
+    lengths = []
+    topology = custom(lambda n: lengths.append(n) or (*tensors(*loops(n)), 1))
+    for stop in range(9, 17):
+        topology.decoding_order([0, stop - 5], stop)
+    assert sorted(lengths) == [1, 16]  # The graph of one token gives the type count.
+
+
 @pytest.mark.parametrize("name", GRAPHS)
 def test_every_decoder_graph_only_grows(name, monkeypatch):
     monkeypatch.setattr(topology_module, "BUILT_IN", {})  # So that they get the whole check.
@@ -153,3 +197,8 @@ def test_the_cache_is_bounded(monkeypatch):
         topology.graph(length, False)
     assert topology.graph(20, False) is not first
     assert topology.graph(100, False) is topology.graph(100, False)  # It is over the size alone.
+
+
+def test_a_span_that_reads_no_token_is_drawn_at_the_first(custom):
+    graph = custom(lambda n: (*tensors(*loops(n + 1), (n, 0, 0)), 1)).graph(3, False)
+    assert [ends[3] for ends in graph.extents()] == [0, 0]

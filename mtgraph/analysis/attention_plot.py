@@ -67,10 +67,10 @@ def mean_weights(network: Transformer, batch: Batch) -> list[np.ndarray]:
         tokens = len((batch.source if stack == "encoder" else batch.target).ids)
 
         def hook(module: Attention, inputs: tuple) -> None:
-            queries, keys, _, edges, *tables = inputs
+            queries, keys, _, edges, relative, bias = inputs
             kind = "cross" if edges is batch.cross else stack
             edges = edges.listed if isinstance(edges, Blocks) else edges
-            of_heads = edge_weights(queries, keys, edges, *tables, module.scale)
+            of_heads = edge_weights(queries, keys, edges, relative, bias, module.scale)
             weights = of_heads.mean(1).cpu().numpy()
             readers = np.repeat(np.arange(len(queries)), edges.offsets.diff().cpu().numpy())
             matrix = np.full((len(queries), len(keys)), np.nan)

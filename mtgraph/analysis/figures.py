@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -24,7 +25,7 @@ def styled() -> Iterator[list[warnings.WarningMessage]]:
     Users' text is never read as mathematics. An SVG's text is set in the viewer's fonts, so there
     it does not matter that matplotlib's own font lacks a script.
     """
-    style = {"text.parse_math": False, "svg.fonttype": "none", "font.size": 9}
+    style: Any = {"text.parse_math": False, "svg.fonttype": "none", "font.size": 9}
     with matplotlib.rc_context(style), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield caught

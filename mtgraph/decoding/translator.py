@@ -79,8 +79,8 @@ class Translator:
         `line_numbers` are what warnings call the lines, by default 1, 2, 3 and on.
         """
         given = {key: value for key, value in options.items() if value is not None}
-        own = asdict(self.model.decoding) | {"sentence_tokens": self.model.sentence_tokens}
-        settings = Options(**own | given)
+        given.setdefault("sentence_tokens", self.model.sentence_tokens)
+        settings = Options(**asdict(self.model.decoding) | given)
         lines = [line for document in documents for line in _as_lines(document)]
         line_pieces = self._encode(lines, line_numbers or range(1, len(lines) + 1), settings)
         sizes = [len(document) for document in documents]

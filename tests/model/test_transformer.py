@@ -239,3 +239,42 @@ def test_a_network_built_for_loading_draws_nothing_and_loads_whole():
     empty.load_state_dict(model.state_dict())
     batch = make_batch(windows(*SHAPES), model.topology)
     assert torch.equal(empty.decode(batch), model.decode(batch))
+
+
+def test_the_options_of_t5_follow_its_formula():
+    """On a target long enough for the decoder's buckets to differ from the encoder's."""
+    model = shaken(network("dense", backend="torch", **LIKE_T5))
+    batch = make_batch(windows([(4, 4)]), model.topology)
+    # By the distance to the left, from -4 to 4, with 8 buckets that reach 5 tokens.
+    buckets = {False: [7, 6, 6, 5, 0, 1, 2, 2, 3], True: [0, 0, 0, 0, 0, 1, 2, 3, 4]}
+    leftwards = torch.arange(5)[:, None] - torch.arange(5)
+
+    def norm(module, x):
+        return x * (x.square().mean(1, keepdim=True) + 1e-6).rsqrt() * module.weight
+
+    def attention(queries, keys, values, bias=0):
+        queries, keys, values = (x.unflatten(1, (2, 8)) for x in (queries, keys, values))
+        weights = (torch.einsum("vhd,uhd->vuh", queries, keys) + bias).softmax(1)
+        return torch.einsum("vuh,uhd->vhd", weights, values).flatten(1)
+
+    def stack(layers, ids, table, source=None):
+        causal, x = source is not None, model.target_embedding[ids]
+        bias = table[torch.tensor(buckets[causal])[leftwards + 4]]
+        bias = bias.masked_fill((causal & (leftwards < 0))[..., None], -torch.inf)
+        for layer in layers:
+            own, forward = layer.self_attention, layer.feed_forward
+            x = x + own.output(attention(*own.qkv(norm(own.norm, x)).chunk(3, 1), bias))
+            if causal:
+                cross = layer.cross_attention
+                read = cross.key_value(source).chunk(2, 1)
+                x = x + cross.output(attention(cross.query(norm(cross.norm, x)), *read))
+            inputs = norm(forward.norm, x)
+            gate = nn.functional.gelu(forward.gate(inputs), approximate="tanh")
+            x = x + forward.output(gate * forward.expand(inputs))
+        return x
+
+    source = stack(model.encoder_layers, batch.source.ids, model.encoder_position_bias)
+    source = norm(model.encoder_norm, source)
+    target = stack(model.decoder_layers, batch.target.ids, model.decoder_position_bias, source)
+    expected = norm(model.decoder_norm, target) / 32**0.5 @ model.output_embedding.T
+    assert_close(model.logits(model.decode(batch)), expected, atol=1e-4, rtol=1e-4)

@@ -88,6 +88,12 @@ class IncrementalDecoder:
     translation if the window goes on.
     """
 
+    # For each hypothesis: its next position in the step table, its source sentence, and the cache
+    # slot of each node of its graph.
+    cursors: np.ndarray
+    sentences: np.ndarray
+    slots: np.ndarray
+
     def __init__(
         self,
         network: Transformer,

@@ -40,7 +40,8 @@ def check_layers(config: ModelConfig, topology: Topology) -> None:
         changes: dict[str, Any] = {other: None, f"{other}s": 1, "scale_attention": True}
         with torch.random.fork_rng(devices=[]), torch.enable_grad():
             _seed()
-            network = Transformer(replace(config, **changes), topology, *[VOCABULARY] * 2, "torch")
+            shape = replace(config, **changes)
+            network = Transformer(shape, topology, VOCABULARY, VOCABULARY, "torch")
             name = f"model.{key}._target_={own['_target_']}"
             try:
                 _try(network, getattr(network, f"{key}s"))

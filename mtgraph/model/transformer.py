@@ -11,7 +11,6 @@ from torch.utils.checkpoint import checkpoint
 
 from mtgraph.config.model import ModelConfig
 from mtgraph.errors import UserError
-from mtgraph.graphs.batching import BatchedGraph
 from mtgraph.graphs.edges import Blocks, Edges
 from mtgraph.graphs.topology import Topology
 from mtgraph.kernels.cpu.dropout import dropout
@@ -108,8 +107,8 @@ class Transformer(nn.Module):
         """The keys and values that the decoder reads."""
         table = self.target_embedding if self.source_embedding is None else self.source_embedding
         states = self._embed(source, table, self.source_positions, self.source_norm)
-        bias = self.encoder_position_bias
-        bias = None if bias is None else bias[self.encoder_buckets]
+        by_bucket = self.encoder_position_bias
+        bias = None if by_bucket is None else by_bucket[self.encoder_buckets]
         for layer in self.encoder_layers:
             is_last = layer is self.encoder_layers[-1]
             context = LayerContext(source.graph, bias, is_last)
@@ -134,8 +133,8 @@ class Transformer(nn.Module):
     ) -> Tensor:
         """The final state of each target token: [tokens, dim]. `caches` hold the earlier tokens."""
         states = self._embed(target, self.target_embedding, self.target_positions, self.target_norm)
-        bias = self.decoder_position_bias
-        bias = None if bias is None else bias[self.decoder_buckets]
+        by_bucket = self.decoder_position_bias
+        bias = None if by_bucket is None else by_bucket[self.decoder_buckets]
         for index, layer in enumerate(self.decoder_layers):
             is_last, own_caches = index == len(encoded) - 1, caches[index] if caches else ()
             context = LayerContext(target.graph, bias, is_last, cross, encoded[index], own_caches)
@@ -159,7 +158,7 @@ class Transformer(nn.Module):
         return dropout(states, rate if self.training else 0.0)
 
     def _run(self, layer: nn.Module, states: Tensor, context: LayerContext, is_own: bool) -> Tensor:
-        graph: BatchedGraph = context.graph
+        graph = context.graph
         rows = graph.tokens if context.drops_spans else graph.nodes
         if is_own:
             # Our layers add and drop the spans' rows themselves. A user's gets a row for each node.
@@ -179,8 +178,12 @@ class Transformer(nn.Module):
             self.config = replace(self.config, **{key: build.config})
         layers = nn.ModuleList()
         for index in range(getattr(self.config, f"{key}s")):
-            place = {"index": index, "edge_types": self.topology.type_count, "backend": backend}
-            config = LayerConfig(**vars(self.config), **place)
+            config = LayerConfig(
+                **vars(self.config),
+                index=index,
+                edge_types=self.topology.type_count,
+                backend=backend,
+            )
             layers.append(build(config) if own is None else _own_layer(build, config))
         return layers
 
@@ -202,7 +205,7 @@ def _own_layer(target: Target, config: LayerConfig) -> nn.Module:
         raise UserError(f"{target} has a CrossAttention, which only a decoder layer can use.")
     for kind in SelfAttention, CrossAttention:
         for slot, attention in enumerate(sublayers(layer, kind)):
-            attention.slot = slot  # type: ignore[attr-defined]
+            attention.slot = slot  # type: ignore[assignment]
     return layer
 
 

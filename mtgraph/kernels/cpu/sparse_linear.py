@@ -70,7 +70,7 @@ def _suits(rows: Tensor, weight: Tensor, dim: int) -> bool:
 def _is_sparse(hidden: Tensor) -> bool:
     """By a sample of the rows and not by a timing, so that runs stay repeatable."""
     sample = hidden.detach().numpy()[:: 1 + len(hidden) // 16]
-    return np.count_nonzero(sample > 0) < MAX_DENSITY * sample.size
+    return int(np.count_nonzero(sample > 0)) < MAX_DENSITY * sample.size
 
 
 class _SparseGradient(torch.autograd.Function):

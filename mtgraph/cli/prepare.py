@@ -19,6 +19,7 @@ keys (every key of training is accepted):
   dataset.documents=M    auto, blank (blank lines separate documents) or none
   dataset.vocab_size=N   the number of subwords
   dataset.max_length=N   training pairs with more subwords on a side are dropped
+  init_from=MODEL        encode with this model's vocabulary, as fine-tuning it will
   cache_dir=DIR          where downloads and prepared data are kept
   -m                     prepare for each value of a list, as in dataset.vocab_size=4000,8000
 
@@ -29,7 +30,7 @@ Any may lie in a zip or tar archive, and all but Parquet may be compressed.
 import sys
 from pathlib import Path
 
-from mtgraph.cli.hydra.compose import compose, expand
+from mtgraph.cli.hydra.compose import composed_config, expand, inherit
 from mtgraph.cli.hydra.overrides import split_arguments
 from mtgraph.errors import UserError
 
@@ -44,12 +45,18 @@ def main(arguments: list[str]) -> None:
     for flag in flags:
         if flag.startswith("-") and flag.partition("=")[0] not in FLAGS:
             raise UserError(f"prepare has no flag {flag}. Write KEY=VALUE, as in dataset=wmt.")
-    configs = [compose(job, flags) for job in expand(overrides)]
+    jobs = [composed_config(job, flags) for job in expand(overrides)]
+    configs = [inherit(job, job.hydra, None)[0] for job in jobs]
 
     from mtgraph.data.prepare import prepare
 
     for config in configs:
-        data = prepare(config.dataset, Path(config.cache_dir))
+        subwords = None
+        if config.init_from:
+            from mtgraph.training.fine_tuning import read_initial_model
+
+            subwords = read_initial_model(config).subwords
+        data = prepare(config.dataset, Path(config.cache_dir), subwords)
         examples = data.examples(config.dataset.source_lang, config.dataset.target_lang)
         # A terminal may lack the corpus's script.
         encoding = sys.stdout.encoding or "utf-8"

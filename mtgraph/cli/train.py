@@ -62,7 +62,10 @@ def run_jobs(arguments: list[str]) -> Path:
     command = shlex.join(["python", "-m", "mtgraph", *arguments])
     job = partial(run_job, command=command, common_keys=common, launcher_pid=os.getpid())
     failures: list[UserError] = []
-    _call_hydra(flags, overrides, partial(_noting, failures, job))
+    try:
+        _call_hydra(flags, overrides, partial(_noting, failures, job))
+    except UserError as error:  # From a launcher or a search, once their other jobs have ended.
+        failures.append(error)
     if is_many:
         _print_table([folder, *(Path(config.run_dir) for config in configs if config.run_dir)])
     if len(failures) == 1:

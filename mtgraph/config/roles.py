@@ -9,9 +9,9 @@ class Role(Enum):
     """A key's part in a run. A key has its section's unless it declares its own."""
 
     WEIGHTS = auto()  # Defines what is trained, so a resume must keep it. The default.
-    METHOD = auto()  # Names the run's folder like the above, but may change on a resume.
-    EFFORT = auto()  # How long and on what the run goes. Changing it continues the same run.
-    ENDING = auto()  # A finished run needs no more steps for it, but new results.
+    NUMERICS = auto()  # Such as the precision: part of the folder's name, but a resume may differ.
+    RESOURCES = auto()  # Limits and hardware. Changing them continues the same run.
+    SCORING = auto()  # Such as the beam: a finished run needs no more steps, but new results.
     BOOKKEEPING = auto()  # Has no effect on any result.
 
 

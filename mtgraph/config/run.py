@@ -25,15 +25,17 @@ class RunConfig:
 
     dataset: DatasetConfig = field(default_factory=DatasetConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
-    # Each of these three is a function under `_target_`, and its settings. None is our own.
+    # Each is a function under `_target_`, and its settings. None is the built-in loss or schedule.
     graph: dict[str, Any] = field(default_factory=lambda: {"_target_": "mtgraph.graphs.bpt"})
     loss: dict[str, Any] | None = None
     schedule: dict[str, Any] | None = None
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
     finetune: FinetuneConfig = field(default_factory=FinetuneConfig)
-    decoding: DecodingConfig = field(default_factory=DecodingConfig, metadata={"role": Role.ENDING})
-    cluster: ClusterConfig = field(default_factory=ClusterConfig, metadata={"role": Role.EFFORT})
+    decoding: DecodingConfig = field(
+        default_factory=DecodingConfig, metadata={"role": Role.SCORING}
+    )
+    cluster: ClusterConfig = field(default_factory=ClusterConfig, metadata={"role": Role.RESOURCES})
     wandb: WandbConfig = field(default_factory=WandbConfig, metadata={"role": Role.BOOKKEEPING})
     seed: int = 1
     # Empty is Hydra's output folder.
@@ -46,7 +48,7 @@ class RunConfig:
         Checks("trainer", self.trainer).that(
             "r_drop",
             not (self.trainer.r_drop and self.loss),
-            "R-Drop is part of the built-in loss. Leave out it or loss._target_.",
+            "R-Drop is part of the built-in loss. Remove trainer.r_drop or loss._target_.",
         )
         for key in ("lora_rank", "add_tokens", "add_characters", "new_vocabulary"):
             Checks("finetune", self.finetune).that(

@@ -23,7 +23,7 @@ class OptimizerConfig:
     # None decays by the inverse square root. A power decays to zero at decay_steps, which
     # is by default where trainer.max_steps or trainer.max_epochs ends the run.
     decay_power: float | None = None
-    decay_steps: int | None = setting(None, Role.METHOD)
+    decay_steps: int | None = setting(None, Role.NUMERICS)
     beta1: float = 0.9
     beta2: float = 0.98
     epsilon: float = 1e-9
@@ -51,13 +51,13 @@ class TrainerConfig:
     """The training loop: limits, batches, regularisation, checkpoints and hardware."""
 
     # Training ends at the first of these limits that is reached.
-    max_steps: int | None = setting(100_000, Role.EFFORT)
-    max_epochs: int | None = setting(None, Role.EFFORT)
-    max_minutes: float | None = setting(None, Role.EFFORT)
-    patience: int | None = setting(None, Role.EFFORT)
+    max_steps: int | None = setting(100_000, Role.RESOURCES)
+    max_epochs: int | None = setting(None, Role.RESOURCES)
+    max_minutes: float | None = setting(None, Role.RESOURCES)
+    patience: int | None = setting(None, Role.RESOURCES)
 
     batch_tokens: int = 4096
-    micro_batch_tokens: int = setting(2048, Role.EFFORT)
+    micro_batch_tokens: int = setting(2048, Role.RESOURCES)
     label_smoothing: float = 0.1
     clip_norm: float | None = 2.0
     clip_percentile: float | None = None
@@ -66,20 +66,20 @@ class TrainerConfig:
     subword_sampling: float = 0.0
 
     log_every: int = setting(100, Role.BOOKKEEPING)
-    eval_every: int = setting(1000, Role.EFFORT)
-    save_every: int = setting(1000, Role.EFFORT)
-    save_minutes: float | None = setting(15.0, Role.EFFORT)
-    average_last: int = setting(5, Role.ENDING)
+    eval_every: int = setting(1000, Role.RESOURCES)
+    save_every: int = setting(1000, Role.RESOURCES)
+    save_minutes: float | None = setting(15.0, Role.RESOURCES)
+    average_last: int = setting(5, Role.SCORING)
     # None keeps as many as average_last needs, and at least two.
-    keep_last: int | None = setting(None, Role.EFFORT)
+    keep_last: int | None = setting(None, Role.RESOURCES)
 
     # Processes on each node. None is one for each visible GPU, or one without any.
-    nproc: int | None = setting(None, Role.EFFORT)
-    precision: str = setting("fp32", Role.METHOD)
-    attention: str = setting("auto", Role.EFFORT)
-    recompute: bool = setting(False, Role.EFFORT)
-    compile: bool = setting(False, Role.EFFORT)
-    deterministic: bool = setting(False, Role.EFFORT)
+    nproc: int | None = setting(None, Role.RESOURCES)
+    precision: str = setting("fp32", Role.NUMERICS)
+    attention: str = setting("auto", Role.RESOURCES)
+    recompute: bool = setting(False, Role.RESOURCES)
+    compile: bool = setting(False, Role.RESOURCES)
+    deterministic: bool = setting(False, Role.RESOURCES)
     tensorboard: bool = setting(False, Role.BOOKKEEPING)
 
     def __post_init__(self) -> None:

@@ -50,7 +50,10 @@ class GradientBuffer:
                 weight.register_post_accumulate_grad_hook(partial(self._arrived, bucket))
 
     def zero(self) -> None:
-        """Forget the step so far. Buckets already sent were complete, and stay as they are."""
+        """Start a step, or start it again after memory ran out.
+
+        In that case the buckets that were already sent are kept, since they were complete.
+        """
         for bucket in self._unsent():
             bucket.gradients.zero_()
 

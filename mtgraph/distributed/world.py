@@ -104,7 +104,8 @@ def join(me: Rank) -> Iterator[World]:
         yield World(device=device)
         return
     if me.on_one_machine:
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(LOOPBACK_INTERFACE))
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(name, socket.if_indextoname(LOOPBACK_INTERFACE))
     try:
         # The store outlives the jobs of a sweep and torchrun's restarts, so each has its own keys.
         attempt = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_meetings)}"

@@ -27,7 +27,9 @@ def projected_loss(
 ) -> Loss:
     """states: [tokens, dim]. matrix: [vocabulary, dim]. labels: [tokens]. bias: [vocabulary].
 
-    The label gets 1 - smoothing, and the rest is spread evenly over the other entries.
+    The label gets 1 - smoothing, and the rest is spread evenly over the other entries. So with
+    others = smoothing / (vocabulary - 1) and surplus = 1 - smoothing - others, a token's loss is
+    -surplus * log p[label] - others * sum(log p).
     """
     learn = torch.is_grad_enabled()
     return Loss(*_ProjectedLoss.apply(states, matrix, bias, labels, smoothing, learn))

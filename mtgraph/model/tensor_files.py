@@ -12,7 +12,13 @@ from mtgraph import storage
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
-    on_host = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    on_host, seen = {}, set()
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        memory = tensor.untyped_storage().data_ptr()
+        # safetensors refuses two names for the same memory, as tied weights have.
+        on_host[name] = tensor.clone() if memory in seen else tensor
+        seen.add(memory)
     # Not `save_file`, which hides a full disk in its own error and makes the file private.
     content = safetensors.torch.save(on_host, {"crc32": checksum(on_host)})
     with storage.atomic_file(path) as partial:
@@ -32,7 +38,7 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
             stored = (file.metadata() or {}).get("crc32")
     except (safetensors.SafetensorError, FileNotFoundError) as error:
         raise storage.DamagedError(f"{path} is missing, cut short or damaged. {remedy}") from error
-    if stored not in (None, stored and checksum(tensors)):
+    if stored is not None and stored != checksum(tensors):
         raise storage.DamagedError(f"{path} is damaged: it fails its checksum. {remedy}")
     return tensors
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 from mtgraph import storage
 from mtgraph.config.roles import Role
-from mtgraph.config.run import RunConfig, dotted, role_of
+from mtgraph.config.run import HUB_PREFIX, RunConfig, dotted, role_of
 from mtgraph.data.prepare import PreparedData
 from mtgraph.errors import UserError
 from mtgraph.model.folder import RESULTS, list_checkpoints
@@ -17,6 +18,7 @@ from mtgraph.runs import checkpoints
 
 log = logging.getLogger(__name__)
 FINGERPRINT, FILES = "dataset.fingerprint", "dataset.files"
+VOCABULARY_KEYS = ("dataset.vocab_size", "dataset.joint_vocab", "dataset.vocab_sample")
 
 
 def find_checkpoint(run_dir: Path) -> Path | None:
@@ -62,7 +64,12 @@ def check_resumable(run_dir: Path, stored: dict[str, Any], wanted: dict[str, Any
         named = [key for key in changed if key.startswith("dataset.") and key != FINGERPRINT]
         changed = [key for key in changed if key != FINGERPRINT or not named]
     else:  # The same data, wherever it lies now.
-        changed = [k for k in changed if not k.startswith("dataset.") or k == "dataset.context"]
+        used = ["dataset.context", *VOCABULARY_KEYS * bool(wanted.get("finetune.new_vocabulary"))]
+        changed = [key for key in changed if not key.startswith("dataset.") or key in used]
+    # The folder in hf:FOLDER is made absolute only while it exists.
+    name = str(wanted.get("init_from")).removeprefix(HUB_PREFIX)
+    if stored["init_from"] == HUB_PREFIX + os.path.normpath(Path(name).expanduser().absolute()):
+        changed = [key for key in changed if key != "init_from"]
     if changed:
         differences = "\n".join(
             "  the dataset's files hold other text"

@@ -16,6 +16,7 @@ from mtgraph.data.store import Split
 from mtgraph.decoding.translator import Translator
 from mtgraph.evaluation.contrastive import evaluate_contrastive
 from mtgraph.model import folder as files
+from mtgraph.model import lora
 from mtgraph.model.stored import average_weights, outside_targets
 from mtgraph.runs import checkpoints
 from mtgraph.runs.metrics_log import describe
@@ -36,6 +37,7 @@ def final_evaluation(trainer: Trainer, job: Job) -> dict[str, Any]:
     if dev["nll"] > DIVERGED_LOSS * math.log(len(model.subwords.target)):
         raise DivergedError(progress.step, f"its best dev loss is {dev['nll']:.3g}")
     test, texts = _test(trainer, data.test) if data.test else (None, {})
+    weights = list(trainer.state.network.named_parameters())
     results: dict[str, Any] = {
         "steps": progress.step,
         "epochs": progress.epoch + progress.step_in_epoch / trainer.steps_per_epoch,
@@ -44,8 +46,10 @@ def final_evaluation(trainer: Trainer, job: Job) -> dict[str, Any]:
         "seconds": progress.seconds,
         "tokens_per_second": progress.total.tokens_per_second,
         "processes": world.size,
-        "parameters": sum(weight.numel() for weight in model.network.parameters()),
-        "trained_parameters": sum(weight.numel() for weight in trainer.state.trained.values()),
+        "parameters": sum(
+            w.numel() for name, w in weights if not name.endswith((lora.DOWN, lora.UP))
+        ),
+        "trained_parameters": sum(w.numel() for _, w in weights if w.requires_grad),
         "model_steps": steps,
         "dev": {key: value for key, value in dev.items() if key != "step"},
         "test": test,
@@ -88,10 +92,10 @@ def standing_results(trainer: Trainer) -> dict[str, Any] | None:
         )
     except (storage.DamagedError, FileNotFoundError):
         return None
-    # results.json holds the keys of the ending, and a key that it lacks had its default.
+    # results.json holds the scoring keys. One that it lacks came later, and had its default.
     defaults, wanted = (dotted(asdict(config)) for config in (RunConfig(), trainer.config))
     used = defaults | dotted(results) | {"trainer.average_last": results.get("average_last")}
-    is_same = all(used[key] == wanted[key] for key in wanted if role_of(key) is Role.ENDING)
+    is_same = all(used[key] == wanted[key] for key in wanted if role_of(key) is Role.SCORING)
     is_over = results.get("steps") == trainer.progress.step and trainer.limit_reached()
     return results if is_whole and is_same and is_over else None
 

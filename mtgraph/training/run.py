@@ -2,7 +2,7 @@
 
 import json
 import logging
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,8 @@ from mtgraph.distributed.watchdog import watchdog
 from mtgraph.distributed.world import join
 from mtgraph.model import folder as files
 from mtgraph.model.stored import read_weights
-from mtgraph.runs import checkpoints, provenance
 from mtgraph.runs import folder as run_folder
+from mtgraph.runs import provenance
 from mtgraph.runs.tracking import WandbTracker, tensorboard_writer
 from mtgraph.tokenizers.subwords import Subwords
 from mtgraph.training import gpu
@@ -123,15 +123,16 @@ def _open_folder(trainer: Trainer, job: Job) -> None:
         checksums=trainer.data.checksums,
     )
     (run_dir / files.ERROR).unlink(missing_ok=True)
-    # If only the ending is done again, the earlier results and their config stay until then.
+    # A finished run that only has to be tested again keeps its results until the new are ready.
     if not (trainer.limit_reached() and (run_dir / files.RESULTS).exists()):
+        steps = [progress.step if progress.best_step is None else progress.best_step]
+        with suppress(storage.DamagedError, KeyError):
+            steps = storage.read_json(run_dir / files.RESULTS, files.FORMAT_VERSION)["model_steps"]
         for stale in (files.RESULTS, files.TEST_HYPOTHESES):
             (run_dir / stale).unlink(missing_ok=True)
         storage.write_text(run_dir / files.RUN_CONFIG, as_yaml(config))
-        if checkpoints.folder_of(run_dir, progress.step).exists():
-            _mend_model(
-                trainer, [progress.step if progress.best_step is None else progress.best_step]
-            )
+        if files.list_checkpoints(run_dir):
+            _mend_model(trainer, steps)
     trainer.metrics.path = run_dir / files.METRICS
     trainer.metrics.rewind(progress.metrics_rows)
     group = Path(job.sweep_dir).name if job.sweep_dir else None

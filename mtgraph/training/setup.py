@@ -55,7 +55,6 @@ def set_up(config: RunConfig, world: World, signals: Signals, job: Job | None = 
     data, state, identity, facts = (
         _resume(config, world, checkpoint) if checkpoint else _begin(config, world, job)
     )
-    world.on_rank_zero(lambda: checkpoints.set_aside_after(run_dir, checkpoint))
     trainer, dataset, network = config.trainer, config.dataset, state.network
     if config.loss:
         check_loss(config, len(data.subwords.target))
@@ -63,7 +62,7 @@ def set_up(config: RunConfig, world: World, signals: Signals, job: Job | None = 
         for layer in [*network.encoder_layers, *network.decoder_layers]:
             layer.compile(dynamic=True)
 
-    # It shares the weights in training where it can, but has neither their hooks nor LoRA.
+    # Evaluation gets a second network, without LoRA. `load_eval_weights` gives it its weights.
     with uninitialized():
         plain = _build(config, data.subwords, network.topology).requires_grad_(False).eval()
     languages = dataset.source_lang, dataset.target_lang
@@ -74,12 +73,14 @@ def set_up(config: RunConfig, world: World, signals: Signals, job: Job | None = 
     plan = BatchPlan(data.train, dataset.context, *sizes, config.seed)
     sampler = SubwordSampler(data.subwords.source, rate) if rate else None
     loader = Loader(data.train, plan, network.topology, data.subwords.framing, world, sampler)
-    if 0 < state.progress.step_in_epoch >= len(plan.epoch(state.progress.epoch)):
+    progress = state.progress
+    if progress.step_in_epoch and progress.step_in_epoch >= len(plan.epoch(progress.epoch)):
         # A corpus that an earlier release misread may have lost a few pairs, and so a step.
-        state.progress.epoch, state.progress.step_in_epoch = state.progress.epoch + 1, 0
+        progress.epoch, progress.step_in_epoch = progress.epoch + 1, 0
     record = {"identity": identity, "inherited": job.inherited}
     result = Trainer(config, data, state, model, loader, record, signals)
     result.load_eval_weights()
+    world.on_rank_zero(lambda: checkpoints.set_aside_after(run_dir, checkpoint))
     return result
 
 

@@ -31,7 +31,8 @@ class TrainingState:
         self.config, self.network = config, network
         self.optimizer = build_optimizer(config.optimizer, network, world)
         self.progress, self.stability = Progress(), Stability()
-        named = dict(network.named_parameters())
+        # A weight that a user's layer ties stands under each of its names, as in a state_dict.
+        named = dict(network.named_parameters(remove_duplicate=False))
         self.trained = {name: w.detach() for name, w in named.items() if w.requires_grad}
         self.frozen = {name: w.detach() for name, w in named.items() if not w.requires_grad}
         self.average = {name: w.clone() for name, w in self.trained.items() if config.trainer.ema}

@@ -86,7 +86,7 @@ class Trainer:
             self.state.stability.check_finished(progress.step)
             if self.saved_step != progress.step:
                 self._save()
-        # Not counted in the checkpoint: if a limit is raised, this row is dropped again.
+        # The last steps' row. If the run goes on later, it is replaced by the next regular row.
         if progress.unlogged.seconds:
             self._log()
 
@@ -95,7 +95,7 @@ class Trainer:
         trainer, stability, step = self.config.trainer, self.state.stability, self.progress.step + 1
         scale = stability.loss_scale(trainer)
 
-        # Loss and backward. Each is divided by all the step's tokens, so their sum is the mean.
+        # Loss and backward, a micro-batch at a time. The weight makes their sum the step's mean.
         losses = self.backward(shard.micro_batches, step, scale / shard.global_tokens)
 
         # All-reduce: every rank now has the gradient averaged over the global batch.
@@ -114,7 +114,8 @@ class Trainer:
         if factor != 1:
             self.gradients.flat.mul_(factor)
 
-        # Update.
+        # Update. An optimizer that draws random numbers must draw the same on every rank.
+        seed_dropout(self.world.device, self.config.seed, step)
         take_step(self.state.optimizer, rate)
         self.state.update_average(step)
         return StepSums(loss, nll, shard.global_tokens)

@@ -84,10 +84,11 @@ def test_resumed_run_matches_uninterrupted_run(tmp_path, cache, optimizer, setti
     assert outcome(tmp_path / "parts") == outcome(tmp_path / "whole")
 
 
-def test_run_that_reached_max_epochs_goes_on_with_the_next(tmp_path, cache, finished):
+def test_run_that_reached_max_epochs_goes_on_with_the_next(tmp_path, cache, finished, messages):
     first = train(tmp_path, cache, max_epochs=1, **SCHEDULE)
     assert (first["epochs"], first["ended_by"]) == (1, "trainer.max_epochs")
     train(tmp_path, cache, **SCHEDULE)
+    assert "stale" not in messages.text
     assert outcome(tmp_path) == outcome(finished)
 
 
@@ -246,6 +247,7 @@ def test_a_broken_or_stale_model_is_made_again(copy, cache, messages, spoil):
 
 def test_an_unfinished_runs_model_is_mended_as_it_goes_on(copy, cache, monkeypatch):
     flip_a_bit(copy / "model/model.safetensors")
+    (copy / "results.json").unlink()
     signal_in(monkeypatch, Trainer, "step", 1, signal.SIGTERM)
     with pytest.raises(Stopped):
         train(copy, cache, **SCHEDULE | {"max_steps": 20})

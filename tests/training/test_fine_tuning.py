@@ -113,6 +113,39 @@ def test_another_language_pair_may_keep_the_vocabulary_or_learn_its_own(tune, st
     torch.testing.assert_close(*tables)
 
 
+def test_a_resume_notices_a_choice_that_differs_from_what_was_inherited(tune):
+    tune("finetune.new_vocabulary=true", "dataset.vocab_size=400")
+    for change, message in [
+        ("graph=dense", "graph.max_distance was 3, and is now 16"),
+        ("optimizer=lamb", "optimizer.name was muon"),
+        ("dataset.vocab_size=390", "vocab_size was 400"),
+    ]:
+        tune("finetune.new_vocabulary=true", "dataset.vocab_size=400", change, expect=1)
+        assert message in tune.messages
+
+
+def test_the_users_own_files_win_over_what_is_inherited(tune, tmp_path):
+    files = {
+        "optimizer/mine": "peak_rate: 0.5",
+        "experiment/base": "# @package _global_\nmodel: {dropout: 0.4}",
+        "experiment/mine": "# @package _global_\ndefaults: [/experiment/base]",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / f"{name}.yaml").write_text(text)
+    tune("optimizer=mine", "experiment=mine", "--config-dir", tmp_path, "--cfg", "job")
+    config = yaml.safe_load(tune.output)
+    assert (config["optimizer"]["peak_rate"], config["model"]["dropout"]) == (0.5, 0.4)
+    assert (config["optimizer"]["warmup_steps"], config["model"]["dim"]) == (20, 16)
+
+
+def test_prepare_encodes_as_fine_tuning_will(tune, start, cache, capfd, tmp_path):
+    keys = "dataset=custom", f"dataset.path={cache}/corpus", f"init_from={start}", "cache_dir=own"
+    assert "Preparing" in call(capfd, "prepare", *keys).err
+    tune("cache_dir=own")
+    assert "Preparing" not in tune.messages
+
+
 def test_a_resume_needs_neither_the_start_nor_its_settings(tune, start, tmp_path):
     moved = f"init_from={shutil.copytree(start / 'model', tmp_path / 'moved')}"
     whole = tune(moved, "trainer.max_steps=4", name="whole")

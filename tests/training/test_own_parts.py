@@ -27,6 +27,18 @@ def demanding(logits, labels, weight): pass
 def negative(step): return -1.0
 def no_optimizer(params): return None
 
+class Noisy(torch.optim.SGD):
+    def step(self):
+        super().step()
+        for weight in self.param_groups[0]["params"]:
+            weight.data += 0.01 * torch.randn_like(weight)
+
+def tied(config):
+    from mtgraph.layers import EncoderLayer
+    layer = EncoderLayer(config)
+    layer.feed_forward.norm = layer.self_attention.norm
+    return layer
+
 class Forgetful(torch.optim.SGD):
     def __init__(self, params):
         super().__init__(params)
@@ -102,6 +114,14 @@ def test_the_manuals_parts_take_their_settings_and_resume_exactly(train):
     assert "loss._target_ was" in train("whole", 6, *parts[2:], expect=1)
 
 
+def test_a_layer_with_tied_weights_is_saved_and_resumed(train):
+    tied = "model.encoder_layer._target_=faulty.tied", "trainer.ema=true"
+    train("resumed", 12, *tied)
+    assert outcome(train("resumed", 13, *tied)) == outcome(train("whole", 13, *tied))
+    stored, names = weights(Path("whole/model")), ("feed_forward", "self_attention")
+    assert torch.equal(*(stored[f"encoder_layers.0.{name}.norm.weight"] for name in names))
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
@@ -130,7 +150,7 @@ def test_a_part_that_breaks_its_contract_is_refused_before_training(train, overr
 @pytest.mark.slow
 def test_own_parts_train_on_two_processes_resume_and_translate(train, cache):
     layers = {"encoder": "my_layers.Macaron", "decoder": "my_layers.Adapted"}
-    parts = [*LOSS, *COSINE, "optimizer._target_=torch.optim.SGD", "optimizer.momentum=0.9"]
+    parts = [*LOSS, *COSINE, "optimizer._target_=faulty.Noisy", "optimizer.momentum=0.9"]
     parts += [f"model.{side}_layer._target_={target}" for side, target in layers.items()]
     parts += ["optimizer.decay_power=1", "optimizer.decay_steps=8"]
     alone = train("alone", 8, *parts)

@@ -56,10 +56,11 @@ def composed_config(overrides: list[str], flags: list[str]) -> DictConfig:
         return hydra.compose(name, overrides, return_hydra_config=True)
 
 
-def validate(composed: DictConfig) -> RunConfig:
-    config = _as_config(_settings(composed))
-    typed = composed.hydra.overrides.task if "hydra" in composed else []
-    if (rate := config.optimizer.peak_rate) and "optimizer.factor" in map(key_of, typed):
+def validate(composed: DictConfig, hydra_config: Any = None) -> RunConfig:
+    """`hydra_config` is needed where `composed` no longer holds it, as in a running job."""
+    typed = _typed_keys(hydra_config or composed.get("hydra"))
+    config = _as_config(_settings(composed), typed)
+    if (rate := config.optimizer.peak_rate) and "optimizer.factor" in typed:
         raise UserError(
             f"optimizer.factor has no effect beside optimizer.peak_rate={rate}. Set that instead, "
             "or use optimizer=noam."
@@ -74,19 +75,19 @@ def inherit(
 
     A run that has begun keeps the ones that it began with, and no longer needs init_from's files.
     """
-    from mtgraph.runs.resume import stored_defaults
-
-    config = validate(composed)
+    config = validate(composed, hydra_config)
     if not config.init_from:
         return config, {}
+    from mtgraph.runs.resume import stored_defaults  # Here, as it imports torch.
+
     settings = _settings(composed)
-    explicit, start = defaults.explicit_keys(hydra_config), None
+    explicit, start = defaults.explicit_keys(hydra_config, CONF), None
     inherited = stored_defaults(run_dir) if run_dir else None
     if inherited is None:
         start = defaults.describe_start(config.init_from)
         inherited = defaults.inherited_defaults(start, config, explicit)
     defaults.apply_defaults(settings, inherited, explicit)
-    config = _as_config(settings)
+    config = _as_config(settings, _typed_keys(hydra_config))
     if start:
         defaults.check_shape(start, config)
         if not is_quiet:
@@ -100,13 +101,17 @@ def _settings(composed: DictConfig) -> dict[str, Any]:
         return cast(dict, OmegaConf.to_container(own, resolve=True, throw_on_missing=True))
 
 
-def _as_config(settings: dict[str, Any]) -> RunConfig:
-    if "_target_" in (optimizer := settings.get("optimizer", {})):
-        # A user's optimizer has its own settings, which the schema cannot list.
-        own = {
-            key: optimizer.pop(key) for key in list(optimizer) if not hasattr(OptimizerConfig, key)
-        }
-        optimizer["custom"] = own | (optimizer.get("custom") or {})
+def _typed_keys(hydra_config: Any) -> set[str]:
+    return set(map(key_of, hydra_config.overrides.task)) if hydra_config else set()
+
+
+def _as_config(settings: dict[str, Any], typed_keys: set[str]) -> RunConfig:
+    optimizer = settings.get("optimizer", {})
+    if "_target_" in optimizer or optimizer.get("custom"):
+        # A user's optimizer gets the keys that the schema lacks, and those of Adam if typed.
+        own = [key for key in optimizer if not hasattr(OptimizerConfig, key)]
+        own += [key for key in ("beta1", "beta2", "epsilon") if f"optimizer.{key}" in typed_keys]
+        optimizer["custom"] = (optimizer.get("custom") or {}) | {k: optimizer.pop(k) for k in own}
     with short_errors():
         # Merged into the schema again, since a YAML file of the user's may have gone around it.
         typed = OmegaConf.merge(OmegaConf.structured(RunConfig), settings)

@@ -27,4 +27,4 @@ def default_folder(overrides: list[str], sweep: bool) -> str:
 
 
 def _names_the_run(key: str) -> bool:
-    return not key.startswith("hydra") and role_of(key) in (Role.WEIGHTS, Role.METHOD)
+    return not key.startswith("hydra") and role_of(key) in (Role.WEIGHTS, Role.NUMERICS)

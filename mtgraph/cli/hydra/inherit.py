@@ -1,11 +1,14 @@
 """The defaults that init_from brings: the model's shape and graph, and a fine-tuning schedule.
 
-They take the place of the dataset's defaults. What the command, an experiment or a user's own
-primary config says still wins.
+They take the place of the dataset's defaults. What the command, an experiment or a config file
+of the user's says still wins.
 """
 
 import logging
+import posixpath
 from dataclasses import asdict
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -27,21 +30,31 @@ WARMUP_STEPS, HOLD_STEPS, PRETRAINED_EPOCHS = 20, 480, 5
 CHANGEABLE = ("positions", "absolute", "relative", "encoder_layer", "decoder_layer")
 
 
-def explicit_keys(hydra: DictConfig) -> set[str]:
-    """The dotted keys and the groups that the user chose. `hydra` is Hydra's own config."""
+def explicit_keys(hydra: DictConfig, our_folder: Path) -> set[str]:
+    """The dotted keys and the groups that the user chose. `hydra` is Hydra's own config.
+
+    They are those typed, those of an experiment, and those of the user's own files.
+    """
     keys = {key_of(override) for override in hydra.overrides.task}
     folders = [Path(s.path) for s in hydra.runtime.config_sources if s.schema == "file"]
-    names = [] if hydra.job.config_name == "config" else [hydra.job.config_name]
-    names += [f"experiment/{name}" for name in [hydra.runtime.choices.get("experiment")] if name]
-    for name in names:  # It grows by the files that each includes.
-        paths = (folder / f"{name.removesuffix('.yaml')}.yaml" for folder in folders)
-        content = next((yaml.safe_load(p.read_bytes()) for p in paths if p.is_file()), None) or {}
+    chosen = [f"{group}/{name}" for group, name in hydra.runtime.choices.items() if name]
+    waiting = [str(hydra.job.config_name), *chosen]
+    while waiting:
+        name = waiting.pop().removesuffix(".yaml")
+        paths = [folder / f"{name}.yaml" for folder in folders]
+        path, group = next(filter(Path.is_file, paths), None), name.rpartition("/")[0]
+        is_default = group == "dataset" or (path and path.is_relative_to(our_folder))
+        if path is None or (is_default and group != "experiment"):
+            continue
+        text = path.read_text("utf-8-sig")
+        content = yaml.safe_load(text) or {}
         for entry in content.pop("defaults", []):
             if isinstance(entry, dict):
-                keys |= {group.split()[-1].lstrip("/") for group in entry if "override" in group}
-            elif entry not in ("_self_", "config", "schema"):
-                names.append(str(Path(name).parent / entry))
-        keys |= dotted(content).keys()
+                keys |= {key.split()[-1].lstrip("/") for key in entry if "override" in key}
+            else:
+                waiting.append(posixpath.join(group, entry).lstrip("/"))
+        is_global = "@package _global_" in text or not group
+        keys |= dotted(content if is_global else {group: content}).keys()
     return keys
 
 
@@ -94,16 +107,21 @@ def inherited_defaults(
 
 def apply_defaults(settings: dict[str, Any], defaults: dict[str, Any], explicit: set[str]) -> None:
     """Write into a composed config those of `defaults` that the user did not choose."""
-    chosen = {"model"} & explicit
-    if "graph._target_" in defaults and not explicit & {"graph", "graph._target_"}:
-        settings["graph"] = {k: v for k, v in settings["graph"].items() if f"graph.{k}" in explicit}
+    chosen = ["model."] * ("model" in explicit)
+    chosen += ["optimizer.name", "optimizer.weight_decay"] * ("optimizer" in explicit)
+    graph, inherited = settings["graph"], defaults.get("graph._target_")
+    if "graph._target_" in explicit:
+        chosen += ["graph."] * (graph["_target_"] != inherited)
+    elif "graph" in explicit:
+        chosen += ["graph."]
+    elif inherited:
+        settings["graph"] = {key: graph[key] for key in graph if f"graph.{key}" in explicit}
     for key, value in defaults.items():
-        *sections, name = key.split(".")
-        if key not in explicit and sections[0] not in chosen:
-            owner = settings
-            for section in sections:
-                owner[section] = owner = owner[section] or {}
-            owner[name] = value
+        if key not in explicit and not key.startswith(tuple(chosen)):
+            *sections, name = key.split(".")
+            owner = reduce(getitem, sections, settings)
+            # A layer's setting has no default in the config, so one that is there was chosen.
+            owner[name] = owner.get(name, value) if len(sections) > 1 else value
 
 
 def check_shape(start: dict[str, Any], config: RunConfig) -> None:
@@ -134,10 +152,11 @@ def _graph(stored: dict[str, Any], config: RunConfig, explicit: set[str]) -> dic
     target, settings = stored["_target_"], dotted({"graph": stored})
     if "graph._target_" in explicit:
         return settings if config.graph.get("_target_") == target else {}
-    # Choosing a setting that the stored graph lacks, such as graph.k, chooses the default graph.
+    # graph.k=2 cannot mean a stored `dense`, which has no k. It then means the dataset's graph.
     if "graph" in explicit or any(key.startswith("graph.") for key in explicit - settings.keys()):
         return {}
-    return settings if target in BUILT_IN.values() else {}  # Stored code needs the user's word.
+    # Code that a stored model names is imported only if the user names it too.
+    return settings if target in BUILT_IN.values() else {}
 
 
 def _schedule(start: dict[str, Any], config: RunConfig, explicit: set[str]) -> dict[str, Any]:

@@ -21,7 +21,6 @@ FLAGS_WITH_VALUE = (
 )
 # Folders that we make. Their names are never swept over or filled in.
 WRITTEN_PATHS = ("run_dir", "cache_dir")
-ADAM_KEYS = ("optimizer.beta1", "optimizer.beta2", "optimizer.epsilon")
 # Text that Hydra's grammar reads as it stands.
 PLAIN_TEXT = re.compile(r"[A-Za-z_/.][\w./-]*", re.ASCII)
 
@@ -54,8 +53,7 @@ def split_arguments(arguments: list[str]) -> tuple[list[str], list[str]]:
     has_optimizer = "optimizer._target_" in keys or any(
         key in ("optimizer", "experiment") for key in keys
     )
-    is_own = "optimizer._target_" in keys
-    return flags, [_rewrite(o, is_sweep(flags), has_optimizer, is_own) for o in overrides]
+    return flags, [_rewrite(o, is_sweep(flags), has_optimizer) for o in overrides]
 
 
 def is_sweep(flags: list[str]) -> bool:
@@ -75,7 +73,7 @@ def as_override(key: str, value: Any) -> str:
     return f"++{key}={text}"
 
 
-def _rewrite(override: str, sweep: bool, may_be_own_optimizer: bool, is_own_optimizer: bool) -> str:
+def _rewrite(override: str, sweep: bool, may_be_own_optimizer: bool) -> str:
     written, equals, value = override.partition("=")
     key, known = key_of(override), schema_keys()
     if override.startswith("~"):
@@ -92,8 +90,6 @@ def _rewrite(override: str, sweep: bool, may_be_own_optimizer: bool, is_own_opti
         written = key
     elif any(f"{key}.".startswith(f"{name}.") for name in _open_keys(known)):
         written = f"++{key}"  # The schema does not list these. What reads them checks them.
-    elif is_own_optimizer and key in ADAM_KEYS:
-        written = f"++optimizer.custom.{key.partition('.')[2]}"
     elif key in known:
         written = key
     elif may_be_own_optimizer and key.startswith("optimizer."):

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -83,10 +84,11 @@ def _probes(model: TranslationModel) -> list[str]:
 def _replay(model: TranslationModel, line: str) -> tuple[Tensor, str]:
     """With `line` as source and as target: each label's log-probability, and the labels' text."""
     subwords, network = model.subwords, model.network
-    window = Window(subwords.source.encode([line]), subwords.target.encode([line]))
+    source, target = subwords.source.encode([line]), subwords.target.encode([line])
+    window = Window([np.array(source[0], np.int64)], [np.array(target[0], np.int64)])
     batch = make_batch([window], network.topology, subwords.framing)
     with torch.no_grad():
         logits = network.logits(network.decode(batch))
     logits[:, subwords.target.forbidden] = to_ctranslate2.NEVER
     log_probs = logits.log_softmax(1).gather(1, batch.labels[:, None])[:, 0]
-    return log_probs, subwords.target.decode(window.target)[0]
+    return log_probs, subwords.target.decode(target)[0]

@@ -9,11 +9,24 @@ from typing import Any
 import safetensors.torch
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
 from mtgraph.errors import UserError, require
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+
+
+class _LateBar(tqdm):
+    """A progress bar that shows only after two seconds, and so not for files in the cache."""
+
+    def __init__(self, *arguments: Any, name: str = "", **options: Any) -> None:
+        super().__init__(*arguments, **options | {"delay": 2})
+
+    def display(self, *arguments: Any, **options: Any) -> bool:
+        # The library also redraws its bars by hand, which `delay` does not hold back.
+        is_late = self.format_dict["elapsed"] >= self.delay
+        return is_late and super().display(*arguments, **options)
 
 
 class Repository:
@@ -89,7 +102,7 @@ class Repository:
         hub = require("huggingface_hub", "pretrained")
         try:
             folder = hub.snapshot_download(
-                self.name, revision=self.revision, allow_patterns=list(names)
+                self.name, revision=self.revision, allow_patterns=list(names), tqdm_class=_LateBar
             )
         except Exception as error:  # Its HTTP library differs by version, and so do the errors.
             raise UserError(self._explain(error, hub.errors)) from error

@@ -65,8 +65,9 @@ def import_model(
         ) from error
     if left := [key for key in theirs if ".layers." in key or key.endswith("layer_norm.weight")]:
         raise UserError(f"{name} has the weight {left[0]}, for which its {CONFIG} has no place.")
+    sizes = len(subwords.source), len(subwords.target)
     with uninitialized():
-        network = Transformer(config, Topology(graph), *vocabulary.sizes).eval()
+        network = Transformer(config, Topology(graph), *sizes).eval()
     for key, expected in network.state_dict().items():
         if weights[key].shape != expected.shape:
             raise UserError(
@@ -165,8 +166,8 @@ def _token_tables(
     theirs: dict[str, Tensor], config: ModelConfig
 ) -> tuple[ModelConfig, dict[str, Tensor]]:
     """A tied table is stored under any one of its names. Tables that differ stay apart."""
-    names = "decoder.embed_tokens.weight", "shared.weight", "lm_head.weight"
-    names += ("encoder.embed_tokens.weight",)
+    tied = "decoder.embed_tokens", "shared", "lm_head", "encoder.embed_tokens"
+    names = [f"{name}.weight" for name in tied]
     target = theirs[next((name for name in names if name in theirs), "shared.weight")]
     source = theirs.get("encoder.embed_tokens.weight", theirs.get("shared.weight", target))
     output = theirs.get("lm_head.weight", target)

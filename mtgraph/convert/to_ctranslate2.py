@@ -106,10 +106,10 @@ def _spec(network: Transformer, forbidden: list[int]) -> Any:
     _fill_stack(encoder, network, "encoder", "source")
     _fill_stack(decoder, network, "decoder", "target")
 
-    matrix, bias = network.output_matrix, network.output_bias
+    matrix, own = network.output_matrix, network.output_bias
     decoder.projection.weight = _array(matrix)
-    if bias is not None or forbidden:
-        bias = torch.zeros(len(matrix)) if bias is None else bias.detach().clone()
+    if own is not None or forbidden:
+        bias = torch.zeros(len(matrix)) if own is None else own.detach().clone()
         bias[forbidden] = NEVER
         decoder.projection.bias = _array(bias)
     if config.scale_output:

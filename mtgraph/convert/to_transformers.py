@@ -135,7 +135,8 @@ def _weights(
     network: Transformer, family: str, config: ModelConfig, order: list[int]
 ) -> dict[str, Tensor]:
     """config: the network's, with what the family adds. order: our id for each of theirs."""
-    ours, theirs = network.state_dict(), {}
+    ours = network.state_dict()
+    theirs: dict[str, Tensor] = {}
     for key, names in weight_names(family, config).items():
         if key.endswith("_positions"):
             places, is_fairseq = (
@@ -176,8 +177,8 @@ def _write_tokenizer(subwords: Subwords, folder: Path) -> list[int]:
         for name, model in zip(MARIAN_MODELS, subwords.sentencepiece_models(), strict=True):
             (folder / name).write_bytes(with_leading_space(model))
         _write_ids(folder / VOCAB, subwords.target.pieces(order))
-        settings = {"tokenizer_class": "MarianTokenizer", "clean_up_tokenization_spaces": False}
-        _write_json(folder / SETTINGS, settings)
+        plain = {"tokenizer_class": "MarianTokenizer", "clean_up_tokenization_spaces": False}
+        _write_json(folder / SETTINGS, plain)
         return order
 
     for name, content in vocabulary.files.items():

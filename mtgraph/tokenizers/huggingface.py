@@ -175,7 +175,7 @@ class MappedSentencePiece(ImportedTokenizer):
         return MappedSentencePiece(model, table, self.specials, self._whole, self._banned)
 
     def _cut(self, line: str) -> list[str]:
-        pieces = []
+        pieces: list[str] = []
         for index, part in enumerate(self._pattern.split(line)):
             pieces += [part] if index % 2 else self._processor.encode(part, out_type=str)
         return pieces

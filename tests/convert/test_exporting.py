@@ -26,6 +26,7 @@ from mtgraph.tokenizers.subwords import train_subwords
 FORMATS = ["transformers", "ctranslate2"]
 # The snowman is spelt in bytes. Our Translator would replace a character that has a lookalike.
 OWN_SOURCES = [*LINES[:2], "A ☃  runs."]
+OWN_LAYER = {"_target_": "mtgraph.model.layers.EncoderLayer"}
 
 
 def own_model(**settings):
@@ -100,6 +101,20 @@ def test_our_own_dense_model_translates_alike_after_export(kind, settings, tmp_p
     assert_exports_alike(own_model(**settings), kind, tmp_path / "out", OWN_SOURCES)
 
 
+@pytest.mark.slow
+def test_a_run_with_lora_and_new_characters_is_exported_whole(pretrained, cache, tmp_path, capfd):
+    settings = [f"init_from=hf:{pretrained('marian')[0]}", f"run_dir={tmp_path / 'run'}"]
+    settings += ["dataset=custom", f"dataset.path={cache}/corpus", f"cache_dir={cache}"]
+    settings += ["finetune.lora_rank=2", "finetune.add_characters=true", "trainer.max_steps=2"]
+    call(capfd, *settings, "decoding.max_length_ratio=0", "decoding.beam=1", "wandb.mode=disabled")
+    expected = greedy(mtgraph.load(tmp_path / "run"), LINES[:2])
+    for kind in FORMATS:
+        call(capfd, "export", tmp_path / "run", "--format", kind, "-o", tmp_path / kind)
+        assert list(translate_as_the_card_says(tmp_path / kind, LINES[:2], 0)) == expected
+        card = (tmp_path / kind / "README.md").read_text("utf-8")
+        assert "lora_rank: 2" in card and "signature: nrefs:1" in card
+
+
 def test_pieces_go_to_ctranslate2_as_they_are(tmp_path, capfd):
     model = own_model()
     model.subwords = train_subwords(LINES * 3, [line.upper() for line in LINES] * 3, 330, False)
@@ -124,6 +139,7 @@ def test_pieces_go_to_ctranslate2_as_they_are(tmp_path, capfd):
         ("transformers", lambda: saved_model("dense", context=64), "dataset.context=0"),
         ("ctranslate2", lambda: own_model(positions="both"), "model.positions=relative or"),
         ("ctranslate2", lambda: own_model(relative="buckets"), "graph.max_distance=128"),
+        ("ctranslate2", lambda: own_model(encoder_layer=OWN_LAYER), "the built-in layers"),
         ("transformers", own_model, "--format ctranslate2, or .* model.positions=absolute"),
     ],
 )

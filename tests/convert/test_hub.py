@@ -79,14 +79,16 @@ def hub(pretrained, tmp_path, monkeypatch):
     server.server_close()
 
 
-def test_a_download_takes_only_what_it_needs_and_then_works_offline(hub, monkeypatch):
+def test_a_download_takes_only_what_it_needs_and_then_works_offline(hub, monkeypatch, capfd):
     origin = {"name": "some/t5", "revision": COMMIT}
     assert describe("some/t5", "v2").origin == origin
     assert hub.asked == {"config.json", "generation_config.json"}
     assert import_model("some/t5", "en", "de").origin == origin
     assert "pytorch_model.bin" not in hub.asked
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    capfd.readouterr()
     assert import_model("some/t5", "en", "de").origin == origin
+    assert not capfd.readouterr().err
 
 
 @pytest.mark.parametrize(

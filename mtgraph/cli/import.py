@@ -68,6 +68,7 @@ def _new_tokens(model: "TranslationModel", flags: argparse.Namespace) -> list[st
         if path in flags.add_characters:
             tokens += [character for character, _ in coverage.missing.most_common()]
     for path in flags.add_tokens:
+        before = len(tokens)
         for number, line in enumerate(read_lines(path), 1):
             if not line.strip():
                 continue
@@ -78,4 +79,6 @@ def _new_tokens(model: "TranslationModel", flags: argparse.Namespace) -> list[st
             tokens.append(line.strip())
             if len(tokens) > MAX_NEW_TOKENS:
                 raise UserError(f"{path} has over {MAX_NEW_TOKENS:,} tokens. Keep the commonest.")
+        if len(tokens) == before:
+            raise UserError(f"{path} is empty. Write one token a line.")
     return tokens

@@ -58,6 +58,8 @@ def test_the_command_reports_and_adds(pretrained, tmp_path, capfd):
     command = ["import", pretrained("t5")[0], "-o", tmp_path / "model", "--source-lang", "en"]
     command += ["--target-lang", "de", "--add-characters", corpus, "--add-tokens", tokens]
     assert "tokens.txt, line 3: 'two words'" in call(capfd, *command, expect=1).err
+    tokens.write_text("\n")
+    assert "tokens.txt is empty" in call(capfd, *command, expect=1).err
     tokens.write_bytes("\ufeff<br>\r\n\r\n".encode())
     assert "75% of the characters are not in the vocabulary: ñ ☃" in call(capfd, *command).out
     target = load_model(tmp_path / "model").subwords.target

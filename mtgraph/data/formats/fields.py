@@ -7,6 +7,7 @@ the row's own language fields give, or else the file's name.
 import logging
 import re
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -109,6 +110,11 @@ class Fields:
                 raise self._in_doubt(layout.langs[1])
         self.places = self._flat(groups)
         self._by_direction = self._directed(groups)
+
+    @property
+    def width(self) -> int:
+        """How many cells a row needs, whichever way it runs."""
+        return 1 + max(chain(self.places, *self._by_direction.values(), [self.document or 0]))
 
     def in_row(self, values: Sequence[Any], line: int) -> list[int]:
         """The places of this row's texts. A row of other languages has none."""

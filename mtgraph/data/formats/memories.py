@@ -72,7 +72,7 @@ def entities_refused(path: Path, line: int) -> UserError:
 def _xliff_records(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
     line = 0
     for line, unit, inherited in _units(path, {"trans-unit", "segment"}):
-        record = {}
+        record: dict[str, str] = {}
         for role, short in (("source", "srclang"), ("target", "trglang")):
             side = unit.find(role)
             lang = inherited.get(f"{role}-language") or inherited.get(short, "")

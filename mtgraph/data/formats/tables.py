@@ -114,7 +114,7 @@ def _rows(records: Iterator[Record], path: Path, layout: Layout) -> Iterator[Row
     usual = header or _usual_row(body)
     fields = _fields(header, usual, body, path, layout)
     width = len(usual[1])
-    needed = max(_used_width(usual[1]), 1 + max(*fields.places, fields.document or 0))
+    needed = max(_used_width(usual[1]), fields.width)
     label, total, odd, first_odd = None, 0, 0, ""
     for line, cells in chain(body, records):
         if not _filled(cells):
@@ -217,7 +217,7 @@ def _fields(
     header: Record | None, usual: Record, body: list[Record], path: Path, layout: Layout
 ) -> Fields:
     names = [cell.strip() if header else "" for cell in usual[1]]
-    if not header and _opens_with_languages(body):
+    if not header and len(names) > 3 and _opens_with_languages(body):
         names[:4] = "source_language", "target_language", "source", "target"
     elif not header and not layout.columns:
         rows = [cells for _, cells in body if _filled(cells) > 1 and len(cells) <= len(names)]

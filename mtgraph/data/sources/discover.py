@@ -84,13 +84,13 @@ def group_files(names: Sequence[str], langs: Sequence[str]) -> list[Group]:
     texts = {
         group.stem for group in groups.values() if "file" not in group.files and group.is_whole
     }
-    found = [
+    corpora = [
         g
         for g in groups.values()
         if not (g.stem in texts and "file" in g.files and _suffix(g) == ".xml")
     ]
     # Only beside its partner is a file such as en.test taken for a side.
-    return [group for group in found if group.is_whole or not _split_of(_suffix(group)[1:])]
+    return [group for group in corpora if group.is_whole or not _split_of(_suffix(group)[1:])]
 
 
 def choose(groups: list[Group], split: str) -> list[Group]:

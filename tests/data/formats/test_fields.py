@@ -81,6 +81,7 @@ def test_the_summary_counts_turned_rows_and_other_languages(folder):
     [
         ("lp,source,target\nde-en,a,b\n,c,d\n", "line 3: the row names no languages"),
         ("lp,source,target\nen-de,a,b\nen-fr,c,d\n", "line 3: the row is marked en-fr"),
+        ("deu,eng,a\ndeu,eng,b\neng,deu,c,d\neng,deu,e,f\n", "cannot tell which columns|4 column"),
         ("source,target,reference\na,b,c\n", "cannot tell which"),
         ("en,de-AT,de-CH\na,b,c\n", "cannot tell which"),
         ("en,de\n" + "a,b\n" * 20 + "a,b,c\n", "line 22: 3 column"),

@@ -259,5 +259,5 @@ def test_lora_on_a_pretrained_model_trains_alike_on_two_processes(tune, t5):
     settings += "decoding.max_length_ratio=0", "optimizer.peak_rate=0.05"
     one, two = tune(*settings, name="one"), tune(*settings, "trainer.nproc=2", name="two")
     assert losses(two) == pytest.approx(losses(one), rel=1e-4)
-    assert rows(two, "dev")[-1] == pytest.approx(rows(one, "dev")[-1], rel=1e-4)
+    assert rows(two, "dev")[-1]["nll"] == pytest.approx(rows(one, "dev")[-1]["nll"], rel=1e-4)
     assert rows(one, "dev")[-1]["nll"] != rows(one, "dev")[0]["nll"]

@@ -1,18 +1,22 @@
 """Stored files: written whole or not at all, and read only in a format we know."""
 
+import fcntl
+import glob
 import json
 import os
 import shutil
+import time
 import uuid
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from mtgraph.errors import UserError
 
 PARTIAL_SUFFIX = ".partial"
+LOCKING_SECONDS = 1  # A temporary that is newer may not be locked yet.
 
 
 class DamagedError(UserError):
@@ -65,14 +69,11 @@ def file_checksum(path: Path) -> str:
 @contextmanager
 def atomic_file(path: Path) -> Iterator[Path]:
     """Yield a temporary name to write to. On success it is synced and replaces `path`."""
-    partial = _partial_name(path)
-    try:
+    with _partial(path, Path.touch) as partial:
         yield partial
         _sync(partial)
         partial.replace(path)
         _sync(path.parent)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -82,28 +83,55 @@ def atomic_folder(path: Path) -> Iterator[Path]:
     A folder cannot be renamed over another, so an earlier `path` is moved aside first. A kill
     between the two renames leaves no `path`, but never half of one.
     """
-    partial, earlier = _partial_name(path), _partial_name(path)
-    partial.mkdir(parents=True)
-    try:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with _partial(path, Path.mkdir) as partial:
         yield partial
         for member in [*partial.rglob("*"), partial]:
             _sync(member)
-        if path.exists():
-            path.rename(earlier)
+        earlier = path.rename(_partial_name(path)) if path.exists() else None
         partial.rename(path)
         _sync(path.parent)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-        shutil.rmtree(earlier, ignore_errors=True)
+        if earlier:
+            _remove(earlier)
 
 
 def remove_partials(folder: Path) -> None:
     """Delete what killed writers left in `folder`. The caller must be its only writer."""
     for leftover in folder.glob(f".*{PARTIAL_SUFFIX}"):
-        if leftover.is_dir():
-            shutil.rmtree(leftover)
-        else:
-            leftover.unlink()
+        _remove(leftover)
+
+
+@contextmanager
+def _partial(path: Path, create: Callable[[Path], None]) -> Iterator[Path]:
+    """A locked temporary for `path`. An earlier one that nobody locks is a killed writer's."""
+    for leftover in path.parent.glob(f".{glob.escape(path.name)}.{'?' * 8}{PARTIAL_SUFFIX}"):
+        with suppress(OSError), _locked(leftover):
+            if time.time() - leftover.stat().st_mtime > LOCKING_SECONDS:
+                _remove(leftover)
+    partial = _partial_name(path)
+    create(partial)
+    with ExitStack() as stack:
+        stack.callback(_remove, partial)
+        with suppress(OSError):  # Where locks do not work, nobody can take one to remove it.
+            stack.enter_context(_locked(partial))
+        yield partial
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def _json_checksum(content: dict[str, Any]) -> str:

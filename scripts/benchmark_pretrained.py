@@ -2,10 +2,12 @@
 
     python scripts/benchmark_pretrained.py --train train.en train.de --test newstest2014.en
 
-Both sides run in float32, on the same threads, one after the other.
+Both sides run in float32, on the same threads, one after the other. Our decoding is also timed
+with --int8.
 """
 
 import argparse
+import json
 import random
 import tempfile
 import time
@@ -26,12 +28,12 @@ GROUP = 50  # transformers sorts this many batches' sentences by length at a tim
 
 
 def our_training(flags: argparse.Namespace, sources: list[str], targets: list[str]) -> float:
-    """Real target tokens a second, as a whole run reports them, its first step included."""
+    """Real target tokens a second, as a run reports them for each step after its first."""
     with tempfile.TemporaryDirectory() as folder:
         for split, count in ("train", len(sources)), ("dev", 2), ("test", 2):
             for lang, lines in ("en", sources), ("de", targets):
                 Path(folder, f"{split}.{lang}").write_text("\n".join(lines[:count]) + "\n", "utf-8")
-        results = mtgraph.train(
+        mtgraph.train(
             "dataset=custom",
             f"dataset.path={folder}",
             "dataset.source_lang=en",
@@ -40,12 +42,16 @@ def our_training(flags: argparse.Namespace, sources: list[str], targets: list[st
             f"run_dir={folder}/run",
             f"cache_dir={folder}/cache",
             f"trainer.batch_tokens={flags.batch_tokens}",
-            f"trainer.max_steps={flags.steps}",
+            f"trainer.max_steps={flags.steps + 1}",
+            "trainer.log_every=1",
             "trainer.nproc=1",
             "trainer.precision=fp32",
             "wandb.mode=disabled",
         )
-    return results["tokens_per_second"]
+        rows = map(json.loads, Path(folder, "run/metrics.jsonl").read_text().splitlines())
+    steps = [row for row in rows if row["split"] == "train"][1:]
+    seconds = sum(step["tokens"] / step["tokens_per_second"] for step in steps)
+    return sum(step["tokens"] for step in steps) / seconds
 
 
 class TimedTrainer(transformers.Trainer):
@@ -101,11 +107,13 @@ def their_training(flags: argparse.Namespace, sources: list[str], targets: list[
         return sum(trainer.tokens[1:]) / (time.perf_counter() - trainer.starts[1])
 
 
-def our_decoding(flags: argparse.Namespace, lines: list[str]) -> tuple[float, list[str]]:
+def our_decoding(
+    flags: argparse.Namespace, lines: list[str], int8: bool
+) -> tuple[float, list[str]]:
     """Seconds from text to text, after a first call, and the translations."""
     with tempfile.TemporaryDirectory() as folder:
         save_model(Path(folder), import_model(flags.model, "en", "de"))
-        translator = mtgraph.load(folder, device="cpu")
+        translator = mtgraph.load(folder, device="cpu", int8=int8)
         translator.translate(lines[:1], beam=flags.beam)
         started = time.perf_counter()
         translations = translator.translate(lines, beam=flags.beam)
@@ -145,12 +153,14 @@ def compare_training(flags: argparse.Namespace) -> None:
 def compare_decoding(flags: argparse.Namespace) -> None:
     lines = [line for line in read_side(flags.test, "en").lines if line.strip()]
     lines = random.Random(0).sample(lines, min(len(lines), flags.sentences))
-    (theirs, expected), (ours, found) = their_decoding(flags, lines), our_decoding(flags, lines)
-    same = sum(one == other for one, other in zip(found, expected, strict=True))
-    print(
-        f"Decoding, {len(lines)} sentences at beam {flags.beam}: {ours:.1f} s against "
-        f"{theirs:.1f} s, {theirs / ours:.2f} times as fast; {same} translations are the same"
-    )
+    theirs, expected = their_decoding(flags, lines)
+    for name, int8 in ("float32", False), ("int8", True):
+        ours, found = our_decoding(flags, lines, int8)
+        same = sum(one == other for one, other in zip(found, expected, strict=True))
+        print(
+            f"Decoding in {name}, {len(lines)} sentences at beam {flags.beam}: {ours:.1f} s "
+            f"against {theirs:.1f} s, {theirs / ours:.2f} times as fast; {same} are the same"
+        )
 
 
 def main() -> None:

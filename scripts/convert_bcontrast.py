@@ -1,6 +1,7 @@
+#!/usr/bin/env python3
 """Turn BConTrasT's chats into an English-German corpus with each chat as a document.
 
-    python scripts/convert_bcontrast.py BCONTRAST_DIR OUTPUT_DIR
+    mtgraph-convert-bcontrast BCONTRAST_DIR OUTPUT_DIR
     python -m mtgraph dataset=custom dataset.path=OUTPUT_DIR dataset.context=64
 
 BConTrasT (Farajian, Lopes, Martins, Maruf and Haffari 2020) stores each turn in the direction it

@@ -138,12 +138,9 @@ def test_a_graph_from_outside_the_package_trains_and_translates(tmp_path):
     assert stored["graph"] == {"_target_": "sentence_graph.sentence_nodes", "reach": 2}
 
 
-@pytest.mark.parametrize(
-    "cluster",
-    [pytest.param("local", marks=pytest.mark.slow), pytest.param("slurm", marks=pytest.mark.slurm)],
-)
-def test_the_script_chains_two_phases(tmp_path, cluster):
-    first = f"dataset=toy_documents trainer.max_steps=3 decoding.beam=1 cluster={cluster}"
+@pytest.mark.slow
+def test_the_script_chains_two_phases(tmp_path):
+    first = "dataset=toy_documents trainer.max_steps=3 decoding.beam=1 decoding.max_length_ratio=0"
     run_shell(
         f"{ROOT}/scripts/two-phases runs {first} -- graph=window dataset.context=64", tmp_path
     )

@@ -10,8 +10,9 @@ from mtgraph.errors import UserError, suggest
 SPLITS = ("train", "dev", "test")
 DOCUMENT_MODES = ("auto", "blank", "none")
 LIMITS = {
-    **dict.fromkeys(["vocab_size", "max_length", "context"], 10**6),
-    **dict.fromkeys(["vocab_sample", "dev_size", "dev_every"], 10**9),
+    "vocab_size": 10**6,
+    # A huge value of these means "all of it", and costs nothing.
+    **dict.fromkeys(["max_length", "context", "vocab_sample", "dev_size", "dev_every"], 10**15),
 }
 _ENTRY_OPTIONS = ("ids", "starts", "columns", "documents", "document_marker", "translator")
 _COLUMNS = (

@@ -135,8 +135,9 @@ DECODING_LIMITS = {
     "length_penalty": 20,
     "max_length_ratio": 20,
     "max_length_extra": 5000,
-    "max_source_tokens": 100_000,
-    "batch_tokens": 1_000_000,
+    # A huge value of these two means "never cut", and costs only what the input does.
+    "max_source_tokens": 10**15,
+    "batch_tokens": 10**15,
 }
 
 

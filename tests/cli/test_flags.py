@@ -53,5 +53,5 @@ def test_a_repeated_flag_is_refused_unless_it_says_the_same(capsys, line):
 @pytest.mark.parametrize("flag", ["--beam", "--n-best", "--mbr", "--batch-tokens"])
 def test_an_absurd_size_is_refused_before_the_model_is_looked_for(capsys, flag):
     with pytest.raises(SystemExit):
-        import_module("mtgraph.cli.translate").main(["nowhere", flag, "10000000"])
-    assert f"{flag}: 10000000 is not possible. The limit is" in capsys.readouterr().err
+        import_module("mtgraph.cli.translate").main(["nowhere", flag, str(10**16)])
+    assert f"{flag}: {10**16} is not possible. The limit is" in capsys.readouterr().err

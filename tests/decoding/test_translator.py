@@ -164,8 +164,8 @@ def test_impossible_options_are_refused(options):
 
 @pytest.mark.parametrize("key", [*DECODING_LIMITS, "n_best"])
 def test_an_absurd_size_is_refused_with_its_key_and_limit(key):
-    with pytest.raises(UserError, match=rf"{key}=10000000 is not possible. The limit is \d"):
-        Translator(saved_model()).translate(LINES, **{key: 10**7})
+    with pytest.raises(UserError, match=rf"{key}={10**16} is not possible. The limit is \d"):
+        Translator(saved_model()).translate(LINES, **{key: 10**16})
 
 
 @pytest.mark.gpu

@@ -159,7 +159,7 @@ def test_doubt_about_the_files_is_an_error(folder, names, settings, message):
         ({"languages": ["en", "fr"]}, "dataset.target_lang=de"),
         ({"vocab_size": 100}, "Use 300 or more"),
         ({"vocab_size": 10**10}, "The limit is 1,000,000."),
-        ({"context": 10**20}, "The limit is 1,000,000."),
+        ({"context": 10**20}, "The limit is 1,000,000,000,000,000."),
         ({"columns": [[1, 2], 3]}, "TARGET may be a list"),
         ({"checksums": {"a.tgz": "xyz"}}, "SHA-256 or MD5"),
     ],

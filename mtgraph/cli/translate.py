@@ -81,7 +81,7 @@ def _read(flags: argparse.Namespace, translator: "Translator") -> Groups:
 
     language, marks = translator.model.source_lang, "the documents between blank lines"
     if flags.input and str(flags.input) != "-":
-        text = read_side(flags.input, language, "source")
+        text = read_side(flags.input, language, "source", translator.model.target_lang)
         if text.document_starts is not None:
             log.info(f"{flags.input} marks documents. The output has its sentences, but no marks.")
             marks = f"{len(text.document_starts)} documents"
@@ -144,7 +144,9 @@ def _score(
     from mtgraph.data.formats.readers import read_side
 
     sources = [document for group in groups for document in group]
-    targets = read_side(flags.score, translator.model.target_lang, "target").lines
+    targets = read_side(
+        flags.score, translator.model.target_lang, "target", translator.model.source_lang
+    ).lines
     if (count := sum(map(len, sources))) != len(targets):
         raise UserError(
             f"{flags.input or 'Standard input'} has {count} lines, but {flags.score} has "

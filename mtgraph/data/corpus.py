@@ -106,9 +106,8 @@ def _side_by_side(rows: Iterator[Row], source: Path, target: Path, layout: Layou
 
 def _one_side(layout: Layout, side: int) -> Layout:
     columns = layout.columns[side : side + 1] + layout.columns[2:]
-    return replace(
-        layout, langs=(layout.langs[side],), roles=(layout.roles[side],), columns=columns
-    )
+    lang, role, other = layout.langs[side], layout.roles[side], layout.langs[1 - side]
+    return replace(layout, langs=(lang,), roles=(role,), columns=columns, other_lang=other)
 
 
 def _check_rest_is_blank(

@@ -1,5 +1,6 @@
 """A test set from the user's files, translated with its own context, none, or a wrong one."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ from mtgraph.data.formats.readers import is_plain_text, read_references, read_si
 from mtgraph.data.windows import blank_separated
 from mtgraph.decoding.translator import Translator
 from mtgraph.errors import UserError
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -39,8 +42,8 @@ def read_test_set(
             f"{source} is both source and reference, and is read as plain text. Name two files, "
             "or end a table's name with .tsv or .csv."
         )
-    text = read_side(source, languages[0], "source")
-    files = [read_references(path, languages[1], translator) for path in references]
+    text = read_side(source, languages[0], "source", languages[1])
+    files = [read_references(path, languages[1], translator, languages[0]) for path in references]
     for file in files:
         text = file.matching(text)
     if not text.lines:
@@ -58,6 +61,14 @@ def read_test_set(
             raise UserError(f"{source} and {path} hold different documents. Name a matching pair.")
         test_set.references += file.streams
         test_set.names += filter(None, file.names)
+    rows = zip(text.lines, *test_set.references, strict=True)
+    lacking = [not "".join(translations).strip() for line, *translations in rows if line.strip()]
+    if lacking and all(lacking):
+        raise UserError(f"{references[0]} holds no translations. Name a file with references.")
+    if any(lacking):
+        log.warning(
+            f"{sum(lacking):,} sentence(s) have an empty reference, which lowers the scores."
+        )
     if translator not in (None, "all") and not test_set.names:
         raise UserError(f"{references[0]} names no translators. Leave out --translator.")
     if test_set.document_starts is None and blank_lines_separate:

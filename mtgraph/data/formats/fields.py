@@ -152,8 +152,9 @@ class Fields:
         )
 
     def _found(self, lang: str, role: str | None) -> list[int]:
-        matches = best_matches(self.names, lang, role)
-        if not matches and role == "target":
+        is_flores = "iso_639_3" in self.names  # Its `id` is no Indonesian.
+        matches = [] if is_flores else best_matches(self.names, lang, role)
+        if not matches and role == "target" and not is_flores:
             matches = best_matches([without_number(name) for name in self.names], lang, None)
         if not matches and len(self.layout.langs) == 1:  # eng_Latn.jsonl, with a field `text`
             parts = re.findall(rf"[^\W_]+(?:{SUBTAG})?", name := self.directions.path.name)
@@ -226,6 +227,9 @@ def _opposite(role: str | None) -> str:
 
 def _languages(source: str, target: str, pair: str) -> list[str | None]:
     """The two languages that a row's fields name, as far as they do."""
+    source, target = (
+        lang.partition("(")[0].strip() for lang in (source, target)
+    )  # Thai (Thailand)
     if is_code(source) or is_code(target):
         return [lang if is_code(lang) else None for lang in (source, target)]
     one = rf"([^\W\d_]+(?:{SUBTAG})*|[a-z]+[-_][a-z]{{2}})"
@@ -237,6 +241,8 @@ def _direction(said: list[str | None], layout: Layout) -> str:
     def fit(is_backward: bool) -> int:
         own = [said[(role == "target") != is_backward] for role in layout.roles]
         scores = [similarity(a, b) for a, b in zip(own, layout.langs, strict=True) if a]
+        if is_backward and not scores and layout.other_lang:  # The row names only the other side.
+            scores = [similarity(lang, layout.other_lang) for lang in said if lang]
         return sum(scores) if all(scores) else -1
 
     # Sides may be called src and tgt instead of by their languages.

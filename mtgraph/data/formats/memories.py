@@ -104,6 +104,8 @@ def _pieces(element: Element) -> Iterator[str]:
         if child.tag == "cp":  # XLIFF 2's way to write a control character
             code = child.get("hex", "")
             yield chr(int(code, 16)) if re.fullmatch(r"0*[01]?[0-9a-fA-F]", code) else _GAP
+        elif child.get("mtype") == "x-sdl-deleted" or child.get("tctype") == "del":
+            pass  # Deleted under tracked changes, in Trados or memoQ.
         elif child.tag not in _CODES:
             yield from _pieces(child)
         elif child.tag in _PLACEHOLDERS or _BREAK.search(child.text or ""):

@@ -18,6 +18,8 @@ _FILLERS = {"text", "texts", "sentence", "sentences", "sent", "segment", "string
 _DOCUMENT_NAMES = {"doc", "docid", "document", "documentid", "talkid", "chatid", "conversationid"}
 # The mark of one reference among several: ref2, reference_b, refB, ref:A.
 _NUMBER = re.compile(r"(?<!\d)\d{1,2}$|(?<=[\W_])[A-Za-d]$|(?<=[a-z])[A-Z]$")
+# Beside a source and a target, these are not Indonesian, Norwegian and Icelandic.
+_NO_LANGUAGE = re.compile(r"(?i)([a-z]+[\W_])?(id|no\.?)|is[\W_].+")
 _LISTS = {"references": "reference", "refs": "ref", "targets": "target", "translations": "target"}
 
 
@@ -67,6 +69,8 @@ def names_a_side(name: str) -> bool:
 def best_matches(names: Sequence[str], lang: str, role: str | None) -> list[int]:
     """The indices of the names that fit a side best: by its language, or else by its role."""
     scores = [language_match(name, lang) for name in names]
+    if all(with_role(names, either) for either in ROLES):
+        scores = [0 if _NO_LANGUAGE.fullmatch(n) else s for n, s in zip(names, scores, strict=True)]
     if best := max(scores, default=0):
         return [index for index, score in enumerate(scores) if score == best]
     return with_role(names, role)

@@ -86,21 +86,24 @@ class References:
         return Text([text.lines[i] for i in kept], starts if 0 < len(starts) < len(kept) else None)
 
 
-def read_side(path: Path, lang: str, role: str | None = None) -> Text:
+def read_side(path: Path, lang: str, role: str | None = None, other: str | None = None) -> Text:
     """The sentences in `lang` of a file, or of an archive's member. Blank lines are kept.
 
     `role`, "source" or "target", picks the column of a table that names no languages.
+    `other`, the other side's language, tells a turned row from one of a third language.
     """
-    found = _read_streams(path, Layout((lang,), (role,)))
+    found = _read_streams(path, Layout((lang,), (role,), other_lang=other))
     return Text(found.streams[0], found.document_starts)
 
 
-def read_references(path: Path, lang: str, choice: str | None = None) -> References:
+def read_references(
+    path: Path, lang: str, choice: str | None = None, other: str | None = None
+) -> References:
     """`choice` is "all", or names such as "B" or "A,C".
 
     Without it, every reference column is read, and of WMT's XML translator A.
     """
-    return _read_streams(path, Layout((lang,), ("target",), translator=choice))
+    return _read_streams(path, Layout((lang,), ("target",), translator=choice, other_lang=other))
 
 
 def reference_streams(

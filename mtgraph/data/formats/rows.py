@@ -43,6 +43,7 @@ class Layout:
     marker: str | None = None
     translator: str | None = None
     is_training: bool = False
+    other_lang: str | None = None  # of the side that is not read, where one is read alone
     findings: Findings = field(default_factory=Findings, compare=False)
 
     @property

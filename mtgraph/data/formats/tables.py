@@ -246,7 +246,7 @@ def _text_columns(rows: list[list[str]]) -> list[int]:
         return texts[:2]
     # A header that we do not know would be read as a pair, and a category as a sentence.
     labels = [[rows[0][i].strip()] for i in used if i not in texts and i < len(rows[0])]
-    has_header = any(re.fullmatch(r"[^\W\d]+", cell) for (cell,) in labels)
+    has_header = any(not _holds_labels(cell, has_spare=False) for cell in labels)
     is_varied = all(2 * len(set(columns[i])) > len(columns[i]) for i in texts)
     return texts if is_varied and not has_header else []
 

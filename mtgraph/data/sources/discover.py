@@ -22,10 +22,11 @@ from mtgraph.errors import UserError
 _SPLIT_WORDS = {
     "train": r"train(ing)?",
     "dev": r"(news)?dev(el|elopment)?|val(id|idation)?",
-    "test": r"(news)?test(ing)?|tst",
+    "test": r"(news|wmt|general)?test(ing)?|tst",
     "devtest": r"devtest",  # FLORES' test set
 }
 _SHARD = re.compile(r"-\d+-of-\d+(-[0-9a-f]+)?")  # as Hugging Face numbers them
+_LOCALES = ("pt-br", "de-ch", "fr-ch", "fr-be", "nl-be")  # that look like pairs of languages
 _SIDECARS = {".ids": "ids", ".docids": "ids", ".starts": "starts"}
 _TEXT_SUFFIXES = {".txt", *SUFFIXES}
 
@@ -103,6 +104,9 @@ def choose(groups: list[Group], split: str) -> list[Group]:
     named = [group for group in named if group.is_whole] or named
     # Notes and the like end in .txt too, so such a file counts only if nothing else does.
     named = [g for g in named if not g.files.get("file", [""])[0].endswith(".txt")] or named
+    # A corpus that also comes as Parquet or XLIFF is read from its other file.
+    plain = [g for g in named if SUFFIXES.get(_suffix(g)) not in ("parquet", "xliff")]
+    named = [g for g in named if g in plain or g.stem not in {other.stem for other in plain}]
     shapes = {_SHARD.sub("", str(group)) for group in named}
     if split == "train":
         shapes = {re.sub(r"\d+", "0", shape) for shape in shapes}
@@ -135,7 +139,10 @@ def _classify(name: str, langs: Sequence[str]) -> tuple[str, str] | None:
     path = PurePosixPath(without_compression(name))
     has_suffix = path.suffix.lower() in _TEXT_SUFFIXES
     base = path.stem if has_suffix else path.name
-    if base.lower().startswith(("readme", "license", "licence")) or path.suffix in _SIDECARS:
+    if (
+        base.lower().startswith(("readme", "license", "licence", "metadata_"))
+        or path.suffix in _SIDECARS
+    ):
         return None
     masked = base
     if pair := language_pair(base, tuple(langs)):
@@ -158,9 +165,11 @@ def _classify(name: str, langs: Sequence[str]) -> tuple[str, str] | None:
     if path.suffix.lower() == ".txt":
         is_foreign = is_language(last)
     else:  # one of FLORES' files, or in Hugging Face's folder of another pair
-        is_flores = last == base and "_" in last and is_language(last)
+        code = re.sub(r"_[a-z]{4}\d{4}$", "", base)  # FLORES+ adds a dialect's Glottocode
+        is_flores = bool(found) and found[0][0] == code and "_" in code and is_language(code)
         codes = re.fullmatch("([a-z]{2})-([a-z]{2})", path.parent.name)
-        is_pair = codes and not pair and all(map(is_code, codes.groups()))
+        is_locale = codes and (codes[1] == codes[2] or codes[0] in _LOCALES)
+        is_pair = codes and not pair and not is_locale and all(map(is_code, codes.groups()))
         is_foreign = is_flores or bool(codes and is_pair and _lack_one(codes.groups(), langs))
     return (_stem(path.parent, base), "file") if has_suffix and not is_foreign else None
 

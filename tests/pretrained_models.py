@@ -77,11 +77,11 @@ def load_oracle(folder, prefix=""):
     return Oracle(model, transformers.AutoTokenizer.from_pretrained(folder), prefix)
 
 
-def save_random_model(family, folder):
+def save_random_model(family, folder, **t5_pieces):
     kind, shape, tokenizer_kind, *tags = FAMILIES[family]
     raw = folder / "raw"  # What older repositories hold: no tokenizer.json.
     raw.mkdir(parents=True)
-    options = _write_vocabulary(family, raw)
+    options = _write_vocabulary(family, raw, t5_pieces)
     if any(tags):
         options |= {"src_lang": tags[0], "tgt_lang": tags[1]}
     tokenizer = getattr(transformers, f"{tokenizer_kind}Tokenizer").from_pretrained(raw, **options)
@@ -125,7 +125,7 @@ def prefix_of(family):
     return TASK if FAMILIES[family][2] == "T5" else ">>deu<< " if family == "marian_tags" else ""
 
 
-def _write_vocabulary(family, folder):
+def _write_vocabulary(family, folder, t5_pieces):
     """Returns the tokenizer's arguments."""
     kind = FAMILIES[family][2]
     if kind == "Bart":
@@ -134,7 +134,9 @@ def _write_vocabulary(family, folder):
         trained.train_from_iterator(CORPUS, 300, special_tokens=specials, show_progress=False)
         trained.save_model(str(folder))
     elif kind == "T5":
-        (folder / "spiece.model").write_bytes(_train(pad_id=0, eos_id=1, unk_id=2, bos_id=-1))
+        (folder / "spiece.model").write_bytes(
+            _train(pad_id=0, eos_id=1, unk_id=2, bos_id=-1, **t5_pieces)
+        )
     elif kind == "Marian":
         models = _train(tuple(LINES)), _train(tuple(GERMAN))
         source, target = map(_pieces, models)
@@ -161,12 +163,12 @@ def _write_vocabulary(family, folder):
 
 
 @cache
-def _train(lines=tuple(CORPUS), **options):
+def _train(lines=tuple(CORPUS), vocab_size=90, **options):
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(lines),
         model_writer=model,
-        vocab_size=90,
+        vocab_size=vocab_size,
         hard_vocab_limit=False,
         character_coverage=1.0,
         num_threads=1,

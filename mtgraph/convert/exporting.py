@@ -17,7 +17,7 @@ from mtgraph.model.stored import TranslationModel
 FORMATS = {"transformers": to_transformers, "ctranslate2": to_ctranslate2}
 PROBES = (
     "A dog runs.",
-    "Über 3 Brücken, s'il vous plaît? Да, 好.",
+    "Über 3 Brücken, s'il vous plaît? Да, 好 🦙.",
     # Long enough to reach the farthest relative position.
     " ".join(f"{number} we go," for number in range(45)),
 )

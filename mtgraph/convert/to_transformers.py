@@ -185,7 +185,7 @@ def _write_tokenizer(subwords: Subwords, folder: Path) -> list[int]:
         (folder / name).write_bytes(content)
     settings = _settings(subwords, vocabulary)
     _write_json(folder / SETTINGS, settings)
-    if not vocabulary.added:
+    if not vocabulary.added and not _spells_in_bytes(vocabulary):
         return order
     source, target = vocabulary.tokenizers
     models = subwords.sentencepiece_models()
@@ -212,6 +212,12 @@ def _write_tokenizer(subwords: Subwords, folder: Path) -> list[int]:
     return order
 
 
+def _spells_in_bytes(vocabulary: PretrainedVocabulary) -> bool:
+    """mT5's sentencepiece model does so for a rare character, and T5Tokenizer would not."""
+    is_older_t5 = vocabulary.tagging == "t5" and JSON not in vocabulary.files
+    return is_older_t5 and "<0x00>" in vocabulary.tokenizers[1].ids
+
+
 def _settings(subwords: Subwords, vocabulary: PretrainedVocabulary) -> dict[str, Any]:
     """The tokenizer_config.json, for the model's present languages."""
     settings = json.loads(vocabulary.files.get(SETTINGS, b"{}"))
@@ -236,6 +242,12 @@ def _write_grown_json(
     if not isinstance(grown, JsonTokenizer):
         loaded = require("transformers", "export").AutoTokenizer.from_pretrained(folder)
         content = loaded.backend_tokenizer.to_str().encode()
+        if _spells_in_bytes(vocabulary):
+            raw = json.loads(content)
+            raw["model"]["byte_fallback"] = True
+            decoders = [{"type": "ByteFallback"}, raw["decoder"]]
+            raw["decoder"] = {"type": "Sequence", "decoders": decoders}
+            content = json.dumps(raw).encode()
         grown = JsonTokenizer(content, vocabulary.sizes[1], (), ()).with_tokens(vocabulary.added)
     for name in vocabulary.files.keys() - {"special_tokens_map.json"}:
         (folder / name).unlink()
@@ -243,8 +255,8 @@ def _write_grown_json(
     prefix = () if subwords.task else framing.source_prefix
     (folder / JSON).write_bytes(grown.framed_json(prefix, framing.source_suffix))
     settings: dict[str, Any] = {"added_tokens_decoder": {}}
-    if not grown.is_unigram:
-        # The family's class would put its own rule for spaces in place of the file's.
+    if not grown.is_unigram or _spells_in_bytes(vocabulary):
+        # The family's class would put its own rules in place of the file's.
         settings |= {f"{name}_token": f"<{name}>" for name in ("pad", "unk")}
         settings |= {"eos_token": "</s>", "tokenizer_class": "PreTrainedTokenizerFast"}
     return settings

@@ -33,6 +33,7 @@ TOKENIZER_FILES = (
     *(JSON, SETTINGS, "special_tokens_map.json", "added_tokens.json"),
     *(VOCAB, TARGET_VOCAB, "merges.txt", *JOINT_MODELS, *MARIAN_MODELS),
 )
+MBART50_SIZE = 250_054
 SPECIALS = ("<s>", "<pad>", "</s>", "<unk>", "<mask>")
 
 
@@ -63,10 +64,12 @@ class PretrainedVocabulary:
         if self.family == "m2m_100":
             return "m2m100" if VOCAB in self.files else "nllb"
         if self.family == "mbart":
-            if name := self.settings.get("tokenizer_class", "").removesuffix("Fast"):
-                return "mbart50" if name == "MBart50Tokenizer" else "mbart25"
-            listed = self.files.get(JSON, b"") + json.dumps(self.settings).encode()
-            return "mbart50" if MBART_TAGS[-1].encode() in listed else "mbart25"
+            name = (self.settings.get("tokenizer_class") or "").removesuffix("Fast")
+            if name in ("MBartTokenizer", "MBart50Tokenizer"):
+                return "mbart50" if "50" in name else "mbart25"
+            listed = b"".join(text for file, text in self.files.items() if file.endswith(".json"))
+            is_50 = MBART_TAGS[-1].encode() in listed or self.sizes[0] == MBART50_SIZE
+            return "mbart50" if is_50 else "mbart25"
         return self.family.replace("mt5", "t5")
 
     @cached_property
@@ -99,6 +102,8 @@ class PretrainedVocabulary:
         """Of the source and of the target. Empty if none would cut text as we do."""
         if self.tagging == "nllb" and any(len(token) > 1 for token in self.added):
             return []
+        if self._has_words_only_in_json:
+            return []
         names = MARIAN_MODELS if self.tagging == "marian" else JOINT_MODELS
         models = [with_pieces(self.files[name], self.added) for name in names if name in self.files]
         return [models[0], models[-1]] if models else []
@@ -111,6 +116,11 @@ class PretrainedVocabulary:
         def tag(language: str) -> tuple[int]:
             return (source.ids[find_tag(language, tags)],)
 
+        if self.tagging == "t5" and "<2en>" in source.ids:
+            raise UserError(
+                "This T5 takes its language from a tag such as <2en>, as MADLAD-400 does, and "
+                "mtgraph can only give it a task in words. Use another model."
+            )
         if self.tagging == "t5":
             task = source.encode([t5_task(source_lang, target_lang)])[0]
             return replace(plain, source_prefix=tuple(task))
@@ -171,6 +181,12 @@ class PretrainedVocabulary:
         marked = [token["content"] for token in added if token.get("special")]
         usual = ["<pad>", "</s>", "<unk>"] if self.tagging in ("t5", "marian") else SPECIALS
         return {*usual, *marked, *self._listed_specials, *self._appended}
+
+    @cached_property
+    def _has_words_only_in_json(self) -> bool:
+        """As after `add_tokens` in transformers, which leaves the sentencepiece file as it was."""
+        added = self._json(JSON).get("added_tokens", [])
+        return any(not (token["special"] or token["content"] in self._specials) for token in added)
 
     @property
     def _has_only_merges(self) -> bool:

@@ -56,6 +56,8 @@ def find_tag(language: str, tags: dict[str, str]) -> str:
         found = [tag for tag, code in tags.items() if _identity(code) == wanted] or [
             tag for tag, code in tags.items() if code.isalpha() and _identity(code)[0] == wanted[0]
         ]
+        if len(found) > 1:  # Of Marian's cmn and cmn_Hans, the one that names the script.
+            found = [tag for tag in found if "_" in tags[tag]] or found
     if len(found) == 1:
         return found[0]
     problem = "several tags" if found else "no tag"
@@ -73,7 +75,10 @@ def _identity(code: str) -> tuple[str | None, str | None]:
         language = langcodes.Language.get(code).prefer_macrolanguage().maximize()
     except ValueError:
         return code, None
-    return language.language, language.script
+    # NLLB's names for Pashto, Norwegian and the Korean script, and the usual ones.
+    usual: dict[str | None, str] = {"pbt": "ps", "nb": "no", "Hang": "Kore"}
+    name, script = language.language, language.script
+    return usual.get(name, name), usual.get(script, script)
 
 
 @cache

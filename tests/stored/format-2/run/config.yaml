@@ -1,0 +1,139 @@
+dataset:
+  name: custom
+  path: corpus
+  source_lang: en
+  target_lang: de
+  languages: null
+  train: null
+  dev: null
+  test: null
+  prefix: ''
+  columns: null
+  documents: auto
+  document_marker: null
+  translator: null
+  dev_size: 2000
+  dev_every: null
+  urls: []
+  checksums: {}
+  mirror: null
+  instructions: null
+  vocab_size: 400
+  joint_vocab: true
+  vocab_sample: 500000
+  max_length: 256
+  max_ratio: 9.0
+  context: 0
+model:
+  encoder_layers: 1
+  decoder_layers: 1
+  dim: 16
+  ff_dim: 16
+  heads: 1
+  norm: pre
+  positions: relative
+  tie: all
+  dropout: 0.2
+  input_dropout: null
+  activation_dropout: 0.0
+  attention_dropout: 0.0
+  classifier_dropout: 0.0
+  head_dim: null
+  bias: true
+  output_bias: false
+  activation: relu
+  gated: false
+  norm_type: rms
+  norm_eps: 1.0e-05
+  embedding_norm: true
+  scale_embedding: true
+  scale_attention: true
+  scale_output: false
+  absolute: sinusoids
+  max_positions: 1024
+  relative: buckets
+  buckets: 32
+  bucket_distance: 128
+  encoder_layer: null
+  decoder_layer: null
+graph:
+  _target_: mtgraph.graphs.dense
+  max_distance: 16
+loss: null
+schedule: null
+optimizer:
+  name: muon
+  factor: 0.48
+  peak_rate: 0.02
+  warmup_steps: 10
+  hold_steps: 300
+  decay_power: null
+  decay_steps: null
+  beta1: 0.9
+  beta2: 0.98
+  epsilon: 1.0e-09
+  weight_decay: 0.1
+  custom: null
+trainer:
+  max_steps: 150
+  max_epochs: 40
+  max_minutes: null
+  patience: null
+  batch_tokens: 192
+  micro_batch_tokens: 2048
+  label_smoothing: 0.1
+  clip_norm: 2.0
+  clip_percentile: null
+  ema: true
+  r_drop: 0.0
+  subword_sampling: 0.0
+  log_every: 100
+  eval_every: 150
+  save_every: 500
+  save_minutes: 15.0
+  average_last: 1
+  keep_last: 1
+  nproc: null
+  precision: fp32
+  attention: auto
+  recompute: false
+  compile: false
+  deterministic: false
+  tensorboard: false
+finetune:
+  freeze:
+  - encoder_layers.0.feed_forward
+  lora_rank: 0
+  lora_alpha: null
+  lora_targets:
+  - '*'
+  add_tokens: []
+  add_characters: false
+  new_vocabulary: false
+decoding:
+  beam: 5
+  length_penalty: 1.0
+  length_offset: 5.0
+  max_length_ratio: 2.0
+  max_length_extra: 10
+  max_source_tokens: 256
+  batch_tokens: 2048
+cluster:
+  name: local
+  nodes: 1
+  gpus_per_node: 0
+  cpus_per_task: null
+  memory_gb: null
+  minutes: 240
+  partition: null
+  account: null
+  container: null
+wandb:
+  mode: disabled
+  project: mtgraph
+  entity: null
+  log_model: false
+seed: 1
+run_dir: run
+cache_dir: ~/.cache/mtgraph
+init_from: null

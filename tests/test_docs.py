@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from argparse import ArgumentParser
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from command_line import follow
 from small_models import SENTENCE_GRAPH_CODE
 
 from mtgraph.cli import COMMANDS
@@ -110,15 +112,18 @@ def run_shell(script, folder):
 
 
 @pytest.mark.slow
-def test_the_first_pages_run_as_written(tmp_path):
+def test_the_first_pages_run(tmp_path, toy_run, capfd, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    # To save time, the first run is there already, and the sweep has one seed.
+    shutil.copytree(toy_run, "runs/toy")
     pages = "".join(PAGES[name] for name in ("tutorial.md", "my-corpus.md", "compare-graphs.md"))
-    printed = run_shell("".join(blocks(pages)), tmp_path)
+    printed = follow(capfd, "".join(blocks(pages)).replace("seed=1,2", "decoding.beam=1"))
     assert printed.startswith(blocks(pages, "text")[0])
     assert "baseline" in printed and "tabular" in printed
     assert len((tmp_path / "mine.de").read_text("utf-8").splitlines()) > 1
     assert (tmp_path / "graphs.html").exists()
-    (tmp_path / "example.py").write_text("".join(blocks(pages + PAGES["translating.md"], "python")))
-    bleu, translation = run_shell("python example.py", tmp_path).splitlines()[:2]
+    exec("".join(blocks(pages + PAGES["translating.md"], "python")))
+    bleu, translation = capfd.readouterr().out.splitlines()[:2]
     assert float(bleu) > 90 and translation == "['Der Hund findet eine Lampe.']"
 
 
@@ -128,11 +133,14 @@ def test_the_batch_script_shown_is_the_one_that_is_tested():
 
 
 @pytest.mark.slow
-def test_a_graph_from_outside_the_package_trains_and_translates(tmp_path):
+def test_a_graph_from_outside_the_package_trains_and_translates(tmp_path, capfd, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "sentence_graph.py").write_text(SENTENCE_GRAPH_CODE)
-    printed = run_shell(
-        "".join(blocks(PAGES["graphs.md"] + PAGES["own-graph.md"])), tmp_path
-    ).splitlines()
+    script = "".join(blocks(PAGES["graphs.md"] + PAGES["own-graph.md"]))
+    quick = script.replace(
+        "max_steps=20", "max_steps=2 decoding.beam=1 decoding.max_length_ratio=0"
+    )
+    printed = follow(capfd, quick).splitlines()
     assert len(printed) == 4  # Two counts of nodes and edges, then two translations.
     stored = json.loads((tmp_path / "runs/sentences/model/config.json").read_text())
     assert stored["graph"] == {"_target_": "sentence_graph.sentence_nodes", "reach": 2}

@@ -139,7 +139,9 @@ def test_the_folder_follows_what_defines_the_run():
 
 
 @pytest.mark.slow
-def test_a_failing_job_loses_no_other_and_a_second_sweep_does_what_is_left(tmp_path, toy_run):
+def test_a_failing_job_loses_no_other_and_a_second_sweep_does_what_is_left(
+    tmp_path, toy_run, capfd
+):
     late = tmp_path / "late"
     sweep = ["-m", f"init_from={late},{toy_run}", "trainer.max_steps=2", "wandb.mode=disabled"]
     first = run(*sweep, "run_dir=sweep", cwd=tmp_path, expect=1)
@@ -148,7 +150,7 @@ def test_a_failing_job_loses_no_other_and_a_second_sweep_does_what_is_left(tmp_p
     finished = (tmp_path / "sweep/1/results.json").stat().st_mtime_ns
 
     late.symlink_to(toy_run)
-    run(*sweep, "run_dir=sweep", cwd=tmp_path)
+    call(capfd, *sweep, f"run_dir={tmp_path}/sweep")
     assert json.loads((tmp_path / "sweep/0/results.json").read_text())["steps"] == 2
     assert (tmp_path / "sweep/1/results.json").stat().st_mtime_ns == finished
     assert not (tmp_path / "sweep/0/error.txt").exists()

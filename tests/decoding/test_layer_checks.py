@@ -1,13 +1,10 @@
 import json
-import os
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import own_layers
 import pytest
 import torch
+from command_line import follow
 from small_models import GRAPHS, network, windows
 
 from mtgraph.config.model import ModelConfig
@@ -97,19 +94,10 @@ def test_our_layers_named_as_own_ones_give_the_same_model(recompute):
 
 
 @pytest.mark.slow
-def test_the_commands_of_the_manual_train_and_translate(tmp_path):
+def test_the_commands_of_the_manual_train_and_translate(tmp_path, capfd, monkeypatch):
     (tmp_path / "my_layers.py").write_text(own_layers.CODE)
     script = re.search(r"```sh\n(.*?)```", own_layers.PAGE, re.DOTALL)[1]
-    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    done = subprocess.run(
-        ["bash", "-euo", "pipefail", "-c", script],
-        cwd=tmp_path,
-        env=os.environ | {"PATH": path, "WANDB_MODE": "disabled"},
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
-    assert len(done.stdout.splitlines()) == 1
+    monkeypatch.chdir(tmp_path)
+    assert len(follow(capfd, script).splitlines()) == 1
     stored = json.loads((tmp_path / "runs/layers/model/config.json").read_text())
     assert stored["model"]["decoder_layer"] == {"_target_": "my_layers.Adapted", "width": 8}

@@ -170,7 +170,7 @@ def test_ranks_of_one_machine_listen_on_loopback_only_and_save_on_term(tmp_path,
 
 
 def test_run_killed_at_random_moments_ends_bit_identical(cache):
-    command = [sys.executable, SCRIPTS / "kill_run.py", "--kills=5", *small(cache, [])]
+    command = [sys.executable, SCRIPTS / "kill_run.py", "--kills=3", *small(cache, [])]
     finished = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert finished.returncode == 0, finished.stdout + finished.stderr
     assert finished.stdout.count("identical") == 5

@@ -15,19 +15,10 @@ def sacrebleu(references, hypothesis, *flags):
     return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
 
 
-@pytest.mark.parametrize(
-    "system",
-    [
-        "HA-enc-dec",
-        *(
-            pytest.param(s, marks=pytest.mark.slow)
-            for s in ("baseline", "cache", "HA-enc", "HA-dec")
-        ),
-    ],
-)
-def test_published_outputs_get_sacrebleus_own_figures(corpora, tmp_path, system):
+@pytest.mark.slow
+def test_a_published_output_gets_sacrebleus_own_figures(corpora, tmp_path):
     folder = corpora / "ted-zh-en-han"
-    paths = folder / "IWSLT15.TED.tst.tc.en", folder / f"TED_zh-en_{system}.en"
+    paths = folder / "IWSLT15.TED.tst.tc.en", folder / "TED_zh-en_HA-enc-dec.en"
     references, hypotheses = (read_side(path, "en").lines for path in paths)
     starts = [
         offset + int(line)

@@ -2,7 +2,8 @@ import json
 import struct
 
 import pytest
-from small_runs import end, losses, results, rows, start, train
+from command_line import call
+from small_runs import losses, results, rows, small, train
 
 from mtgraph.runs import tracking
 
@@ -67,10 +68,9 @@ def logged(history, key):
 
 
 @pytest.mark.slow
-def test_each_job_of_a_sweep_has_its_own_wandb_run(tmp_path, cache):
+def test_each_job_of_a_sweep_has_its_own_wandb_run(tmp_path, cache, capfd):
     sweep = "-m", "seed=1,2", "trainer.max_steps=3", "wandb.mode=offline", "wandb.log_model=true"
-    code, messages = end(start(tmp_path / "sweep", cache, *sweep))
-    assert code == 0, messages
+    call(capfd, f"run_dir={tmp_path}/sweep", *small(cache, sweep))
     ids = set()
     for seed, folder in enumerate([tmp_path / "sweep/0", tmp_path / "sweep/1"], 1):
         (header, *_), history, summary, artifacts = read_back(folder)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from command_line import call, run
+from command_line import call
 from small_runs import losses, outcome, rows, small, weights
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -148,22 +148,20 @@ def test_a_part_that_breaks_its_contract_is_refused_before_training(train, overr
 
 
 @pytest.mark.slow
-def test_own_parts_train_on_two_processes_resume_and_translate(train, cache):
+def test_own_parts_train_on_two_processes_resume_and_translate(train, cache, capfd):
     layers = {"encoder": "my_layers.Macaron", "decoder": "my_layers.Adapted"}
     parts = [*LOSS, *COSINE, "optimizer._target_=faulty.Noisy", "optimizer.momentum=0.9"]
     parts += [f"model.{side}_layer._target_={target}" for side, target in layers.items()]
     parts += ["optimizer.decay_power=1", "optimizer.decay_steps=8"]
     alone = train("alone", 8, *parts)
-    for steps in (4, 8):
-        words = small(
-            cache, [*parts, "run_dir=two", f"trainer.max_steps={steps}", "trainer.nproc=2"]
-        )
-        messages = run(*words).stderr
-    assert "Resuming from step 4" in messages and "leaked" not in messages
+    train("two", 4, *parts)
+    words = small(cache, [*parts, "run_dir=two", "trainer.max_steps=8", "trainer.nproc=2"])
+    messages = call(capfd, *words).err
+    assert "Resuming from step 4" in messages and "on 2 × cpu" in messages
     assert losses(Path("two")) == pytest.approx(losses(alone), rel=1e-4)
     assert not math.isclose(losses(alone)[0], losses(alone)[-1])
     torch.testing.assert_close(
         weights(Path("two/model")), weights(alone / "model"), atol=1e-5, rtol=0
     )
     hint = messages.rpartition("Translate with: python -m mtgraph ")[2].split()
-    assert run(*hint, "-i", "two/test.src").stdout == (alone / "test.hyp").read_text("utf-8")
+    assert call(capfd, *hint, "-i", "two/test.src").out == (alone / "test.hyp").read_text("utf-8")

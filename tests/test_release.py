@@ -12,6 +12,11 @@ from release import record
 RECORDED = json.loads((record.HERE / "outcomes.json").read_text("utf-8"))
 # Another processor rounds differently. A changed dropout mask alone moves a loss by about 1e-2.
 TOLERANCE = 2e-4
+SLOW_CASES = [
+    pytest.param(case, marks=pytest.mark.slow)
+    for case in record.CASES
+    if case not in ("bpt", "documents", "init_from")
+]
 
 
 @pytest.fixture
@@ -29,7 +34,7 @@ def assert_as_recorded(run_dir):
     assert found["translations"] == recorded["translations"]
 
 
-@pytest.mark.parametrize("case", [case for case in record.CASES if case != "init_from"])
+@pytest.mark.parametrize("case", ["bpt", "documents", *SLOW_CASES])
 def test_the_loss_curve_and_translations_are_the_releases(folder, capfd, case):
     call(capfd, *record.overrides(case))
     assert_as_recorded(folder / case)

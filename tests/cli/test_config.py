@@ -110,6 +110,7 @@ def test_a_misspelt_key_in_the_users_own_file_is_refused(capfd, tmp_path):
     assert "Did you mean model.dropout?" in printed.err
 
 
+@pytest.mark.slow
 def test_help_and_config_need_no_torch():
     assert yaml.safe_load(run("--cfg", "job", "graph.k=2").stdout)["graph"]["k"] == 2
     for arguments in (["--help"], ["--cfg", "job"], ["translate", "--help"]):

@@ -28,6 +28,7 @@ def global_state():
     ]
 
 
+@pytest.mark.slow
 def test_it_trains_as_the_command_does_and_leaves_the_process_as_it_was(tmp_path, cache, capfd):
     overrides = small(cache, ["trainer.max_steps=3", "trainer.deterministic=true"])
     call(capfd, *overrides, f"run_dir={tmp_path}/command")

@@ -99,6 +99,7 @@ def test_another_graph_keeps_every_weight_and_starts_its_own_tables_at_zero(tune
         )
 
 
+@pytest.mark.slow
 def test_another_language_pair_may_keep_the_vocabulary_or_learn_its_own(tune, start):
     swapped = "dataset.source_lang=de", "dataset.target_lang=en"
     assert mtgraph.load(tune(*swapped)).model.source_lang == "de"
@@ -113,6 +114,7 @@ def test_another_language_pair_may_keep_the_vocabulary_or_learn_its_own(tune, st
     torch.testing.assert_close(*tables)
 
 
+@pytest.mark.slow
 def test_a_resume_notices_a_choice_that_differs_from_what_was_inherited(tune):
     tune("finetune.new_vocabulary=true", "dataset.vocab_size=400")
     for change, message in [
@@ -146,6 +148,7 @@ def test_prepare_encodes_as_fine_tuning_will(tune, start, cache, capfd, tmp_path
     assert "Preparing" not in tune.messages
 
 
+@pytest.mark.slow
 def test_a_resume_needs_neither_the_start_nor_its_settings(tune, start, tmp_path):
     moved = f"init_from={shutil.copytree(start / 'model', tmp_path / 'moved')}"
     whole = tune(moved, "trainer.max_steps=4", name="whole")
@@ -171,6 +174,7 @@ def test_a_refused_start_leaves_no_run(tune, capfd, tmp_path, override, message)
     assert "holds no run" in call(capfd, "compare", tmp_path, expect=1).err
 
 
+@pytest.mark.slow
 def test_code_that_a_stored_model_names_is_not_imported_unasked(tune, start, tmp_path):
     path = shutil.copytree(start / "model", tmp_path / "theirs") / "config.json"
     path.write_text(path.read_text().replace("mtgraph.graphs.dense", "absent.graph"))
@@ -205,6 +209,7 @@ def test_an_adapter_computes_what_its_merged_matrix_does():
     torch.testing.assert_close(network(inputs), inputs @ merged["0.weight"].T + merged["0.bias"])
 
 
+@pytest.mark.slow
 def test_lora_has_small_checkpoints_that_resume_and_translate(tune, start, tmp_path):
     settings = *LORA, "finetune.lora_targets=[*.qkv]", "optimizer.peak_rate=0.1"
     whole = tune(*settings, "trainer.max_steps=6", name="whole")
@@ -238,6 +243,7 @@ def t5(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_a_pretrained_model_brings_its_recipe_and_may_gain_characters(tune, t5, capfd):
     quick = f"init_from=hf:{t5}", "decoding.max_length_ratio=0", "decoding.beam=1"
     config = config_of(tune(*quick))

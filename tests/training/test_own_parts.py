@@ -88,6 +88,7 @@ def test_plain_cross_entropy_trains_as_the_built_in_loss(train):
         )
 
 
+@pytest.mark.slow
 def test_torchs_adamw_trains_as_the_built_in_adam(train):
     adamw = (
         "optimizer._target_=torch.optim.AdamW",
@@ -100,6 +101,7 @@ def test_torchs_adamw_trains_as_the_built_in_adam(train):
     )
 
 
+@pytest.mark.slow
 def test_the_manuals_parts_take_their_settings_and_resume_exactly(train):
     parts = [*LOSS, *LION, *COSINE, "optimizer.decay_power=1", "optimizer.decay_steps=6"]
     whole = train("whole", 6, *parts)
@@ -114,6 +116,7 @@ def test_the_manuals_parts_take_their_settings_and_resume_exactly(train):
     assert "loss._target_ was" in train("whole", 6, *parts[2:], expect=1)
 
 
+@pytest.mark.slow
 def test_a_layer_with_tied_weights_is_saved_and_resumed(train):
     tied = "model.encoder_layer._target_=faulty.tied", "trainer.ema=true"
     train("resumed", 12, *tied)

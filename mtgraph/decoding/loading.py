@@ -1,5 +1,6 @@
 """From stored models to a Translator on a device."""
 
+import logging
 from collections.abc import Collection, Sequence
 from os import PathLike
 from pathlib import Path
@@ -13,6 +14,8 @@ from mtgraph.kernels.cpu.linear import Projection
 from mtgraph.model.stored import load_model
 from mtgraph.model.transformer import Transformer, sublayers
 
+log = logging.getLogger(__name__)
+
 
 def load_translator(
     runs: Sequence[str | PathLike[str]], device: str | None, int8: bool, trust: Collection[str]
@@ -25,6 +28,11 @@ def load_translator(
     for model in models:
         model.network.to(place)
         if int8:
+            if model.origin:
+                log.warning(
+                    "int8 can change many of a pretrained model's translations: four in five of "
+                    "t5-small's. Check its score on your dev set before you rely on it."
+                )
             quantize(model.network)
         elif place.type == "cpu":
             store_by_column(model.network)

@@ -23,6 +23,10 @@ class DamagedError(UserError):
     """A stored file is missing, cut short or not what its name says."""
 
 
+def absolute(path: str) -> str:
+    return os.path.normpath(Path(path).expanduser().absolute())
+
+
 def write_text(path: Path, text: str) -> None:
     with atomic_file(path) as partial:
         partial.write_bytes(text.encode())
@@ -32,7 +36,7 @@ def write_json(path: Path, content: dict[str, Any], version: int, checked: bool 
     """`checked` adds a checksum of the content, for `is_intact`."""
     versioned = {"format_version": version, **content}
     if checked:
-        versioned["crc32"] = _json_checksum(versioned)
+        versioned["crc32"] = text_checksum(json.dumps(versioned))
     write_text(path, json.dumps(versioned, indent=2, ensure_ascii=False) + "\n")
 
 
@@ -54,7 +58,12 @@ def read_json(path: Path, version: int) -> dict[str, Any]:
 def is_intact(content: dict[str, Any]) -> bool:
     """Whether JSON content matches its checksum. Content that has none passes."""
     rest = {key: value for key, value in content.items() if key != "crc32"}
-    return content.get("crc32") in (None, _json_checksum(rest))
+    return content.get("crc32") in (None, text_checksum(json.dumps(rest)))
+
+
+def text_checksum(text: str) -> str:
+    """The `file_checksum` of what `write_text` would write."""
+    return f"{zlib.crc32(text.encode()):08x}"
 
 
 def file_checksum(path: Path) -> str:
@@ -132,10 +141,6 @@ def _remove(path: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
     else:
         path.unlink(missing_ok=True)
-
-
-def _json_checksum(content: dict[str, Any]) -> str:
-    return f"{zlib.crc32(json.dumps(content).encode()):08x}"
 
 
 def _partial_name(path: Path) -> Path:

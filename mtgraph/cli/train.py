@@ -18,7 +18,6 @@ from omegaconf import DictConfig, OmegaConf
 from mtgraph.cli import show_messages
 from mtgraph.cli.hydra.compose import (
     CONF,
-    absolute,
     compose,
     composed_config,
     expand,
@@ -30,6 +29,7 @@ from mtgraph.cli.hydra.folders import default_folder
 from mtgraph.cli.hydra.overrides import as_override, is_sweep, key_of, quote, split_arguments
 from mtgraph.config.run import Job, RunConfig, dotted
 from mtgraph.errors import UserError
+from mtgraph.storage import absolute
 
 log = logging.getLogger(__name__)
 ONLY_PRINTING = ("--help", "-h", "--hydra-help", "--cfg", "-c", "--info", "-i", "-sc")

@@ -45,6 +45,10 @@ class OptimizerConfig:
         )
         check.fraction("beta1", "beta2")
 
+    def peak(self, dim: int) -> float:
+        """The highest learning rate, for a model of this width."""
+        return self.peak_rate or self.factor * (dim * self.warmup_steps) ** -0.5
+
 
 @dataclass
 class TrainerConfig:

@@ -11,6 +11,12 @@ from mtgraph.model.transformer import Transformer
 from mtgraph.model.weights import uninitialized
 from mtgraph.tokenizers.subwords import NewRows
 
+# The weights that have a row for each token, and whose tokens those are.
+TOKEN_TABLES = {
+    "source_embedding": "source",
+    **dict.fromkeys(["target_embedding", "output_embedding", "output_bias"], "target"),
+}
+
 
 def add_tokens(model: TranslationModel, tokens: Sequence[str]) -> TranslationModel:
     """A copy of `model` whose tokenizers and tables also have `tokens`."""
@@ -26,8 +32,7 @@ def add_tokens(model: TranslationModel, tokens: Sequence[str]) -> TranslationMod
 def grow_tables(weights: Mapping[str, Tensor], rows: Sequence[NewRows]) -> dict[str, Tensor]:
     """`weights` with the new rows of the source and of the target, as `with_tokens` gives them."""
     source, target = rows
-    tables = dict.fromkeys(["target_embedding", "output_embedding", "output_bias"], target)
-    tables["source_embedding"] = source
+    tables = {name: source if side == "source" else target for name, side in TOKEN_TABLES.items()}
     return {key: _grown(w, tables[key]) if key in tables else w for key, w in weights.items()}
 
 

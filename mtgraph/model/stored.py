@@ -106,13 +106,17 @@ def load_model(path: Path | str, trust: Collection[str] = ()) -> TranslationMode
             description["target_lang"],
             description["context"],
             DecodingConfig(**description["decoding"]),
-            **{name: description[name] for name in OPTIONAL_FACTS if name in description},
+            **optional_facts(description),
         )
     except (KeyError, TypeError, RuntimeError) as error:
         raise storage.DamagedError(
             f"{folder / CONFIG} does not describe the weights and subwords beside it. "
             "Copy the whole folder again."
         ) from error
+
+
+def optional_facts(description: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: description[name] for name in OPTIONAL_FACTS if name in description}
 
 
 def outside_targets(config: ModelConfig, graph: Mapping[str, Any]) -> list[str]:

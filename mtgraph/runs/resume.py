@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -68,7 +67,7 @@ def check_resumable(run_dir: Path, stored: dict[str, Any], wanted: dict[str, Any
         changed = [key for key in changed if not key.startswith("dataset.") or key in used]
     # The folder in hf:FOLDER is made absolute only while it exists.
     name = str(wanted.get("init_from")).removeprefix(HUB_PREFIX)
-    if stored["init_from"] == HUB_PREFIX + os.path.normpath(Path(name).expanduser().absolute()):
+    if stored["init_from"] == HUB_PREFIX + storage.absolute(name):
         changed = [key for key in changed if key != "init_from"]
     if changed:
         differences = "\n".join(

@@ -3,7 +3,6 @@
 import logging
 import math
 import shlex
-import zlib
 from dataclasses import asdict
 from typing import Any
 
@@ -63,9 +62,7 @@ def final_evaluation(trainer: Trainer, job: Job) -> dict[str, Any]:
         "decoding": asdict(model.decoding),
         "average_last": trainer.config.trainer.average_last,
     }
-    results["test_files"] = {
-        name: f"{zlib.crc32(text.encode()):08x}" for name, text in texts.items()
-    }
+    results["test_files"] = {name: storage.text_checksum(text) for name, text in texts.items()}
 
     def write() -> None:
         trainer.save_eval_model()
@@ -145,7 +142,8 @@ def _choose_model(trainer: Trainer) -> tuple[list[int], dict[str, Any]]:
         log.info("average of the last %d checkpoints  %s", len(steps), describe(average))
         candidates.append((steps, average))
     steps, scores = max(candidates, key=lambda candidate: selection_key(candidate[1]))
-    load_checkpoints(trainer, steps)
+    if len(steps) == 1:  # The average is loaded already.
+        load_checkpoints(trainer, steps)
     kind = "the average of steps" if len(steps) > 1 else "step"
     log.info("The model is %s %s.", kind, ", ".join(map(str, steps)))
     if steps == [0]:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from mtgraph.config.run import HUB_PREFIX, RunConfig
 from mtgraph.config.training import FinetuneConfig
 from mtgraph.convert.importing import import_model
-from mtgraph.convert.tokens import grow_tables
+from mtgraph.convert.tokens import TOKEN_TABLES, grow_tables
 from mtgraph.data.corpus import read_pairs
 from mtgraph.data.prepare import prepare
 from mtgraph.data.sources.resolve import find_sources
@@ -28,7 +28,6 @@ from mtgraph.tokenizers.protocol import SPACE_MARK
 from mtgraph.tokenizers.subwords import Subwords
 
 log = logging.getLogger(__name__)
-TOKEN_TABLES = ("source_embedding", "target_embedding", "output_embedding", "output_bias")
 COVERAGE_SAMPLE = 100_000  # pairs
 
 
@@ -162,7 +161,7 @@ def _missing_characters(subwords: Subwords, config: RunConfig) -> list[str]:
 def _replace_vocabulary(initial: InitialModel, new: Subwords) -> None:
     """Each new token starts as the mean of the old tokens that spell it."""
     for name in filter(initial.weights.__contains__, TOKEN_TABLES):
-        side = "source" if name == "source_embedding" else "target"
+        side = TOKEN_TABLES[name]
         before, after, table = (
             getattr(initial.subwords, side),
             getattr(new, side),

@@ -26,7 +26,7 @@ def build_schedule(config: RunConfig, last: float) -> Callable[[int], float]:
         return partial(learning_rate, optimizer, dim, last=end)
 
     def own_rate(step: int) -> float:
-        given = {"peak_rate": peak_rate(optimizer, dim), "warmup_steps": optimizer.warmup_steps}
+        given = {"peak_rate": optimizer.peak(dim), "warmup_steps": optimizer.warmup_steps}
         with reported(target):
             rate = target(step=step, last_step=end, **given)
         if not (isinstance(rate, Real) and 0 <= float(rate) < math.inf):
@@ -47,17 +47,13 @@ def learning_rate(config: OptimizerConfig, dim: int, step: int, last: float) -> 
 
     A polynomial decay makes its last and smallest update at step `last`.
     """
-    peak, decay_start = peak_rate(config, dim), config.warmup_steps + config.hold_steps
+    peak, decay_start = config.peak(dim), config.warmup_steps + config.hold_steps
     if step <= decay_start:
         return peak * min(1.0, step / config.warmup_steps)
     if config.decay_power is None:
         return peak * (decay_start / step) ** 0.5
     steps_left = max(0, last + 1 - step)
     return peak * (steps_left / (steps_left + step - decay_start)) ** config.decay_power
-
-
-def peak_rate(config: OptimizerConfig, dim: int) -> float:
-    return config.peak_rate or config.factor * (dim * config.warmup_steps) ** -0.5
 
 
 def last_step(config: RunConfig, steps_per_epoch: int) -> float:

@@ -144,8 +144,7 @@ def _resume(config: RunConfig, world: World, checkpoint: Path) -> Start:
             f"Up to step {state.progress.step}, this run read {data.turned:,} pairs backwards. "
             "They are read the right way from here on. For a clean result, start a new run_dir."
         )
-    description = stored.read_description(checkpoint)
-    facts = {name: description[name] for name in stored.OPTIONAL_FACTS if name in description}
+    facts = stored.optional_facts(stored.read_description(checkpoint))
     return Start(data, state, wanted, facts)
 
 

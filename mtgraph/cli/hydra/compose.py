@@ -1,7 +1,6 @@
 """From overrides to a validated RunConfig, through Hydra."""
 
 import math
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,6 +21,7 @@ from mtgraph.cli.hydra.overrides import key_of, quote, schema_keys
 from mtgraph.config.run import HUB_PREFIX, RunConfig
 from mtgraph.config.training import OptimizerConfig
 from mtgraph.errors import UserError, suggest
+from mtgraph.storage import absolute
 
 _PACKAGE = Path(__file__).resolve().parents[2]
 # A wheel carries the folder inside the package. A checkout has it at the top.
@@ -142,10 +142,6 @@ def expand(overrides: list[str]) -> list[list[str]]:
     if math.prod(map(len, choices)) > MAX_JOBS:
         raise UserError(f"This sweep has more than {MAX_JOBS:,} jobs. Split it, or use a search.")
     return [list(job) for job in product(*choices)]
-
-
-def absolute(path: str) -> str:
-    return os.path.normpath(Path(path).expanduser().absolute())
 
 
 @contextmanager

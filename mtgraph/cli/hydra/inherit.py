@@ -176,8 +176,7 @@ def _schedule(start: dict[str, Any], config: RunConfig, explicit: set[str]) -> d
     if is_pretrained and optimizer.name != "lamb":
         rate = T5_RATE if is_t5 else PRETRAINED_RATE
     else:
-        noam = optimizer.factor * (start["model"]["dim"] * optimizer.warmup_steps) ** -0.5
-        rate = OWN_RATE_SHARE * (optimizer.peak_rate or noam)
+        rate = OWN_RATE_SHARE * optimizer.peak(start["model"]["dim"])
     defaults["optimizer.peak_rate"] = rate * (LORA_RATE_FACTOR if config.finetune.lora_rank else 1)
     if "optimizer.warmup_steps" not in explicit:
         defaults["optimizer.warmup_steps"] = min(optimizer.warmup_steps, WARMUP_STEPS)

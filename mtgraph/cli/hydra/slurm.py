@@ -27,10 +27,10 @@ from hydra_plugins.hydra_submitit_launcher.submitit_launcher import SlurmLaunche
 from omegaconf import DictConfig, OmegaConf
 from submitit.core.utils import FailedJobError, UncompletedJobError
 
-from mtgraph.cli.hydra.compose import absolute
 from mtgraph.config.run import HUB_PREFIX
 from mtgraph.distributed.signals import TIME_WARNING
 from mtgraph.errors import UserError
+from mtgraph.storage import absolute
 
 log = logging.getLogger(__name__)
 NOT_FOR_SBATCH = ("_target_", "submitit_folder", "max_num_timeout")

@@ -1,9 +1,11 @@
 """Document windows: the runs of sentences that the model reads together."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
+
+from mtgraph.data.annotations import Annotation
 
 
 @dataclass
@@ -12,6 +14,7 @@ class Window:
 
     source: list[np.ndarray]
     target: list[np.ndarray]
+    annotations: list[Annotation] | None = field(default=None, kw_only=True)  # of each source
 
 
 def blank_separated(lines: Iterable[str]) -> Iterator[list[str]]:

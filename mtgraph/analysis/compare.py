@@ -1,7 +1,6 @@
 """Groups runs into tables: one for each test set, with one row for each setting over its seeds."""
 
 import hashlib
-import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
@@ -9,32 +8,45 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from sacrebleu.significance import PairedTest
-
 from mtgraph.analysis.runs import Run
 from mtgraph.config.roles import Role
 from mtgraph.config.run import RunConfig, dotted, role_of
 from mtgraph.errors import UserError
-from mtgraph.evaluation.tokenization import bleu_metric, tokenizer_in
+from mtgraph.evaluation.significance import SIGNIFICANCE_LEVEL, mcnemar, paired_bootstrap
 
 # A row is a mean over seeds, and a corpus is known by its checksums, not by where it lies.
 NEVER_SHOWN = ("seed", "dataset.path", "dataset.mirror")
-RESAMPLES = 1000
-SIGNIFICANCE_LEVEL = 0.05
+# The end of a contrastive set's name, where it was scored with another context than its own.
+CONTEXT_SUFFIXES = {"own": "", "none": ", context none", "other": ", context other"}
+
+
+@dataclass
+class Significance:
+    """A paired test of one score, made for each seed. The baseline's is empty."""
+
+    p_values: list[float] = field(default_factory=list)
+    gains: list[float] = field(default_factory=list)
+
+    @property
+    def is_significant(self) -> bool:
+        """Only if it is so for every seed, and all seeds differ in the same direction."""
+        if not self.gains:
+            return False
+        is_consistent = min(self.gains) > 0 or max(self.gains) < 0
+        return is_consistent and max(self.p_values) < SIGNIFICANCE_LEVEL
 
 
 @dataclass
 class Row:
     """One line of a table: the runs that differ only in their seed.
 
-    p_values: for each seed, the paired bootstrap of BLEU against the baseline's run of that seed.
+    tests: of "BLEU", and of each contrastive set by its name.
     """
 
     settings: dict[str, str]
     runs: list[Run]
     is_baseline: bool = False
-    p_values: list[float] = field(default_factory=list)
-    is_significant: bool = False
+    tests: dict[str, Significance] = field(default_factory=dict)
 
     @property
     def finished(self) -> list[Run]:
@@ -50,9 +62,9 @@ class Row:
         unfinished = Counter(run.status for run in self.runs if run.status != "finished")
         return ", ".join([str(len(self.finished)), *(f"{n} {s}" for s, n in unfinished.items())])
 
-    def statistic(self, read: Callable[[dict], Any]) -> tuple[float | None, float | None]:
+    def statistic(self, read: Callable[[Run], Any]) -> tuple[float | None, float | None]:
         """The mean over the finished runs, and their sample standard deviation."""
-        values = [value for run in self.finished if (value := read(run.results)) is not None]
+        values = [value for run in self.finished if (value := read(run)) is not None]
         return fmean(values) if values else None, stdev(values) if len(values) > 1 else None
 
 
@@ -63,6 +75,11 @@ class Table:
     title: str
     rows: list[Row]
     parts: list[str] = field(default_factory=list)
+
+    @property
+    def contrastive(self) -> list[str]:
+        """The names of the contrastive sets that its runs were scored on."""
+        return list({name: None for row in self.rows for run in row.runs for name in run.hits})
 
 
 def compare(runs: list[Run], baseline: str | None = None) -> list[Table]:
@@ -89,17 +106,18 @@ def _table(runs: list[Run], baselines: list[Run]) -> Table:
         by_settings.setdefault(identity, Row(settings, [])).runs.append(run)
     rows = list(by_settings.values())
 
-    scored = [row for row in rows if any(run.test_set for run in row.runs)]
+    scored = [row for row in rows if any(map(_is_scored, row.runs))]
     if not scored:
         return Table("No test scores", rows)
     named = [row for row in scored if any(run in baselines for run in row.runs)]
     reference = (named or scored)[0]
     reference.is_baseline = True
     for row in scored:
-        if row is not reference:
-            _test_against(row, reference)
+        _test_against(row, reference)
+    first = next((run for row in [reference, *scored] for run in row.runs if run.test_set), None)
+    if not first:
+        return Table("No test set", rows)
     rows.sort(key=lambda row: (row not in scored, -(row.statistic(test_score("bleu"))[0] or 0)))
-    first = reference.finished[0]
     languages = "-".join(str(first.settings.get(f"dataset.{s}_lang")) for s in ("source", "target"))
     test = first.results["test"]
     parts = list(test.get("parts", {}))
@@ -125,39 +143,46 @@ def _differing_keys(runs: list[dict[str, str]]) -> list[str]:
     return [key for key in keys if key in disputed or key in optional]
 
 
-def test_score(name: str, part: str | None = None) -> Callable[[dict], float | None]:
+def test_score(name: str, part: str | None = None) -> Callable[[Run], float | None]:
     """A function that reads this score from results.json: the whole test set's, or one part's."""
 
-    def read(results: dict) -> float | None:
-        scores = results["test"] or {}
+    def read(run: Run) -> float | None:
+        scores = run.results["test"] or {}
         return (scores.get("parts", {}).get(part, {}) if part else scores).get(name)
 
     return read
 
 
+def contrastive_accuracy(name: str) -> Callable[[Run], float | None]:
+    return lambda run: 100 * fmean(run.hits[name]) if name in run.hits else None
+
+
+def _is_scored(run: Run) -> bool:
+    return bool(run.test_set or run.hits)
+
+
 def _test_against(row: Row, baseline: Row) -> None:
-    """Significant only if it is so for every seed, and all seeds differ in the same direction."""
+    """Each run against the baseline's run of its seed, and a wrong context against its own."""
     by_seed = {run.settings.get("seed"): run for run in baseline.finished}
-    gains = []
     for index, run in enumerate(row.finished):
         stand_in = baseline.finished[index % len(baseline.finished)]
         other = by_seed.get(run.settings.get("seed"), stand_in)
-        row.p_values.append(paired_bootstrap(run, other))
-        gains.append(run.results["test"]["bleu"] - other.results["test"]["bleu"])
-    is_consistent = min(gains) > 0 or max(gains) < 0
-    row.is_significant = is_consistent and max(row.p_values) < SIGNIFICANCE_LEVEL
-
-
-def paired_bootstrap(run: Run, baseline: Run) -> float:
-    assert run.test_set
-    # For two equal outputs, sacreBLEU would report its smallest p-value.
-    if run.results["test"]["bleu"] == baseline.results["test"]["bleu"]:
-        return 1.0
-    logging.getLogger("sacrebleu").setLevel(logging.WARNING)
-    systems = [("baseline", baseline.hypotheses), ("system", run.hypotheses)]
-    metrics = {"BLEU": bleu_metric(tokenizer_in(run.test_set.signature))}
-    _, scores = PairedTest(systems, metrics, run.test_set.references, "bs", RESAMPLES)()  # type: ignore[arg-type]
-    return float(scores["BLEU"][1].p_value)  # type: ignore[union-attr,arg-type]
+        if run.test_set and other.test_set:
+            test = row.tests.setdefault("BLEU", Significance())
+            if row is not baseline:
+                _, references, signature = run.test_set
+                lines = run.hypotheses, other.hypotheses
+                test.p_values.append(paired_bootstrap(*lines, references, signature))
+                test.gains.append(run.results["test"]["bleu"] - other.results["test"]["bleu"])
+        for name, hits in run.hits.items():
+            test = row.tests.setdefault(name, Significance())
+            own = name.removesuffix(CONTEXT_SUFFIXES["none"]).removesuffix(
+                CONTEXT_SUFFIXES["other"]
+            )
+            if own != name or row is not baseline:
+                theirs = (other if own == name else run).hits[own]
+                test.p_values.append(mcnemar(hits, theirs))
+                test.gains.append(sum(hits) - sum(theirs))
 
 
 def _shown_settings(run: Run) -> dict[str, str]:
@@ -188,7 +213,7 @@ def _dataset(run: Run) -> tuple[str, ...]:
 def _named(runs: list[Run], name: str) -> list[Run]:
     """The runs that `--baseline` means: by an override as it was typed, a setting or a folder."""
     key, _, value = name.partition("=")
-    scored = [run for run in runs if run.test_set]
+    scored = list(filter(_is_scored, runs))
     typed = [r for r in scored if name in (o.lstrip("+") for o in r.results.get("overrides", []))]
     found = typed or [
         run

@@ -11,7 +11,7 @@ from sacrebleu.metrics import CHRF
 
 from mtgraph.analysis.compare import Row, Table
 from mtgraph.analysis.figures import styled
-from mtgraph.analysis.tables import LEGEND, cells
+from mtgraph.analysis.tables import cells, legend
 
 SENTENCES_SHOWN = 10
 LABEL_WIDTH = 110
@@ -50,7 +50,7 @@ def _section(table: Table) -> str:
     lines = [_tags("th", header), *(_tags("td", line) for line in body)]
     return (
         f"<h2>{escape(table.title)}</h2><div><table><tr>{'</tr><tr>'.join(lines)}</tr></table>"
-        f"</div><p>{escape(LEGEND)}</p><h3>Learning curves</h3>{_curves(table.rows)}"
+        f"</div><p>{escape(legend([table]))}</p><h3>Learning curves</h3>{_curves(table.rows)}"
         + _disagreements([row for row in table.rows if any(run.test_set for run in row.runs)])
     )
 

@@ -4,17 +4,22 @@ import fcntl
 import json
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import yaml
 
 from mtgraph import storage
+from mtgraph.config.dataset import DatasetConfig
 from mtgraph.config.run import dotted
 from mtgraph.errors import UserError
 from mtgraph.model import folder as stored
+
+if TYPE_CHECKING:
+    from mtgraph.evaluation.test_sets import TestSet
+    from mtgraph.tokenizers.subwords import Subwords
 
 
 class ScoredSet(NamedTuple):
@@ -30,12 +35,14 @@ class Run:
     """A run folder's contents.
 
     settings: by dotted key. status: finished, running, failed or stopped.
+    hits: for each contrastive set that it was scored on, which items it got right.
     """
 
     folder: Path
     settings: dict[str, Any]
     status: str
     results: dict[str, Any]
+    hits: dict[str, list[bool]] = field(default_factory=dict)
 
     @cached_property
     def test_set(self) -> ScoredSet | None:
@@ -98,6 +105,27 @@ def read_run(folder: Path) -> Run:
     else:
         status = "failed" if (folder / stored.ERROR).is_file() else "stopped"
     return Run(folder, settings, status, results)
+
+
+def read_dev_set(path: Path, subwords: "Subwords") -> "TestSet":
+    """The dev set of a run, or of the run that a model or checkpoint lies in, from its cache."""
+    # Here, as a table of runs needs neither torch nor the readers.
+    from mtgraph.data.prepare import prepare
+    from mtgraph.evaluation.test_sets import TestSet
+
+    model = stored.find_model(path).resolve()
+    run = model.parents[1] if model.parent.name == "checkpoints" else model.parent
+    try:
+        config = yaml.safe_load((run / stored.RUN_CONFIG).read_bytes())
+        dataset, cache_dir = DatasetConfig(**config["dataset"]), Path(config["cache_dir"])
+    except (FileNotFoundError, yaml.YAMLError, KeyError, TypeError):
+        raise UserError(
+            f"{path} has no run's {stored.RUN_CONFIG} to name a dev set. Give --source and "
+            "--reference."
+        ) from None
+    dev = prepare(dataset, cache_dir, subwords if config.get("init_from") else None).dev
+    starts = dev.document_starts.tolist() if dev.has_documents else None
+    return TestSet(dev.source_text(), dev.reference_texts(), [], starts)
 
 
 def _run_folders(path: Path, depth: int = 3) -> list[Path]:

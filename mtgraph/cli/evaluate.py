@@ -1,8 +1,9 @@
-"""Translate a test set and print sacreBLEU's BLEU and chrF, or score a contrastive set."""
+"""Translate a test set and print sacreBLEU's BLEU and chrF, or test a model's use of context."""
 
 import argparse
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,51 +14,91 @@ from mtgraph.evaluation.tokenization import TOKENIZERS, bleu_metric
 
 if TYPE_CHECKING:
     from mtgraph.decoding.translator import Translator
+    from mtgraph.evaluation.test_sets import TestSet
+
+CONTEXTS = ["own", "none", "other"]
+# By name, a model and the context that it gets. The first is tested against each of the others.
+Conditions = dict[str, tuple["Translator", str]]
 
 EXAMPLES = [
     "mtgraph evaluate runs/news --source test.en --reference test.de",
     "mtgraph evaluate runs/news --source test.en --reference a.de --reference b.de --json",
     "mtgraph evaluate runs/news --source wmt.xml --reference wmt.xml --translator all",
     "mtgraph evaluate runs/chats --source chats.csv --reference chats.csv --documents",
-    "mtgraph evaluate runs/chats --contrastive anaphora.json --context none",
+    "mtgraph evaluate runs/chats --contrastive anaphora.json --context all -o items.csv",
+    "mtgraph evaluate runs/chats --contrastive anaphora.json --baseline runs/sentences",
+    "mtgraph evaluate runs/chats --cxmi",
 ]
 
 
 def main(arguments: list[str]) -> None:
     parser = _parser()
     flags = parser.parse_intermixed_args(arguments)
-    if [bool(flags.source), bool(flags.reference)] != [not flags.contrastive] * 2:
-        parser.error("give both --source and --reference, or --contrastive alone")
-    if flags.contrastive and (flags.output or flags.tokenize or flags.translator):
-        parser.error("-o, --tokenize and --translator go with --source, not with --contrastive")
-    if flags.context_files and not flags.contrastive:
-        parser.error("--context-files goes with --contrastive")
+    _check(parser, flags)
     if flags.tokenize:
         bleu_metric(flags.tokenize)  # If it lacks a package, say so before translating.
     translator = model_flags.load(flags)
 
-    from mtgraph.evaluation import contrastive
+    from mtgraph.evaluation import contrastive, cxmi
 
     if flags.contrastive:
-        context = flags.context or "own"
-        model_flags.say_context(translator, context, "the set's items")
-        result = contrastive.evaluate_contrastive(
-            translator, flags.contrastive, context, flags.context_files
-        )
-        text = contrastive.describe(result)
+        result, describe = _score_contrastive(translator, flags), contrastive.describe
+    elif flags.cxmi:
+        result, describe = _score_cxmi(translator, flags), cxmi.describe
     else:
-        result = _score_test_set(translator, flags)
-        text = metrics.describe(result)
-    print(json.dumps(result, indent=2) if flags.json else text)
+        result, describe = _score_test_set(translator, flags), metrics.describe  # type: ignore[assignment]
+    print(json.dumps(result, indent=2) if flags.json else describe(result))
+
+
+def add_context_files(add: Callable[..., Any]) -> None:
+    add(
+        "--context-files",
+        type=Path,
+        nargs=2,
+        metavar=("SOURCE", "TARGET"),
+        help="ContraPro's context sentences",
+    )
+
+
+def cache_dir() -> Path:
+    """The default of the key `cache_dir`, for commands that take no keys."""
+    from mtgraph.cli.hydra.compose import compose
+
+    return Path(compose([]).cache_dir).expanduser()
+
+
+def _check(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> None:
+    is_dev = flags.cxmi and not flags.source
+    if [bool(flags.source), bool(flags.reference)] != [not (flags.contrastive or is_dev)] * 2:
+        parser.error("give both --source and --reference, or --contrastive alone, or --cxmi alone")
+    if flags.contrastive and (flags.tokenize or flags.translator or flags.cxmi):
+        parser.error("--tokenize, --translator and --cxmi do not go with --contrastive")
+    if (flags.context_files or flags.losses) and not flags.contrastive:
+        parser.error("--context-files and --losses go with --contrastive")
+    if flags.cxmi and (flags.output or flags.tokenize or flags.baseline or flags.context == "none"):
+        parser.error("-o, --tokenize, --baseline and --context none do not go with --cxmi")
+    if is_dev and flags.translator:
+        parser.error("--translator goes with --reference")
+    if flags.losses and flags.output and flags.losses.resolve() == flags.output.resolve():
+        parser.error("-o and --losses need two files")
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = model_flags.model_parser("evaluate", __doc__, EXAMPLES)
     parser.add_argument(
         "--context",
-        choices=["own", "none", "other"],
-        help="the context of each sentence: its own, none, or another document's (default: own "
-        "with --documents or --contrastive, else none)",
+        choices=[*CONTEXTS, "all"],
+        help="the context of each sentence: its own, none, or another document's; all tests the "
+        "first against the other two (default: own with --documents, --contrastive or --cxmi, "
+        "else none)",
+    )
+    parser.add_argument("--baseline", metavar="RUN", help="another model, to test this one against")
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        metavar="FILE",
+        help="also write the translations, or for a contrastive set each item's scores as CSV",
     )
     parser.add_argument("--json", action="store_true", help="print the scores as JSON")
     add = parser.add_argument_group("a test set, in any format that `prepare` reads").add_argument
@@ -76,40 +117,137 @@ def _parser() -> argparse.ArgumentParser:
         "XML, and every reference column of a table)",
     )
     add("--tokenize", choices=TOKENIZERS, help="BLEU's tokeniser (default: by the target's script)")
-    add("-o", "--output", type=Path, metavar="FILE", help="also write the translations")
+    add(
+        "--cxmi",
+        action="store_true",
+        help="do not translate, but measure how much likelier context makes the references "
+        "(without --source: those of the run's dev set)",
+    )
     add = parser.add_argument_group("a contrastive set").add_argument
     add("--contrastive", type=Path, metavar="FILE", help="DiscEvalMT, Voita et al. or ContraPro")
+    add_context_files(add)
     add(
-        "--context-files",
+        "--losses",
         type=Path,
-        nargs=2,
-        metavar=("SOURCE", "TARGET"),
-        help="ContraPro's context sentences",
+        metavar="FILE",
+        help="also write each candidate's loss, one a line, for the set's own script",
     )
     return parser
 
 
+def _conditions(translator: "Translator", context: str, flags: argparse.Namespace) -> Conditions:
+    contexts = CONTEXTS if context == "all" else [context]
+    conditions = {name: (translator, name) for name in contexts}
+    if flags.baseline:
+        other = model_flags.load(argparse.Namespace(**vars(flags) | {"runs": [flags.baseline]}))
+        ours, theirs = (f"{t.model.source_lang}-{t.model.target_lang}" for t in (translator, other))
+        if ours != theirs:
+            raise UserError(f"--baseline {flags.baseline} is for {theirs}. Name one for {ours}.")
+        conditions["baseline"] = other, contexts[0]
+    return conditions
+
+
+def _say_context(translator: "Translator", context: str | None, documents: str) -> None:
+    model_flags.say_context(translator, "own" if context == "all" else context, documents)
+
+
+def _score_contrastive(translator: "Translator", flags: argparse.Namespace) -> dict[str, Any]:
+    from mtgraph.cli.streams import output_lines
+    from mtgraph.evaluation.contrastive import answer, item_records, summarize
+    from mtgraph.evaluation.contrastive_sets import read_items
+    from mtgraph.evaluation.spreadsheets import as_sheet
+
+    items = read_items(flags.contrastive, flags.context_files)
+    conditions = _conditions(translator, flags.context or "own", flags)
+    _say_context(translator, flags.context or "own", "the set's items")
+    inputs = [flags.contrastive, *(flags.context_files or [])]
+    cache = None if flags.int8 else cache_dir()  # The cache knows a model by its float weights.
+    with (
+        output_lines(flags.output or Path(os.devnull), inputs) as write_items,
+        output_lines(flags.losses or Path(os.devnull), inputs) as write_losses,
+    ):
+        answers = {
+            name: answer(t, items, context, cache) for name, (t, context) in conditions.items()
+        }
+        # Without a byte order mark, Excel does not read UTF-8.
+        write_items(["\N{BYTE ORDER MARK}" + as_sheet(item_records(answers))])
+        first = answers.pop(next(iter(answers)))
+        write_losses(str(loss) for own in first for loss in own.losses)
+    return summarize(first, answers)
+
+
+def _score_cxmi(translator: "Translator", flags: argparse.Namespace) -> dict[str, Any]:
+    from mtgraph.analysis.runs import read_dev_set
+    from mtgraph.evaluation.cxmi import evaluate_cxmi
+
+    if flags.source:
+        test = _read_test_set(translator, flags, blank_lines_separate=True)
+    else:
+        test = read_dev_set(Path(flags.runs[0]).expanduser(), translator.model.subwords)
+    if test.document_starts is None:
+        raise UserError(
+            f"The dev set of {flags.runs[0]} has no documents. Give --source and --reference."
+        )
+    context = flags.context or "own"
+    _say_context(translator, context, f"{len(test.document_starts)} documents")
+    return evaluate_cxmi(translator, test, CONTEXTS if context == "all" else [context])
+
+
 def _score_test_set(translator: "Translator", flags: argparse.Namespace) -> dict[str, Any]:
     from mtgraph.cli.streams import output_lines
-    from mtgraph.evaluation.test_sets import read_test_set, translate_in_context
+    from mtgraph.evaluation.significance import paired_bootstrap
+    from mtgraph.evaluation.test_sets import documents_in_context, translate_in_context
 
-    model = translator.model
-    languages = model.source_lang, model.target_lang
-    test = read_test_set(
-        flags.source, flags.reference, languages, flags.translator, flags.documents
-    )
+    test = _read_test_set(translator, flags, flags.documents)
+    sources, starts = test.sources, test.document_starts
     context = flags.context or ("own" if flags.documents else None)
-    if test.document_starts is None and context in ("own", "other"):
-        if context == "other":
-            raise UserError(f"--context other needs documents in {flags.source}. Add --documents.")
+    if context in ("other", "all"):
+        if starts is None:
+            raise UserError(
+                f"--context {context} needs documents in {flags.source}. Add --documents."
+            )
+        documents_in_context(sources, starts, "other")  # If they are too few, say so first.
+    elif starts is None and context == "own":
         context = None
-    model_flags.say_context(translator, context, f"{len(test.document_starts or [])} documents")
+    conditions = _conditions(translator, context or "none", flags)
+    _say_context(translator, context, f"{len(starts or [])} documents")
+    first, first_context = conditions.pop(next(iter(conditions)))
     with output_lines(flags.output or Path(os.devnull), [flags.source, *flags.reference]) as write:
-        lines = translate_in_context(
-            translator, test.sources, test.document_starts, context or "none"
-        )
+        lines = translate_in_context(first, sources, starts, first_context)
         write(lines)
-    scores = metrics.score(
-        lines, test.references, model.target_lang, test.document_starts, flags.tokenize
-    )
+    scores = _scores(lines, test, translator, flags.tokenize)
+    for name, (other, other_context) in conditions.items():
+        their_lines = translate_in_context(other, sources, starts, other_context)
+        theirs = _scores(their_lines, test, translator, flags.tokenize)
+        scores.setdefault("against", {})[name] = theirs | {
+            "gain": scores["bleu"] - theirs["bleu"],
+            "p": paired_bootstrap(lines, their_lines, test.references, scores["signature"]),
+        }
     return scores | ({"references": test.names} if test.names else {})
+
+
+def _read_test_set(
+    translator: "Translator", flags: argparse.Namespace, blank_lines_separate: bool
+) -> "TestSet":
+    from mtgraph.evaluation.test_sets import read_test_set
+
+    languages = translator.model.source_lang, translator.model.target_lang
+    return read_test_set(
+        flags.source, flags.reference, languages, flags.translator, blank_lines_separate
+    )
+
+
+def _scores(
+    lines: list[str], test: "TestSet", translator: "Translator", tokenize: str | None
+) -> dict[str, Any]:
+    from mtgraph.evaluation.consistency import term_consistency
+
+    languages = translator.model.source_lang, translator.model.target_lang
+    scores = metrics.score(lines, test.references, languages[1], test.document_starts, tokenize)
+    if test.document_starts is not None:
+        ours, *theirs = (
+            term_consistency(test.sources, text, test.document_starts, *languages)
+            for text in (lines, *test.references)
+        )
+        scores["term_consistency"] = ours | {"references": [own["ltcr"] for own in theirs]}
+    return scores

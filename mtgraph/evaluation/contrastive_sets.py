@@ -18,12 +18,14 @@ class Item:
 
     source: the context sentences, then the sentence in question.
     candidates: translations of all of them. The first candidate is the right one.
+    right_index: where the file has that candidate.
     """
 
     source: list[str]
     candidates: list[list[str]]
     phenomenon: str
     distance: int | None
+    right_index: int = 0
 
 
 def read_items(path: Path, context_files: Sequence[Path] | None = None) -> list[Item]:
@@ -32,8 +34,11 @@ def read_items(path: Path, context_files: Sequence[Path] | None = None) -> list[
     except (json.JSONDecodeError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON ({error}). Fetch it again.") from None
     if not content or not isinstance(content, dict | list):
-        raise UserError(f"{path} holds no contrastive items. See docs/documents.md.")
+        raise UserError(f"{path} holds no contrastive items. See docs/context-tests.md.")
 
+    if isinstance(content, dict) and all(map(str.isdecimal, content)):
+        # DiscEvalMT's own script reads scores in the order of these numbers.
+        content = dict(sorted(content.items(), key=lambda block: (len(block[0]), block[0])))
     items = []
     entries = content.items() if isinstance(content, dict) else enumerate(content, 1)
     for name, entry in entries:
@@ -68,7 +73,7 @@ def _parse(entry: dict[str, Any], default_phenomenon: str) -> Iterator[Item]:
         candidates.insert(0, candidates.pop(int(index)))
         phenomenon = entry.get("phenomenon", default_phenomenon)
         source = entry["src"].split(VOITA_SEPARATOR)
-        yield Item(source, candidates, phenomenon, entry.get("ctx_dist"))
+        yield Item(source, candidates, phenomenon, entry.get("ctx_dist"), int(index))
     elif "errors" in entry:
         texts = [entry["ref segment"], *(error["contrastive"] for error in entry["errors"])]
         pronouns = f"{entry['src pronoun']}:{entry['ref pronoun']}".lower()

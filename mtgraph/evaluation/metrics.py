@@ -7,6 +7,7 @@ from typing import Any, cast
 from sacrebleu.metrics import CHRF
 
 from mtgraph.errors import UserError
+from mtgraph.evaluation.significance import describe_p
 from mtgraph.evaluation.tokenization import bleu_metric, default_tokenizer
 
 Streams = Sequence[Sequence[str]]
@@ -55,6 +56,17 @@ def describe(scores: dict[str, Any]) -> str:
     ]
     if "document_bleu" in scores:
         lines.append(f"document BLEU {scores['document_bleu']:.2f}  {scores['signature']}")
+    if (terms := scores.get("term_consistency")) and terms["pairs"]:
+        theirs = ", ".join(f"{ltcr:.1f}%" for ltcr in terms["references"])
+        lines.append(
+            f"Term consistency {terms['ltcr']:.1f}% of {terms['pairs']} pairs (reference {theirs})"
+        )
+    for name, own in scores.get("against", {}).items():
+        ltcr = own.get("term_consistency", {}).get("ltcr")
+        lines.append(
+            f"Against {name}, at BLEU {own['bleu']:.2f}: {own['gain']:+.2f}, {describe_p(own['p'])}"
+            + ("" if ltcr is None else f". Its term consistency is {ltcr:.1f}%")
+        )
     if "references" in scores:
         lines.append(f"References: {', '.join(scores['references'])}")
     return "\n".join(lines)

@@ -4,8 +4,9 @@ import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain, pairwise
+from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 from mtgraph.data.formats.readers import is_plain_text, read_references, read_side
 from mtgraph.data.windows import blank_separated
@@ -78,22 +79,39 @@ def read_test_set(
     return test_set
 
 
+class Document(NamedTuple):
+    """Indices of lines that the model reads together. The first `borrowed` are only context."""
+
+    lines: list[int]
+    borrowed: int = 0
+
+
+def documents_in_context(
+    lines: list[str], document_starts: list[int] | None, context: str
+) -> list[Document]:
+    """`context` is "own", "none" or "other". Each line comes once as more than context."""
+    if document_starts is None or context == "none":
+        return [Document([index]) for index in range(len(lines))]
+    documents = [list(range(*span)) for span in pairwise([*document_starts, len(lines)])]
+    if context == "own":
+        return [Document(document) for document in documents]
+    blank = [Document([index]) for index, line in enumerate(lines) if not line.strip()]
+    sentences = ([index for index in document if lines[index].strip()] for document in documents)
+    return blank + _mixed(list(filter(None, sentences)))
+
+
 def translate_in_context(
     translator: Translator,
     lines: list[str],
     document_starts: list[int] | None,
     context: str,
 ) -> list[str]:
-    """`context` is "own", "none" or "other"."""
-    if document_starts is None or context == "none":
-        return translator.translate(lines)
-    documents = [list(range(*span)) for span in pairwise([*document_starts, len(lines)])]
-    if context == "other":
-        documents = _shuffled(documents)
-    order = list(chain(*documents))
-    texts = [[lines[index] for index in document] for document in documents]
-    found = translator.candidates(texts, [index + 1 for index in order])
-    by_line = dict(zip(order, chain(*found), strict=True))
+    documents = documents_in_context(lines, document_starts, context)
+    texts = [[lines[index] for index in document.lines] for document in documents]
+    numbers = [index + 1 for document in documents for index in document.lines]
+    found, by_line = translator.candidates(texts, numbers), {}
+    for (indices, borrowed), candidates in zip(documents, found, strict=True):
+        by_line.update(zip(indices[borrowed:], candidates[borrowed:], strict=True))
     return [by_line[index][0].text for index in range(len(lines))]
 
 
@@ -117,12 +135,23 @@ def _check_blank_lines(
             )
 
 
-def _shuffled(documents: list[list[int]]) -> list[list[int]]:
-    """New documents: all the first sentences, all the second ones, and so on."""
+def _mixed(documents: list[list[int]]) -> list[Document]:
+    """New documents: all the first sentences, all the second ones, and so on.
+
+    So each sentence comes after some of other documents, and beside none of its own.
+    """
     if len(documents) < 2:
         raise UserError("--context other needs two or more documents. Give a larger test set.")
     by_place = defaultdict(list)
-    for document in documents:
-        for place, line in enumerate(document):
-            by_place[place].append(line)
-    return list(by_place.values())
+    for number, document in enumerate(documents):
+        for place in range(len(document)):
+            by_place[place].append(number)
+    mixed = []
+    for place, numbers in by_place.items():
+        lines = [documents[number][place] for number in numbers]
+        # Nothing comes before the first of them, so it is read again after a stranger.
+        strangers = documents[numbers[0] - 1]
+        mixed.append(Document([strangers[place % len(strangers)], lines[0]], borrowed=1))
+        if len(lines) > 1:
+            mixed.append(Document(lines, borrowed=1))
+    return mixed

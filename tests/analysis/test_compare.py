@@ -12,11 +12,14 @@ import pytest
 import yaml
 from command_line import call, run
 from filelock import FileLock
+from small_models import saved_model
 
 from mtgraph.analysis.compare import compare
 from mtgraph.analysis.page import as_html
 from mtgraph.analysis.runs import find_runs
+from mtgraph.decoding.translator import Translator
 from mtgraph.evaluation.metrics import score
+from mtgraph.model.stored import save_model
 
 WORDS = random.Random(0)
 REFERENCES = [" ".join(WORDS.choices("abcdefghijkl", k=9)) for _ in range(60)]
@@ -81,7 +84,8 @@ def test_the_p_value_is_sacrebleus_own_with_the_runs_references_and_tokeniser(
 ):
     add_run("a", 0.2, more=more, tokenize=tokenize, init_from="a")
     add_run("b", 0.19, more=more, tokenize=tokenize, init_from="b")
-    ((p_value,),) = [row.p_values for row in compare(find_runs([tmp_path]))[0].rows if row.p_values]
+    rows = compare(find_runs([tmp_path]))[0].rows
+    (p_value,) = [p for row in rows for p in row.tests["BLEU"].p_values]
     files = [*tmp_path.glob("a/test.ref*"), "-i", tmp_path / "a/test.hyp", tmp_path / "b/test.hyp"]
     command = [sys.executable, "-m", "sacrebleu", "--paired-bs", "-tok", tokenize, *files]
     theirs = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
@@ -91,7 +95,7 @@ def test_the_p_value_is_sacrebleus_own_with_the_runs_references_and_tokeniser(
 def test_equal_outputs_are_not_significantly_different(add_run, tmp_path):
     add_run("a", 0, init_from="a")
     add_run("b", 0, init_from="b")
-    assert compare(find_runs([tmp_path]))[0].rows[1].p_values == [1]
+    assert compare(find_runs([tmp_path]))[0].rows[1].tests["BLEU"].p_values == [1]
 
 
 def test_unfinished_runs_are_marked_and_other_test_sets_stand_apart(add_run, tmp_path):
@@ -187,7 +191,8 @@ def test_a_star_needs_every_seed_against_the_baselines_same_seed(add_run, tmp_pa
     for setting, by_seed in (errors | {"worse": {1: 0.3, 2: 0.6}}).items():
         for place, (seed, share) in enumerate(by_seed.items()):
             add_run(f"{setting:_<5}{place}", share, seed, init_from=setting)
-    rows = {row.settings["init_from"]: row for row in compare(find_runs([tmp_path]))[0].rows}
+    (table,) = compare(find_runs([tmp_path]))
+    rows = {row.settings["init_from"]: row.tests["BLEU"] for row in table.rows}
     assert min(rows["same"].p_values) > 0.05
     assert rows["once"].p_values[0] < 0.05 < rows["once"].p_values[1]
     assert [name for name, row in rows.items() if row.is_significant] == ["worse"]
@@ -224,3 +229,51 @@ def test_a_key_that_only_one_run_has_makes_a_row_unless_it_is_the_default(add_ru
         2: {"graph.reach": ""},
         1: {"graph.reach": "3"},
     }
+
+
+@pytest.mark.parametrize("has_test_set", [True, False])
+def test_a_contrastive_set_is_a_column_with_seeds_and_significance(
+    add_run, tmp_path, capfd, monkeypatch, has_test_set
+):
+    def score_documents(translator, sources, targets):
+        """Given its own context, a model knows the answer to as many items as its beam is wide."""
+        return [
+            [float(t[-1] == "yes" and s[0] == f"on {s[-1]}" and int(s[-1]) < known)]
+            for s, t in zip(sources, targets, strict=True)
+            for known in [translator.model.decoding.beam]
+        ]
+
+    monkeypatch.setattr(Translator, "score_documents", score_documents)
+    for name, seed, known in [("a", 1, 2), ("a", 2, 4), ("b", 2, 11), ("b", 1, 11)]:
+        add_run(folder := f"{name}{known}{seed}", 0.1, seed, init_from=name)
+        (tmp_path / folder / "model").mkdir()
+        save_model(tmp_path / folder / "model", saved_model(context=99, beam=known))
+        if not has_test_set:
+            change_results(tmp_path / folder, lambda _: {"test": None})
+    add_run("stopped", init_from="c")
+    items = [
+        {"src": f"on {n} _eos {n}", "dst": ["x _eos no", "x _eos yes"], "true_ind": 1}
+        for n in range(20)
+    ]
+    (tmp_path / "<b>.json").write_text(json.dumps(items))
+    command = ["compare", tmp_path, "--contrastive", tmp_path / "<b>.json"]
+
+    sheet = call(capfd, *command, "--context=all", "--format=csv").out.splitlines()
+    a, b, stopped = sorted(csv.DictReader(sheet), key=lambda row: row["init_from"])
+    assert [row["<b>.json p"] for row in (a, b, stopped)] == ["baseline", "0.004, 0.016 *", ""]
+    assert [float(a[f"<b>.json{end}"]) for end in ("", " deviation", " low", " high")] == (
+        pytest.approx([15, stdev([10, 20]), 5.24, 36.04], abs=0.01)
+    )
+    for context in ("none", "other"):
+        name = f"<b>.json, context {context}"
+        assert (a[name], a[f"{name} p"], b[f"{name} p"]) == (
+            "0.0",
+            "0.500, 0.125",
+            "0.001, 0.001 *",
+        )
+
+    monkeypatch.delattr(Translator, "score_documents")  # A second table scores nothing.
+    page = ["--html", tmp_path / "p.html"] * has_test_set
+    shown = call(capfd, *command, "--baseline", "init_from=b", *page).out
+    assert re.search(r"15.0 ± 7.1 +5.2 to 36.0 +0.004, 0.016 \*", shown) and "McNemar" in shown
+    assert not page or "&lt;b&gt;.json interval" in page[1].read_text("utf-8")

@@ -6,7 +6,7 @@ from small_models import LINES, saved_model
 
 from mtgraph.decoding.translator import Translator
 from mtgraph.errors import UserError
-from mtgraph.evaluation.contrastive import evaluate_contrastive
+from mtgraph.evaluation.contrastive import answer, evaluate_contrastive
 from mtgraph.evaluation.contrastive_sets import Item, read_items
 
 
@@ -114,3 +114,14 @@ def test_the_right_candidate_comes_first_however_its_number_is_saved(written, in
 def test_a_faulty_item_is_named(written, entry):
     with pytest.raises(UserError, match=r"set\.json, item 2"):
         read_items(written([{"src": "a", "dst": ["b", "c"], "true_ind": 0}, entry]))
+
+
+def test_another_items_context_is_never_an_empty_one():
+    items = [Item([*c, "x"], [[*c, "y"], [*c, "z"]], "", None) for c in ["a", "b", *[""] * 9]]
+    answers = answer(Translator(saved_model(context=99)), items, "other")
+    assert [own.item.source for own in answers[:2]] == [["b", "x"], ["a", "x"]]
+
+
+def test_numbered_blocks_are_read_in_the_order_of_their_numbers(written):
+    blocks = {n: {"src": [n], "trg": [{"correct": ["a"], "incorrect": ["b"]}]} for n in ("10", "9")}
+    assert [item.source for item in read_items(written(blocks))] == [["9"], ["10"]]

@@ -2,7 +2,7 @@ import pytest
 
 from mtgraph.decoding.translator import Candidate
 from mtgraph.errors import UserError
-from mtgraph.evaluation.test_sets import read_test_set, translate_in_context
+from mtgraph.evaluation.test_sets import documents_in_context, read_test_set, translate_in_context
 
 EN_DE = ("en", "de")
 
@@ -49,7 +49,7 @@ def test_marked_documents_come_from_either_side_and_must_agree(write):
     [
         ("own", ["a1", "a1a2", "a1a2a3", "b1", "b1b2"]),
         ("none", ["a1", "a2", "a3", "b1", "b2"]),
-        ("other", ["a1", "a2", "a3", "a1b1", "a2b2"]),
+        ("other", ["b1a1", "b2a2", "b1a3", "a1b1", "a2b2"]),
     ],
 )
 def test_each_sentence_gets_the_context_asked_for(context, expected):
@@ -61,3 +61,15 @@ def test_each_sentence_gets_the_context_asked_for(context, expected):
             return [[[Candidate("".join(d[: n + 1]), 0)] for n in range(len(d))] for d in documents]
 
     assert translate_in_context(Echo(), ["a1", "a2", "a3", "b1", "b2"], [0, 3], context) == expected
+
+
+@pytest.mark.parametrize("texts", [["aaaaa ", "b"], [" a ", "bbb  ", "cc ", "dddd"]])
+def test_other_context_is_never_missing_and_never_of_the_own_document(texts):
+    lines, starts = list("".join(texts)), [len("".join(texts[:n])) for n in range(len(texts))]
+    documents = documents_in_context(lines, starts, "other")
+    assert sorted(n for d in documents for n in d.lines[d.borrowed :]) == list(range(len(lines)))
+    for indices, borrowed in documents:
+        letters = [lines[index] for index in indices]
+        assert letters == [" "] or (borrowed and len(set(letters) - {" "}) == len(letters) > 1)
+    with pytest.raises(UserError, match="two or more documents"):
+        documents_in_context(["a", "", ""], [0, 2], "other")

@@ -1,0 +1,111 @@
+"""The tests of context, from the command line."""
+
+import csv
+import json
+from pathlib import Path
+
+import pytest
+import yaml
+from command_line import call
+from small_models import LINES, saved_model
+
+import mtgraph
+from mtgraph.evaluation.significance import mcnemar
+from mtgraph.model.stored import save_model
+
+TALKS = [LINES[:3], LINES[3:] + LINES[:1]]
+TEST_SET = ["--source", "talks.en", "--reference", "talks.de", "--documents"]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, model in {"run": saved_model(context=999), "plain": saved_model(seed=1)}.items():
+        Path(name, "model").mkdir(parents=True)
+        save_model(Path(name, "model"), model)
+    Path("talks.en").write_text("\n\n".join(map("\n".join, TALKS)))
+    Path("talks.de").write_text("\n\n".join(map("\n".join, TALKS)).lower())
+    items = [
+        {"src": f"{line} _eos =x", "dst": [f"{line} _eos {x}" for x in "aßc"], "true_ind": n % 3}
+        for n, line in enumerate(LINES * 3)
+    ]
+    Path("set.json").write_text(json.dumps(items))
+
+
+def evaluate(capfd, *arguments):
+    return json.loads(call(capfd, "evaluate", *arguments, "--json").out)
+
+
+def test_one_command_tests_a_model_against_other_contexts_and_another_model(capfd):
+    command = ["run", "--contrastive", "set.json", "--context", "all", "--baseline", "plain"]
+    result = evaluate(capfd, *command, "-o", "items.csv", "--losses", "losses")
+    rows = list(csv.DictReader(Path("items.csv").read_text("utf-8-sig").splitlines()))
+    hits = {
+        name: [row["correct"] == "1" for row in rows if row["condition"] == name]
+        for name in ("own", "none", "other", "baseline")
+    }
+    assert result["accuracy"] == pytest.approx(100 * sum(hits["own"]) / 15)
+    alone = {"none": ["run", "--context=none"], "other": ["run", "--context=other"]}
+    for name, flags in (alone | {"baseline": ["plain"]}).items():
+        theirs = result["against"][name]
+        assert evaluate(capfd, *flags, "--contrastive", "set.json").items() <= theirs.items()
+        assert theirs["gain"] == pytest.approx(result["accuracy"] - theirs["accuracy"])
+        assert theirs["p"] == mcnemar(hits["own"], hits[name])
+    assert all((float(row["margin"]) > 0) == (row["correct"] == "1") for row in rows)
+    assert [rows[1][key] for key in ("source", "right", "source_context")] == ["'=x", "ß", LINES[1]]
+    assert rows[16]["source_context"] == ""
+
+    # In the file's order, whichever candidate is the right one.
+    losses = list(map(float, Path("losses").read_text().split()))
+    scored = mtgraph.load("run").score_documents(
+        [[LINES[2], "=x"]] * 3, [[LINES[2], x] for x in "aßc"]
+    )
+    assert (len(losses), losses[6:9]) == (45, pytest.approx([-s[1] for s in scored], abs=1e-4))
+    assert "\nAgainst baseline, at " in call(capfd, "evaluate", *command).out
+
+
+def test_cxmi_is_the_references_gain_in_log_probability_for_each_token(capfd):
+    translator, targets = mtgraph.load("run"), [[x.lower() for x in talk] for talk in TALKS]
+    own = sum(map(sum, translator.score_documents(TALKS, targets)))
+    none = sum(translator.score(TALKS[0] + TALKS[1], targets[0] + targets[1]))
+    tokens = sum(map(len, translator.model.subwords.target.encode(targets[0] + targets[1]))) + 6
+    result = evaluate(capfd, "run", *TEST_SET, "--cxmi", "--context", "all")
+    assert (result["sentences"], result["tokens"]) == (6, tokens)
+    assert result["cxmi"] == pytest.approx((own - none) / tokens, abs=1e-6) != 0
+    assert result["interval"][0] < result["cxmi"] < result["interval"][1]
+    wrong = evaluate(capfd, "run", *TEST_SET, "--cxmi", "--context", "other")["cxmi"]
+    assert result["against"]["other"]["cxmi"] == pytest.approx(result["cxmi"] - wrong)
+    assert "CXMI 0.0000 nats" in call(capfd, "evaluate", "plain", *TEST_SET, "--cxmi").out
+
+    files = {"source": "talks.en", "target": "talks.de"}
+    dataset = {"path": str(Path.cwd()), "train": files, "dev": files, "documents": "blank"}
+    config = {"dataset": dataset, "cache_dir": "cache", "init_from": "plain"}
+    Path("run/config.yaml").write_text(yaml.safe_dump(config))
+    assert evaluate(capfd, "run/model", "--cxmi")["cxmi"] == pytest.approx(result["cxmi"], abs=1e-6)
+
+
+def test_a_test_set_is_translated_under_each_condition(capfd):
+    command = ["run", *TEST_SET, "--beam", 1]
+    result = evaluate(capfd, *command, "--context", "all", "--baseline", "plain")
+    assert list(result["against"]) == ["none", "other", "baseline"]
+    alone = evaluate(capfd, "plain", *command[1:])
+    assert alone.items() <= result["against"]["baseline"].items()
+    assert alone["chrf"] != result["chrf"]
+    Path("talks.en").write_text("the the dog\nthe dog\nthe\nthe\n\nthe")
+    Path("talks.de").write_text("der Hund\nHund\nder\nder\n\nder")
+    shown = call(capfd, "evaluate", *command, "--baseline", "run").out
+    assert "pairs (reference " in shown and "+0.00, p = 1.000" in shown
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--cxmi", "no run's config.yaml"),
+        ("--source talks.en --reference talks.de --context all", "Add --documents"),
+        ("--contrastive set.json --losses set.json", "set.json is an input"),
+        ("--contrastive set.json --baseline nowhere -o new", "nowhere does not exist"),
+    ],
+)
+def test_bad_input_is_named(capfd, arguments, message):
+    assert message in call(capfd, "evaluate", "run", *arguments.split(), expect=1).err
+    assert not Path("new").exists()

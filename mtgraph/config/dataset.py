@@ -14,7 +14,15 @@ LIMITS = {
     # A huge value of these means "all of it", and costs nothing.
     **dict.fromkeys(["max_length", "context", "vocab_sample", "dev_size", "dev_every"], 10**15),
 }
-_ENTRY_OPTIONS = ("ids", "starts", "columns", "documents", "document_marker", "translator")
+_ENTRY_OPTIONS = (
+    "ids",
+    "starts",
+    "columns",
+    "documents",
+    "document_marker",
+    "translator",
+    "annotations",
+)
 _COLUMNS = (
     "Give [SOURCE,TARGET] or [SOURCE,TARGET,DOCUMENT], by name or by number from 1. TARGET may be "
     "a list of references."
@@ -40,6 +48,7 @@ class DatasetConfig:
     documents: str = "auto"
     document_marker: str | None = None
     translator: str | None = None
+    parser: str | None = None
     dev_size: int = 2000
     dev_every: int | None = None
 
@@ -115,13 +124,13 @@ def _entry_problem(entry: dict[str, Any], config: DatasetConfig) -> str | None:
             return f"It has no key {key}. {suggest(key, (*names, *_ENTRY_OPTIONS))}"
         if key == "columns":
             is_valid = _are_columns(value)
-        elif key in ("target", config.target_lang) and isinstance(value, list):
+        elif key in ("target", config.target_lang, "annotations") and isinstance(value, list):
             is_valid = all(isinstance(name, str) and name for name in value)
         elif key == "starts" and isinstance(value, dict):
             is_valid = all(str(k).isdecimal() and isinstance(v, str) for k, v in value.items())
         else:
             is_valid = value in DOCUMENT_MODES if key == "documents" else isinstance(value, str)
-        if not is_valid or not value:
+        if not is_valid or not (value or (key, value) == ("annotations", [])):
             return f"See docs/data.md for what {key} takes."
     sides = [
         role in entry or lang in entry

@@ -10,6 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mtgraph.tokenizers.offsets import written
+
+TREES, EDGES = "trees", "edges"  # the kinds of annotation: syntax, and any other links
 _LINE = 2**32  # more than the characters of any line, so that one number can say line and offset
 
 
@@ -24,23 +27,56 @@ class Arc(NamedTuple):
     label: str
 
 
+class Word(NamedTuple):
+    """A node of a tree. `start` and `stop` count no spaces, and `head` is a word's index."""
+
+    start: int
+    stop: int
+    head: int
+    label: str
+
+
 class AnnotatedLine(str):
     """A line of text with the arcs that end in it. It passes through any code that takes a line.
 
     number: its place in its file, from 1, by which arcs from other lines find it.
-    has_tree: whether its dependency tree is among the arcs, so that it needs no parser.
+    kinds: TREES, EDGES or both. A line may have been searched for edges, and have none.
     """
 
     arcs: tuple[Arc, ...]
     number: int
-    has_tree: bool
+    kinds: frozenset[str]
+    sent_id: str | None = None  # its name in CoNLL-U
 
     def __new__(
-        cls, text: str, arcs: Iterable[Arc] = (), number: int = 0, has_tree: bool = False
+        cls, text: str, arcs: Iterable[Arc] = (), number: int = 0, kinds: Iterable[str] = ()
     ) -> "AnnotatedLine":
         line = super().__new__(cls, text)
-        line.arcs, line.number, line.has_tree = tuple(arcs), number, has_tree
+        line.arcs, line.number, line.kinds = tuple(arcs), number, frozenset(kinds)
         return line
+
+
+def kinds_of(line: str) -> frozenset[str]:
+    return line.kinds if isinstance(line, AnnotatedLine) else frozenset()
+
+
+def annotate(line: str, kind: str, arcs: Iterable[Arc], number: int = 0) -> AnnotatedLine:
+    """The line with these arcs added to any that it has."""
+    old = line if isinstance(line, AnnotatedLine) else AnnotatedLine(line)
+    new = AnnotatedLine(line, (*old.arcs, *arcs), number or old.number, {*old.kinds, kind})
+    new.sent_id = old.sent_id
+    return new
+
+
+def tree_arcs(words: Sequence[Word], line: str) -> list[Arc]:
+    """An arc to each word from its head. The root's comes from itself."""
+    places = written(line).tolist()
+    spans = [(places[w.start], places[w.stop - 1] + 1) if w.stop > w.start else () for w in words]
+    return [
+        Arc(0, *head, *own, "root" if word.head == index else word.label)
+        for index, word in enumerate(words)
+        if (own := spans[index]) and (head := spans[word.head])
+    ]
 
 
 @dataclass(frozen=True)
@@ -58,7 +94,8 @@ class Annotation:
     continues: bool = False
 
     @staticmethod
-    def of(line: AnnotatedLine, offsets: np.ndarray) -> "Annotation":
+    def of(line: str, offsets: np.ndarray) -> "Annotation":
+        line = line if isinstance(line, AnnotatedLine) else AnnotatedLine(line)
         arcs = np.array([arc[:-1] for arc in line.arcs], np.int64).reshape(-1, 5)
         return Annotation(line.number, offsets, arcs, [arc.label for arc in line.arcs])
 

@@ -7,7 +7,13 @@ from pathlib import Path
 
 from mtgraph.data.formats.lines import read_lines, without_compression
 from mtgraph.data.formats.names import language_pair, words
-from mtgraph.data.formats.readers import file_format, read_rows, with_documents
+from mtgraph.data.formats.readers import (
+    annotation_kinds,
+    file_format,
+    read_rows,
+    with_annotations,
+    with_documents,
+)
 from mtgraph.data.formats.rows import Layout, Row
 from mtgraph.errors import UserError
 
@@ -20,13 +26,15 @@ class Corpus:
     """A parallel corpus: one file with both sides, or the source's file and each reference's.
 
     `ids` gives each line's document. `starts` are files of the lines at which documents start,
-    keyed by the line that each file counts from.
+    keyed by the line that each file counts from. `annotations` are files of trees or edges for
+    the source. They are no part of the corpus's `identity`, as most graphs never read them.
     """
 
     files: list[Path]
     layout: Layout
     ids: Path | None = None
     starts: dict[int, Path] = field(default_factory=dict)
+    annotations: list[Path] = field(default_factory=list)
 
     def __str__(self) -> str:
         return " and ".join(map(str, self.files))
@@ -43,6 +51,10 @@ class Corpus:
     @property
     def formats(self) -> list[str]:
         return [file_format(path, 2 if len(self.files) == 1 else 1) for path in self.files]
+
+    @property
+    def annotation_kinds(self) -> set[str]:
+        return annotation_kinds(self.files[0], self.annotations)
 
     def identity(self, checksums: dict[Path, str]) -> object:
         """The files' content and the settings. Checkpoints store its hash, so its form is fixed."""
@@ -68,10 +80,10 @@ def read_sentences(corpus: Corpus) -> Iterator[Sentence]:
     """Afterwards `corpus.layout.findings` tells what this pass has counted."""
     files, layout = corpus.files, corpus.layout
     layout.findings.counts.clear()
-    if len(files) == 1 and file_format(files[0], 2) not in ("segments", "tags"):
-        rows = read_rows(files[0], layout)
-    else:
-        rows = read_rows(files[0], _one_side(layout, 0))
+    has_both = len(files) == 1 and file_format(files[0], 2) not in ("segments", "tags")
+    rows = read_rows(files[0], layout if has_both else _one_side(layout, 0))
+    rows = with_annotations(rows, files[0], corpus.annotations, layout)
+    if not has_both:
         for target in files[1:] or files:
             rows = _side_by_side(rows, files[0], target, layout)
     if corpus.ids:
@@ -85,12 +97,23 @@ def _side_by_side(rows: Iterator[Row], source: Path, target: Path, layout: Layou
     """The rows of `source`, each with the texts of `target` added."""
     sides = [rows, read_rows(target, _one_side(layout, 1))]
     differs = source != target
+    strays: tuple[set[str], set[str]] = set(), set()  # each side's sent_ids that met another one
     for count, (left, right) in enumerate(zip_longest(*sides)):
         if left is None or right is None:
             rest = chain([left or right], sides[left is None])
             shorter, longer = (source, target) if left is None else (target, source)
             _check_rest_is_blank(rest, count, shorter, longer, layout)
             break
+        ours, theirs = (getattr(row[1] and row[1][0], "sent_id", None) for row in (left, right))
+        if ours and theirs and ours != theirs:
+            # The two files may name their sentences in ways of their own.
+            if ours in strays[1] or theirs in strays[0]:
+                raise UserError(
+                    f"{source}, line {left[0]} is sentence {ours}, but its partner, {target}, "
+                    f"line {right[0]}, is {theirs}. Put both files in the same order."
+                )
+            strays[0].add(ours)
+            strays[1].add(theirs)
         if left[2] != right[2] and None not in (left[2], right[2]) and layout.documents != "none":
             raise UserError(
                 f"{source}, line {left[0]} is in document {left[2]}, but its partner, {target}, "

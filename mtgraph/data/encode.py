@@ -3,7 +3,7 @@
 import random
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import chain, compress, islice
@@ -14,8 +14,10 @@ import numpy as np
 from tqdm import tqdm
 
 from mtgraph.config.dataset import DatasetConfig
+from mtgraph.data.annotations import Annotation
 from mtgraph.data.corpus import Corpus, Pair, Sentence, read_pairs, read_sentences
 from mtgraph.data.formats.readers import reference_streams
+from mtgraph.data.parser import parse
 from mtgraph.data.store import Split, SplitWriter
 from mtgraph.data.summary import describe, find_shift
 from mtgraph.errors import UserError
@@ -24,6 +26,9 @@ from mtgraph.tokenizers.subwords import Subwords, train_subwords
 MAX_EVALUATED_LENGTH = 4096  # tokens in a dev or test line, unless dataset.max_length is more
 
 _CHUNK = 10_000  # pairs
+
+# From source lines and their ids to their annotations, or to none if the dataset has none.
+Annotator = Callable[[list[str], list[list[int]]], list[Annotation]]
 
 
 @dataclass
@@ -72,8 +77,9 @@ def encode_corpora(
     del survey
 
     splits: dict[str, Any] = {}
+    annotator = _annotator(corpora, config, subwords)
     for name in held:
-        split = _write_whole(held[name].sentences, subwords, folder / name)
+        split = _write_whole(held[name].sentences, subwords, annotator, folder / name)
         check_lengths(split, corpora[name], [size for size, _ in held[name].parts], config)
         splits[name] = describe(split, _counted(corpora[name]))
     split_off: list[Sentence] = []
@@ -83,12 +89,12 @@ def encode_corpora(
     test_sources = Counter(texts[0] for texts, _ in test_sentences if texts[0].strip())
     unseen = set(test_sources)
     counted = _counted(corpora["train"])
-    train, dropped = _write_train(chunks, subwords, config, unseen, folder / "train")
+    train, dropped = _write_train(chunks, subwords, annotator, config, unseen, folder / "train")
     if split_off:
         fitting = _without_overlong(split_off, subwords, config)
         too_long = {"dropped: too long": len(split_off) - len(fitting)}
         splits["dev"] = describe(
-            _write_whole(fitting, subwords, folder / "dev"), +Counter(too_long)
+            _write_whole(fitting, subwords, annotator, folder / "dev"), +Counter(too_long)
         )
     splits = {"train": describe(train, {**counted, **dropped}), **dict(sorted(splits.items()))}
     if seen := sum(count for source, count in test_sources.items() if source not in unseen):
@@ -131,6 +137,22 @@ def check_lengths(
                 f"test line may have {_longest(config):,}. Split it into sentences, or raise "
                 "dataset.max_length."
             )
+
+
+def is_annotated(corpora: dict[str, list[Corpus]], config: DatasetConfig) -> bool:
+    return bool(config.parser) or any(c.annotation_kinds for c in chain(*corpora.values()))
+
+
+def _annotator(
+    corpora: dict[str, list[Corpus]], config: DatasetConfig, subwords: Subwords
+) -> Annotator:
+    def annotations(lines: list[str], sources: list[list[int]]) -> list[Annotation]:
+        if config.parser:
+            lines = parse(lines, config.parser, config.source_lang)
+        offsets = map(subwords.source.offsets, lines, sources)
+        return list(map(Annotation.of, lines, offsets))
+
+    return annotations if is_annotated(corpora, config) else lambda lines, sources: []
 
 
 def _longest(config: DatasetConfig) -> int:
@@ -207,10 +229,11 @@ def _survey(corpora: list[Corpus], sample_size: int, warnings: list[str]) -> _Su
     for index, (texts, opens) in enumerate(_progress(sentences, "Reading")):
         survey.opens.append(opens)
         several += len(texts) > 2
+        # `str` leaves a line's arcs behind, which would take most of the sample's memory.
         if index < sample_size:
-            survey.sample.append((index, texts[0], texts[1]))
+            survey.sample.append((index, str(texts[0]), texts[1]))
         elif (slot := int(draw() * (index + 1))) < sample_size:
-            survey.sample[slot] = (index, texts[0], texts[1])
+            survey.sample[slot] = (index, str(texts[0]), texts[1])
     if several:
         warnings.append(f"{several:,} training pairs have several targets. The first is used.")
     return survey
@@ -267,6 +290,7 @@ def _training_chunks(
 def _write_train(
     chunks: Iterator[_Chunk],
     subwords: Subwords,
+    annotator: Annotator,
     config: DatasetConfig,
     unseen: set[str],
     folder: Path,
@@ -282,6 +306,7 @@ def _write_train(
         unseen.difference_update(compress(chunk.source, flags))
         source, target = list(compress(source, flags)), list(compress(target, flags))
         writer.add(source, target, chunk.documents[keep])
+        writer.add_annotations(annotator(list(compress(chunk.source, flags)), source))
     if not writer.pairs:
         counts = ", ".join(f"{count:,} {reason}" for reason, count in dropped.items())
         raise UserError(
@@ -320,11 +345,14 @@ def _faults(
     }
 
 
-def _write_whole(sentences: list[Sentence], subwords: Subwords, folder: Path) -> Split:
+def _write_whole(
+    sentences: list[Sentence], subwords: Subwords, annotator: Annotator, folder: Path
+) -> Split:
     source, target, *further = map(list, zip(*(texts for texts, _ in sentences), strict=True))
     documents = np.cumsum([opens for _, opens in sentences])
-    writer = SplitWriter(folder)
-    writer.add(subwords.source.encode(source), subwords.target.encode(target), documents)
+    writer, source_ids = SplitWriter(folder), subwords.source.encode(source)
+    writer.add(source_ids, subwords.target.encode(target), documents)
+    writer.add_annotations(annotator(source, source_ids))
     return writer.finish({"source": source, "target": target, "further references": further})
 
 

@@ -10,11 +10,14 @@ from typing import Any
 from mtgraph import storage
 from mtgraph.config.dataset import DatasetConfig
 from mtgraph.data import cache
+from mtgraph.data.annotations import EDGES, TREES
 from mtgraph.data.corpus import Corpus, read_sentences
-from mtgraph.data.encode import check_lengths, choose_examples, encode_corpora
+from mtgraph.data.encode import check_lengths, choose_examples, encode_corpora, is_annotated
+from mtgraph.data.formats.readers import annotation_stem
 from mtgraph.data.formats.rows import TURNED
+from mtgraph.data.parser import load_parser, parser_version
 from mtgraph.data.sources.resolve import Sources, find_sources
-from mtgraph.data.store import Part, Split
+from mtgraph.data.store import ACROSS, Part, Split
 from mtgraph.data.summary import format_examples, format_table
 from mtgraph.errors import UserError
 from mtgraph.tokenizers.subwords import Subwords
@@ -23,13 +26,17 @@ FORMAT_VERSION = 1  # part of the fingerprint, so raising it stops every stored 
 # Raise this when a reader gives other text for the same file. It renews the cache, and leaves the
 # fingerprint alone. Plain text is read as by version 1, whose cached data therefore still serves.
 READER_VERSION = 2
+ANNOTATION_VERSION = 1  # the same for arcs and offsets
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
 class PreparedData:
-    """A dataset that is ready for training. `fingerprint` stands for its files and settings."""
+    """A dataset that is ready for training. `fingerprint` stands for its files and settings.
+
+    Annotations are a part of that only if they were asked for.
+    """
 
     subwords: Subwords
     train: Split
@@ -54,14 +61,18 @@ class PreparedData:
 
 
 def prepare(
-    config: DatasetConfig, cache_dir: Path, subwords: Subwords | None = None
+    config: DatasetConfig,
+    cache_dir: Path,
+    subwords: Subwords | None = None,
+    annotated: bool = False,
 ) -> PreparedData:
     """Fetch, read, clean and encode a dataset, unless the cache has it.
 
-    Given `subwords`, encode with them instead of training a vocabulary.
+    Given `subwords`, encode with them instead of training a vocabulary. With `annotated`, every
+    split comes with its annotations, and a dataset that lacks some is refused.
     """
     try:
-        data = _prepare(config, cache_dir.expanduser(), subwords)
+        data = _prepare(config, cache_dir.expanduser(), subwords, annotated)
     except OSError as error:
         raise UserError(
             f"Cannot prepare the data: {error}. Check that the files can be read, and that "
@@ -71,15 +82,21 @@ def prepare(
     return data
 
 
-def _prepare(config: DatasetConfig, cache_dir: Path, subwords: Subwords | None) -> PreparedData:
+def _prepare(
+    config: DatasetConfig, cache_dir: Path, subwords: Subwords | None, annotated: bool
+) -> PreparedData:
     sources = find_sources(config, cache_dir)
+    kinds = _common_kinds(sources, config) if annotated else set()
     checksums = _checksums(sources.corpora, cache_dir)
+    arcs = _annotation_key(sources, config, cache_dir)
     key = _key(config, sources.corpora, checksums, subwords)
-    folder = cache_dir / "prepared" / _folder_name(key, sources.corpora) / "data"
+    name = _folder_name(key, sources.corpora)
+    folder = cache_dir / "prepared" / (cache.digest([name, arcs])[:32] if arcs else name) / "data"
 
     def load() -> PreparedData:
         cache.verify(folder, cache_dir)
-        return _load(folder, key, sources, checksums, config)
+        content = cache.digest([key, arcs]) if annotated else key
+        return _load(folder, content, sources, checksums, config, kinds)
 
     with suppress(storage.DamagedError):
         return load()
@@ -91,9 +108,15 @@ def _prepare(config: DatasetConfig, cache_dir: Path, subwords: Subwords | None) 
                 reason = str(error).partition(" Restore")[0]
                 log.warning("The prepared data is damaged, and is made again: %s", reason)
         log.info("Preparing %s in %s", config.name, folder)
+        if config.parser:
+            load_parser(config.parser, config.source_lang)  # so that a wrong one fails at once
         with storage.atomic_folder(folder) as partial:
             summary = encode_corpora(sources.corpora, config, subwords, partial)
-            if _checksums(sources.corpora, cache_dir) != checksums:
+            now = (
+                _checksums(sources.corpora, cache_dir),
+                _annotation_key(sources, config, cache_dir),
+            )
+            if now != (checksums, arcs):
                 raise UserError("The corpus changed while it was read. Run again.")
             summary["notices"] = [list(c.layout.findings.notices.items()) for c in _all(sources)]
             storage.write_json(partial / "summary.json", summary, FORMAT_VERSION)
@@ -103,6 +126,40 @@ def _prepare(config: DatasetConfig, cache_dir: Path, subwords: Subwords | None) 
 
 def _all(sources: Sources) -> list[Corpus]:
     return [corpus for split in sources.corpora.values() for corpus in split]
+
+
+def _common_kinds(sources: Sources, config: DatasetConfig) -> set[str]:
+    """The kinds of annotation that training has. A corpus with others would get another graph."""
+    parsed = {TREES} if config.parser else set()
+    kinds = parsed.union(*(corpus.annotation_kinds for corpus in sources.corpora["train"]))
+    for corpus in _all(sources):
+        source, own = corpus.files[0], parsed | corpus.annotation_kinds
+        beside = annotation_stem(source, config.source_lang)
+        if TREES in (kinds or {TREES}) - own:
+            raise UserError(
+                f"The graph reads annotations, and {source} has no trees. Name a spaCy pipeline "
+                "to parse it, as in dataset.parser=en_core_web_sm, or put its trees beside it, in "
+                f"{beside}.conllu. See docs/annotations.md."
+            )
+        if EDGES in kinds - own:
+            raise UserError(
+                f"The training data has edges, and {source} has none. Put them beside it, in "
+                f"{beside}.edges. An empty file says that there are none."
+            )
+        if own - kinds:
+            raise UserError(
+                f"{source} has {' and '.join(sorted(own - kinds))}, and the training data has "
+                "none. Annotate all splits alike."
+            )
+    return kinds
+
+
+def _annotation_key(sources: Sources, config: DatasetConfig, cache_dir: Path) -> list[Any] | None:
+    if not is_annotated(sources.corpora, config):
+        return None
+    files = [[cache.checksum(path, cache_dir) for path in c.annotations] for c in _all(sources)]
+    parser = config.parser and [config.parser, parser_version(config.parser)]
+    return [ANNOTATION_VERSION, files, parser]
 
 
 def _folder_name(key: str, corpora: dict[str, list[Corpus]]) -> str:
@@ -137,7 +194,12 @@ def _key(
 
 
 def _load(
-    folder: Path, key: str, sources: Sources, checksums: dict[Path, str], config: DatasetConfig
+    folder: Path,
+    key: str,
+    sources: Sources,
+    checksums: dict[Path, str],
+    config: DatasetConfig,
+    kinds: set[str],
 ) -> PreparedData:
     summary = storage.read_json(folder / "summary.json", FORMAT_VERSION)
     if "parts" not in summary:
@@ -148,7 +210,10 @@ def _load(
             corpus.layout.notice(message, level)
     held = {
         name: _held_out(
-            folder / name, sources.corpora[name], summary["parts"].get(name, []), config
+            Split(folder / name, kinds),
+            sources.corpora[name],
+            summary["parts"].get(name, []),
+            config,
         )
         for name in ("dev", "test")
         if name in summary["splits"]
@@ -159,7 +224,7 @@ def _load(
         by_name[f"{path.name} ({number})" if path.name in by_name else path.name] = value
     return PreparedData(
         subwords=subwords,
-        train=Split(folder / "train"),
+        train=Split(folder / "train", kinds),
         dev=held["dev"],
         test=held.get("test"),
         # Another release of sentencepiece may learn other pieces from the same text.
@@ -171,16 +236,16 @@ def _load(
 
 
 def _held_out(
-    folder: Path, corpora: list[Corpus], parts: list[Any], config: DatasetConfig
+    split: Split, corpora: list[Corpus], parts: list[Any], config: DatasetConfig
 ) -> Split:
-    split, sizes = Split(folder), [size for size, _ in parts]
+    sizes = [size for size, _ in parts]
     check_lengths(split, corpora, sizes, config)
     split.parts = [
         Part(name, range(stop - size, stop), references)
         for name, stop, (size, references) in zip(
             _names(corpora), accumulate(sizes), parts, strict=True
         )
-    ] or [Part(folder.name, range(len(split)), [""])]
+    ] or [Part(split.folder.name, range(len(split)), [""])]
     return split
 
 
@@ -230,6 +295,10 @@ def _report(data: PreparedData, config: DatasetConfig, is_trained: bool) -> None
     # toy_documents repeats its few sentences by design: it is the documents that are unseen.
     for warning in data.summary["warnings"] if config.name != "toy_documents" else ():
         log.warning("%s", warning)
+    if data.train.annotations and counts[ACROSS] and not config.context:
+        log.warning(
+            "%d edges cross sentences, and have no effect with dataset.context=0.", counts[ACROSS]
+        )
     if config.context and not data.train.has_documents:
         log.warning(
             "dataset.context=%d has no effect: the training data marks no documents. "

@@ -1,6 +1,6 @@
 """Encoded splits on disk: raw little-endian arrays, memory-mapped for reading."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 
 from mtgraph import storage
+from mtgraph.data.annotations import AnnotatedLine, Annotation, Arc
 from mtgraph.data.windows import Window
 
 FORMAT_VERSION = 1
 SIDES = ("source", "target")
+ACROSS = "arcs across sentences"
 
 _ID, _INDEX = np.dtype("<i4"), np.dtype("<i8")
 
@@ -37,6 +39,32 @@ class Sentences:
         return np.diff(self._ends, prepend=0)
 
 
+class Annotations:
+    """The arcs of a split's sources. `annotations[i]` is an `Annotation`."""
+
+    def __init__(self, folder: Path, source: Sentences, labels: list[str]) -> None:
+        self._labels = np.array(labels, object)
+        self._token_ends = np.append(0, source.lengths.cumsum())
+        self._offsets = _map(folder / "source.offsets", _ID, 2 * self._token_ends[-1]).reshape(
+            -1, 2
+        )
+        self._numbers = _map(folder / "source.numbers", _INDEX, len(source))
+        self._arc_ends = np.append(0, _map(folder / "arcs.ends", _INDEX, len(source)))
+        # The five numbers of an `Arc`, and its label's.
+        self._arcs = _map(folder / "arcs.rows", _ID, 6 * self._arc_ends[-1]).reshape(-1, 6)
+
+    def __getitem__(self, index: int) -> Annotation:
+        offsets = self._offsets[self._token_ends[index] : self._token_ends[index + 1]]
+        arcs = self._arcs[self._arc_ends[index] : self._arc_ends[index + 1]]
+        labels = self._labels[arcs[:, 5]].tolist()
+        return Annotation(int(self._numbers[index]), offsets, arcs[:, :5], labels)
+
+    def line(self, index: int, text: str, kinds: Collection[str]) -> AnnotatedLine:
+        own = self[index]
+        arcs = (Arc(*row, label) for row, label in zip(own.arcs.tolist(), own.labels, strict=True))
+        return AnnotatedLine(text, arcs, own.number, kinds)
+
+
 @dataclass(frozen=True)
 class Part:
     """One of the corpora that a dev or test set was joined from, and its references' names."""
@@ -47,15 +75,20 @@ class Part:
 
 
 class Split:
-    """The training, dev or test set, as token ids. Dev and test also have their text and parts."""
+    """The training, dev or test set, as token ids. Dev and test also have their text and parts.
 
-    def __init__(self, folder: Path) -> None:
+    Its annotations are opened only if `kinds` says which it has, for a graph that reads them.
+    """
+
+    def __init__(self, folder: Path, kinds: Collection[str] = ()) -> None:
         self.folder = folder
         self.parts: list[Part] = []
         counts = storage.read_json(folder / "split.json", FORMAT_VERSION)
         self.source, self.target = (Sentences(folder, side, counts["pairs"]) for side in SIDES)
         self.document_starts = _map(folder / "document.starts", _INDEX, counts["documents"])
-        self._text = counts["text"]
+        self._text, self.annotation_kinds = counts["text"], sorted(kinds)
+        self.arc_counts: dict[str, int] = counts.get("arcs", {})
+        self.annotations = Annotations(folder, self.source, counts["labels"]) if kinds else None
 
     def __len__(self) -> int:
         return len(self.source)
@@ -66,7 +99,10 @@ class Split:
 
     def source_text(self) -> list[str]:
         """The sentences as they were read. Kept for dev and test only."""
-        return list(self._text["source"])
+        if self.annotations is None:
+            return list(self._text["source"])
+        texts = enumerate(self._text["source"])
+        return [self.annotations.line(index, text, self.annotation_kinds) for index, text in texts]
 
     def reference_text(self) -> list[str]:
         """The first reference, whose ids are the target side."""
@@ -90,6 +126,8 @@ class SplitWriter:
         self.pairs = self.documents = 0
         self._tokens = dict.fromkeys(SIDES, 0)
         self._last_document = -1
+        self._arcs: dict[str, int] | None = None
+        self._labels: dict[str, int] = {}
         self.add([], [], np.empty(0, _INDEX))
 
     def add(
@@ -109,8 +147,26 @@ class SplitWriter:
         if len(documents):
             self._last_document = documents[-1]
 
+    def add_annotations(self, annotations: Sequence[Annotation]) -> None:
+        """Those of the pairs that were added last."""
+        if not annotations:
+            return
+        known = self._labels
+        labels = [known.setdefault(name, len(known)) for own in annotations for name in own.labels]
+        rows = np.column_stack([np.concatenate([own.arcs for own in annotations]), labels])
+        self._arcs = self._arcs or {"arcs": 0, ACROSS: 0}
+        ends = self._arcs["arcs"] + np.cumsum([len(own.arcs) for own in annotations])
+        self._append("arcs.rows", rows.astype(_ID))
+        self._append("arcs.ends", ends.astype(_INDEX))
+        self._append("source.offsets", np.concatenate([a.offsets for a in annotations]).astype(_ID))
+        self._append("source.numbers", np.array([own.number for own in annotations], _INDEX))
+        self._arcs["arcs"] += len(rows)
+        self._arcs[ACROSS] += int(np.count_nonzero(rows[:, 0]))
+
     def finish(self, text: dict[str, Any] | None = None) -> Split:
         content = {"pairs": self.pairs, "documents": self.documents, "text": text}
+        if self._arcs is not None:
+            content |= {"labels": list(self._labels), "arcs": self._arcs}
         storage.write_json(self.folder / "split.json", content, FORMAT_VERSION)
         return Split(self.folder)
 

@@ -24,7 +24,7 @@ def describe(split: Split, found: Mapping[str, int]) -> dict[str, Any]:
         counts[f"{side} tokens"] = int(lengths.sum())
         counts[f"{side} length, mean"] = round(float(lengths.mean()), 1)
         counts[f"{side} length, max"] = int(lengths.max())
-    return counts
+    return counts | split.arc_counts
 
 
 def format_table(splits: dict[str, dict[str, Any]]) -> str:

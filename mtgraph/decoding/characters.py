@@ -3,7 +3,11 @@
 import unicodedata
 from collections.abc import Callable
 from functools import cache
+from itertools import pairwise
 
+import numpy as np
+
+from mtgraph.tokenizers.offsets import written
 from mtgraph.tokenizers.protocol import Tokenizer
 
 # The characters of a row can stand for each other. Unicode does not link them.
@@ -35,16 +39,47 @@ def familiarity(tokenizer: Tokenizer) -> Callable[[str], bool]:
 def in_known_characters(line: str, knows: Callable[[str], bool]) -> str:
     """The line without outer spaces. A character with no known equivalent stays as it is."""
     line = line.strip()
-    unknown = {character for character in set(line) if not knows(character)}
-    if not unknown:
+    if all(map(knows, set(line))):
         return line
-    composed = unicodedata.normalize("NFC", line)
-    if not unknown <= set(composed):
-        line = composed
+    if _reads_better_composed(line, knows):
+        line = unicodedata.normalize("NFC", line)
     changes = {ord(c): _equivalent(c, knows) for c in set(line) if not knows(c)}
     plain = line.translate(changes)
     # A dropped mark or an odd space may leave two spaces in a row.
     return line if plain == line else " ".join(filter(None, plain.split(" ")))
+
+
+def original_offsets(offsets: np.ndarray, line: str, knows: Callable[[str], bool]) -> np.ndarray:
+    """From [tokens, 2] offsets in `in_known_characters(line)` to those in the line itself."""
+    plain = in_known_characters(line, knows)
+    if plain == line.strip():
+        return offsets + line.index(plain)
+    composes = _reads_better_composed(line.strip(), knows)
+    origins = []  # of each character of `plain` that is no space
+    for start, stop in pairwise(_letter_bounds(line) if composes else range(len(line) + 1)):
+        letter = unicodedata.normalize("NFC", line[start:stop]) if composes else line[start]
+        spelling = "".join(c if knows(c) else _equivalent(c, knows) for c in letter)
+        origins += [(start, stop)] * len("".join(spelling.split()))
+    places, spans = written(plain), np.array([*origins, (len(line), len(line) + 1)])
+    first = places.searchsorted(offsets[:, 0])
+    last = np.maximum(first, places.searchsorted(offsets[:, 1]) - 1)
+    return np.stack([spans[first, 0], spans[last, 1]], axis=1)
+
+
+def _reads_better_composed(line: str, knows: Callable[[str], bool]) -> bool:
+    composed = set(unicodedata.normalize("NFC", line))
+    return any(not knows(character) and character not in composed for character in set(line))
+
+
+def _letter_bounds(line: str) -> list[int]:
+    """Where NFC joins nothing: not before an accent, nor inside a Korean syllable."""
+    bounds = [0]
+    for index, character in enumerate(line[1:], 1):
+        if not unicodedata.combining(character):
+            parts = line[bounds[-1] : index], character
+            apart = "".join(unicodedata.normalize("NFC", part) for part in parts)
+            bounds += [index] * (apart == unicodedata.normalize("NFC", "".join(parts)))
+    return [*bounds, len(line)]
 
 
 def _equivalent(character: str, knows: Callable[[str], bool]) -> str:

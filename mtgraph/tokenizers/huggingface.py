@@ -6,9 +6,11 @@ from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import sentencepiece
 
 from mtgraph.errors import UserError, require
+from mtgraph.tokenizers.offsets import spelt_by, without_spaces
 from mtgraph.tokenizers.protocol import SPACE_MARK
 from mtgraph.tokenizers.sentencepiece import with_pieces
 
@@ -38,6 +40,9 @@ class ImportedTokenizer:
         return len(self.table)
 
     def encode(self, lines: Sequence[str]) -> list[list[int]]:
+        raise NotImplementedError
+
+    def offsets(self, line: str, ids: Sequence[int]) -> np.ndarray:
         raise NotImplementedError
 
     def decode(self, sentences: Sequence[Sequence[int]]) -> list[str]:
@@ -93,6 +98,11 @@ class JsonTokenizer(ImportedTokenizer):
         texts = [line.strip() for line in lines] if self.is_unigram else list(lines)
         encodings, size = self._backend.encode_batch(texts, add_special_tokens=False), len(self)
         return [[i if i < size else self.unknown for i in each.ids] for each in encodings]
+
+    def offsets(self, line: str, ids: Sequence[int]) -> np.ndarray:
+        text = line.strip() if self.is_unigram else line
+        found = self._backend.encode(text, add_special_tokens=False).offsets
+        return without_spaces(np.array(found, np.int64) + line.index(text), line)
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         pieces = super().pieces(ids)
@@ -166,6 +176,13 @@ class MappedSentencePiece(ImportedTokenizer):
     def encode(self, lines: Sequence[str]) -> list[list[int]]:
         return [[self.ids.get(piece, self.unknown) for piece in self._cut(line)] for line in lines]
 
+    def offsets(self, line: str, ids: Sequence[int]) -> np.ndarray:
+        found, start = [], 0
+        for index, part in enumerate(self._pattern.split(line)):
+            found.append(start + (np.array([[0, len(part)]]) if index % 2 else self._offsets(part)))
+            start += len(part)
+        return without_spaces(np.concatenate(found), line)
+
     def normalize(self, text: str) -> str:
         return self._processor.normalize(text).replace(SPACE_MARK, " ").strip()
 
@@ -173,6 +190,17 @@ class MappedSentencePiece(ImportedTokenizer):
         table = self.table + [token for token in tokens if token not in self.ids]
         model = with_pieces(self.model, tokens)
         return MappedSentencePiece(model, table, self.specials, self._whole, self._banned)
+
+    def _offsets(self, text: str) -> np.ndarray:
+        # The library's own offsets have another interface in each release. Its pieces spell the
+        # normalised text, unknown ones included.
+        normal, origins = self._processor.normalize(text, with_offsets=True)
+        pieces, ids = self._processor.encode(text, out_type=str), self._processor.encode(text)
+        lengths = [
+            1 if self._processor.is_byte(token) else len(piece.encode())
+            for piece, token in zip(pieces, ids, strict=True)
+        ]
+        return np.array(origins, np.int64)[spelt_by(lengths, normal)]
 
     def _cut(self, line: str) -> list[str]:
         pieces: list[str] = []

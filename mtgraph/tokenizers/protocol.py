@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
+
 PAD, UNK, BOS, EOS = 0, 1, 2, 3  # in our own vocabularies
 SPACE_MARK = "\u2581"  # sentencepiece's sign for a space
 
@@ -16,6 +18,9 @@ class Tokenizer(Protocol):
 
     def encode(self, lines: Sequence[str]) -> list[list[int]]:
         """The ids of the text alone, without those of the `Framing`."""
+
+    def offsets(self, line: str, ids: Sequence[int]) -> np.ndarray:
+        """[tokens, 2]: the first and stop character of each of the `ids` that `line` became."""
 
     def decode(self, sentences: Sequence[Sequence[int]]) -> list[str]: ...
 

@@ -16,7 +16,7 @@ class SubwordSampler:
                 "trainer.subword_sampling needs a vocabulary that mtgraph trained, and this one "
                 "was imported. Set trainer.subword_sampling=0."
             )
-        self.rate = rate
+        self.vocabulary, self.rate = vocabulary, rate
         learnt = range(RESERVED, len(vocabulary))
         ids = dict(zip(vocabulary.pieces(learnt), learnt, strict=True))
         # Merges are numbered in their order. Single characters come last, but are there first.
@@ -37,3 +37,8 @@ class SubwordSampler:
             else:
                 sampled.append(piece)
         return np.array(sampled, dtype=sentence.dtype)
+
+    def offsets(self, sampled: np.ndarray) -> np.ndarray:
+        """Where the new tokens stand in their line, which they spell exactly."""
+        ids = sampled.tolist()
+        return self.vocabulary.offsets(self.vocabulary.decode([ids])[0], ids)

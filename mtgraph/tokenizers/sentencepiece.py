@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 import sentencepiece
 
+from mtgraph.tokenizers.offsets import spelt_by, without_spaces
 from mtgraph.tokenizers.protocol import BOS, EOS, PAD, SPACE_MARK, UNK
 
 RESERVED = 4 + 256  # the special ids, then one id for each byte
@@ -33,6 +34,9 @@ class SentencePieceTokenizer:
             if SPACE_MARK in line:
                 encoded[index] = self._encode_with_marks(line)
         return encoded
+
+    def offsets(self, line: str, ids: Sequence[int]) -> np.ndarray:
+        return without_spaces(spelt_by([len(self._bytes[i]) for i in ids], " " + line) - 1, line)
 
     def decode(self, sentences: Sequence[Sequence[int]]) -> list[str]:
         texts = (b"".join(self._bytes[token] for token in ids) for ids in sentences)

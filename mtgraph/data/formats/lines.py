@@ -23,6 +23,10 @@ MAX_EXPANSION = 500  # text compresses about 3 to 10 times
 FREE_EXPANSION = 2**26  # bytes that may be unpacked at any ratio
 READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
 XML_OPENING = re.compile(r"\s*(<\?xml\s|<!doctype\s|<(tmx|xliff)\s+(version|xmlns))", re.IGNORECASE)
+CONLLU_OPENING = re.compile(
+    r"\s*(# ?(newdoc|newpar|sent_id ?=|text ?=|generator ?=|global\.columns ?=)"
+    r"|1(-\d)?(\t[^\t\n]+){5}\t(\d+|_)(\t[^\t\n]+){3}(\n|$))"
+)
 
 _BLOCK = 2**18
 _DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
@@ -54,10 +58,13 @@ def stream_lines(stream: IO[bytes], name: str) -> Iterator[str]:
 
 
 def plain_text(lines: Iterator[str], name: object) -> Iterator[str]:
-    """The same lines, unless they are XML, which in a pipe nothing has looked at yet."""
+    """The same lines, unless they are XML or CoNLL-U. In a pipe, nothing has checked that yet."""
     for first in lines:
-        if XML_OPENING.match(first):
-            raise UserError(f"{name} is XML, which is read only from a file. Give the file's name.")
+        for kind, opening in ("XML", XML_OPENING), ("CoNLL-U", CONLLU_OPENING):
+            if opening.match(first):
+                raise UserError(
+                    f"{name} is {kind}, which is read only from a file. Give the file's name."
+                )
         yield first
         yield from lines
 

@@ -3,14 +3,17 @@
 import re
 import tempfile
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count, repeat, zip_longest
 from pathlib import Path
 
+from mtgraph.data.annotations import EDGES, TREES
 from mtgraph.data.formats import archives
+from mtgraph.data.formats.edges import with_edges
 from mtgraph.data.formats.lines import (
+    CONLLU_OPENING,
     XML_OPENING,
     plain_text,
     read_chunks,
@@ -20,11 +23,11 @@ from mtgraph.data.formats.lines import (
 from mtgraph.data.formats.markup import segment_rows, tags_rows
 from mtgraph.data.formats.memories import tmx_rows, xliff_rows
 from mtgraph.data.formats.records import json_rows, parquet_rows
-from mtgraph.data.formats.rows import Layout, Row, on_one_line
+from mtgraph.data.formats.rows import DEFAULT_MARKER, Layout, Row, on_one_line
 from mtgraph.data.formats.tables import csv_rows, tsv_rows
+from mtgraph.data.formats.trees import conllu_rows, with_trees
 from mtgraph.errors import UserError
 
-DEFAULT_MARKER = "<d>"
 SUFFIXES = {
     ".tsv": "tsv",
     ".csv": "csv",
@@ -37,6 +40,7 @@ SUFFIXES = {
     ".sgm": "segments",
     ".sgml": "segments",
     ".xml": "segments",
+    ".conllu": "conllu",
 }
 _READERS: dict[str, Callable[[Path, Layout], Iterator[Row]]] = {
     "tsv": tsv_rows,
@@ -47,6 +51,7 @@ _READERS: dict[str, Callable[[Path, Layout], Iterator[Row]]] = {
     "xliff": xliff_rows,
     "segments": segment_rows,
     "tags": tags_rows,
+    "conllu": conllu_rows,
 }
 _PROLOG = r"(<!--(?:(?!-->).)*-->\s*|<(?!!--)[?!][^>]*>\s*)*"
 _OPENINGS = {
@@ -86,13 +91,19 @@ class References:
         return Text([text.lines[i] for i in kept], starts if 0 < len(starts) < len(kept) else None)
 
 
-def read_side(path: Path, lang: str, role: str | None = None, other: str | None = None) -> Text:
+def read_side(
+    path: Path,
+    lang: str,
+    role: str | None = None,
+    other: str | None = None,
+    annotations: Sequence[Path] = (),
+) -> Text:
     """The sentences in `lang` of a file, or of an archive's member. Blank lines are kept.
 
     `role`, "source" or "target", picks the column of a table that names no languages.
     `other`, the other side's language, tells a turned row from one of a third language.
     """
-    found = _read_streams(path, Layout((lang,), (role,), other_lang=other))
+    found = _read_streams(path, Layout((lang,), (role,), other_lang=other), annotations)
     return Text(found.streams[0], found.document_starts)
 
 
@@ -116,12 +127,13 @@ def reference_streams(
     return streams, list(names)
 
 
-def _read_streams(path: Path, layout: Layout) -> References:
+def _read_streams(path: Path, layout: Layout, annotations: Sequence[Path] = ()) -> References:
     archive, member = archives.split_name(str(path))
     if archive and Path(archive).is_file():
         with tempfile.TemporaryDirectory() as folder:
-            return _read_streams(archives.extract(Path(archive), member, Path(folder)), layout)
-    rows = list(read_rows(path, layout))
+            unpacked = archives.extract(Path(archive), member, Path(folder))
+            return _read_streams(unpacked, layout, annotations)
+    rows = list(with_annotations(read_rows(path, layout), path, annotations, layout))
     sentences = list(with_documents(rows, layout, path))
     starts = [index for index, (_, opens) in enumerate(sentences) if opens]
     streams, names = reference_streams([row[0] for row in sentences], layout.findings.references)
@@ -150,6 +162,8 @@ def file_format(path: Path, sides: int = 1) -> str:
                 return kind
         if XML_OPENING.match(head):
             return "segments"  # whose reader refuses XML of other kinds
+        if CONLLU_OPENING.match(head) and sides == 1:
+            return "conllu"
     return by_suffix or ("text" if sides == 1 else "tsv")
 
 
@@ -164,6 +178,45 @@ def read_rows(path: Path, layout: Layout) -> Iterator[Row]:
     if kind == "text":
         return zip(count(1), zip(plain_text(read_lines(path), path)), repeat(None))
     return on_one_line(_READERS[kind](path, layout), path, layout)
+
+
+def annotation_stem(source: Path, lang: str) -> str:
+    """What a source's annotation files are called, less their suffix."""
+    name = Path(without_compression(source.name))
+    if name.suffix.lower() in (".txt", ".conllu"):
+        return name.stem
+    if name.suffix.lower() not in SUFFIXES:
+        return name.name
+    # A table's train.conllu might be of either language.
+    return f"{name.stem.removesuffix(f'.{lang}')}.{lang}"
+
+
+def annotations_beside(source: Path, lang: str) -> list[Path]:
+    """train.en.conllu and train.en.edges, if they lie beside train.en, or beside train.tsv."""
+    found = []
+    for suffix in [".edges"] if file_format(source) == "conllu" else [".conllu", ".edges"]:
+        name = annotation_stem(source, lang) + suffix
+        paths = [source.parent / (name + packing) for packing in ("", ".gz", ".bz2", ".xz")]
+        found += [path for path in paths if path.is_file()][:1]
+    return found
+
+
+def annotation_kinds(source: Path, annotations: Sequence[Path]) -> set[str]:
+    """What the lines of `source` will have."""
+    own = {TREES} if file_format(source) == "conllu" else set()
+    return own | {TREES if file_format(path) == "conllu" else EDGES for path in annotations}
+
+
+def with_annotations(
+    rows: Iterator[Row], source: Path, annotations: Sequence[Path], layout: Layout
+) -> Iterator[Row]:
+    """The rows, each with the arcs of these files on its first text."""
+    for path in annotations:
+        is_conllu = file_format(path) == "conllu"
+        rows = (
+            with_trees(rows, source, path, layout) if is_conllu else with_edges(rows, source, path)
+        )
+    return rows
 
 
 def with_documents(

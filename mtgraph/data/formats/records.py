@@ -19,7 +19,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def json_rows(path: Path, layout: Layout) -> Iterator[Row]:
-    records = ((line, record) for line, value in _values(path) for record in _unwrapped(value))
+    records = ((line, record) for line, value in json_values(path) for record in _unwrapped(value))
     return record_rows(records, path, layout)
 
 
@@ -75,7 +75,7 @@ def _parquet_records(path: Path) -> Iterator[dict[str, Any]]:
         ) from error
 
 
-def _values(path: Path) -> Iterator[tuple[int, Any]]:
+def json_values(path: Path) -> Iterator[tuple[int, Any]]:
     """Each top-level value, or each item of a top-level array, with its line. Streams.
 
     `json` parses each value. ijson would stream too, but gives no line for a message, and refuses

@@ -14,6 +14,8 @@ from mtgraph.data.formats.names import language_match, named_direction
 # stream, so that a file beside this one remains in step.
 Row = tuple[int, tuple[str, ...], Hashable]
 
+DEFAULT_MARKER = "<d>"
+
 # What readers count, named as in the summary.
 TURNED = "turned"
 ODD_ROW = "dropped: odd row"

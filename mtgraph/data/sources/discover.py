@@ -76,6 +76,9 @@ def group_files(names: Sequence[str], langs: Sequence[str]) -> list[Group]:
             stem, key = found
             group = groups.setdefault((name if key == "file" else stem, key == "file"), Group(stem))
             group.files[key].append(name)
+    for group in groups.values():
+        for key, sides in group.files.items():  # Beside its text, CoNLL-U is no side of its own.
+            group.files[key] = [name for name in sides if not _is_conllu(name)] or sides
     for name in names:
         path = PurePosixPath(without_compression(name))
         for group in groups.values() if path.suffix in _SIDECARS else ():
@@ -104,8 +107,8 @@ def choose(groups: list[Group], split: str) -> list[Group]:
     named = [group for group in named if group.is_whole] or named
     # Notes and the like end in .txt too, so such a file counts only if nothing else does.
     named = [g for g in named if not g.files.get("file", [""])[0].endswith(".txt")] or named
-    # A corpus that also comes as Parquet or XLIFF is read from its other file.
-    plain = [g for g in named if SUFFIXES.get(_suffix(g)) not in ("parquet", "xliff")]
+    # A corpus that also comes as Parquet, XLIFF or CoNLL-U is read from its other file.
+    plain = [g for g in named if SUFFIXES.get(_suffix(g)) not in ("parquet", "xliff", "conllu")]
     named = [g for g in named if g in plain or g.stem not in {other.stem for other in plain}]
     shapes = {_SHARD.sub("", str(group)) for group in named}
     if split == "train":
@@ -128,6 +131,10 @@ def _split_of(word: str) -> str | None:
 
 def _suffix(group: Group) -> str:
     return PurePosixPath(without_compression(next(iter(group.files.values()))[0])).suffix.lower()
+
+
+def _is_conllu(name: str) -> bool:
+    return without_compression(name).lower().endswith(".conllu")
 
 
 def _lack_one(codes: Sequence[str], langs: Sequence[str]) -> bool:
@@ -161,6 +168,8 @@ def _classify(name: str, langs: Sequence[str]) -> tuple[str, str] | None:
             if language_match(folder, lang) == 2 or role_of(folder) == role:
                 others = path.parent.parts[:index] + path.parent.parts[index + 1 :]
                 return _stem(PurePosixPath(*others), base), role
+    if _is_conllu(name):  # It never holds both sides.
+        return None
     last = found[-1][0] if found else ""
     if path.suffix.lower() == ".txt":
         is_foreign = is_language(last)

@@ -14,6 +14,7 @@ from mtgraph.data import cache
 from mtgraph.data.corpus import Corpus
 from mtgraph.data.formats import archives
 from mtgraph.data.formats.lines import without_compression
+from mtgraph.data.formats.readers import annotations_beside
 from mtgraph.data.formats.rows import Layout
 from mtgraph.data.sources.discover import Group, choose, group_files
 from mtgraph.data.sources.locate import Locator, is_published
@@ -58,6 +59,9 @@ def find_sources(config: DatasetConfig, cache_dir: Path) -> Sources:
     if config.name == "custom":
         for split in SPLITS:
             log.info("%s: %s", split, "; ".join(map(str, corpora[split])) or "no files")
+    for split in SPLITS:
+        if paths := [str(path) for corpus in corpora[split] for path in corpus.annotations]:
+            log.info("%s is annotated by %s", split, " and ".join(paths))
     contrastive = root / f"contrastive.{config.source_lang}-{config.target_lang}.json"
     return Sources(corpora, contrastive if contrastive.is_file() else None)
 
@@ -187,9 +191,14 @@ def _corpus(entry: dict[str, Any], locator: Locator, split: str) -> Corpus:
         translator=entry.get("translator", config.translator),
         is_training=split == "train",
     )
+    files, annotations = [locate(name) for name in names], entry.get("annotations")
+    annotations = [annotations] if isinstance(annotations, str) else annotations
     return Corpus(
-        files=[locate(name) for name in names],
+        files=files,
         layout=layout,
         ids=locate(entry["ids"]) if entry.get("ids") else None,
         starts={int(offset): locate(name) for offset, name in starts.items()},
+        annotations=annotations_beside(files[0], langs[0])
+        if annotations is None
+        else list(map(locate, annotations)),
     )

@@ -3,6 +3,7 @@ import os
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 # Tests run side by side, and idle threads that spin would starve each other.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
@@ -23,13 +24,17 @@ def corpora():
 
 
 @pytest.fixture(scope="session")
-def toy_run(tmp_path_factory, private_cache):
-    """A finished run that translates `toy` well."""
+def toy_run(request, tmp_path_factory, private_cache):
+    """A finished run that translates `toy` well. Workers that run side by side share it."""
     from command_line import run
 
-    folder = tmp_path_factory.mktemp("toy") / "run"
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if hasattr(request.config, "workerinput") else own
+    folder = shared / "toy" / "run"
     steps = ["trainer.max_steps=200", "trainer.save_every=50", "trainer.eval_every=100"]
-    run(f"run_dir={folder}", "wandb.mode=disabled", *steps)
+    with FileLock(shared / "toy.lock"):
+        if not (folder / "results.json").exists():
+            run(f"run_dir={folder}", "wandb.mode=disabled", *steps)
     return folder
 
 

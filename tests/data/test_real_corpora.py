@@ -77,7 +77,8 @@ def test_a_corpus_loads_by_config_alone(tmp_path, name, keys, expected):
 @pytest.mark.slow
 def test_every_corpus_prepares_without_a_false_alarm(tmp_path):
     for name, keys, _ in CORPORA:
-        data = prepare(configure(Path(DATA, name), f"{keys} vocab_size=4000"), tmp_path)
+        config = configure(Path(DATA, name), f"{keys} vocab_size=4000 vocab_sample=1000")
+        data = prepare(config, tmp_path)
         train = data.summary["splits"]["train"]
         assert train["pairs"] > 0.9 * train["pairs read"], name
         assert not [text for text in data.summary["warnings"] if "alignment" in text]

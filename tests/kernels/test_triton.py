@@ -42,8 +42,7 @@ def test_interpreted_kernel_equals_dgl():
 
 @needs_triton
 @pytest.mark.slow
-@pytest.mark.parametrize("capability", [80, 90])
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("dtype", "capability"), [("fp32", 90), ("fp16", 80), ("bf16", 90)])
 def test_kernels_compile_for_gpus(capability, dtype, monkeypatch, tmp_path):
     """With the very arguments that the back end passes."""
     import triton

@@ -93,7 +93,7 @@ def _with_hits(runs: list["Run"], flags: argparse.Namespace) -> list["Run"]:
     cache = cache_dir()
     hits: dict[Path, dict[str, list[bool]]] = {run.folder: {} for run in runs}
     for run in finished:
-        log.info("%s", run.folder)
+        log.info("Testing %s.", run.folder)
         translator = mtgraph.load(run.folder, device=flags.device, trust=flags.trust)
         for name, items in sets.items():
             for context in CONTEXTS if flags.context == "all" else ["own"]:

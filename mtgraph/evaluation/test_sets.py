@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from mtgraph.data.formats.readers import is_plain_text, read_references, read_side
 from mtgraph.data.windows import blank_separated
-from mtgraph.decoding.translator import Translator
+from mtgraph.decoding.translator import Candidate, Translator
 from mtgraph.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -109,7 +109,8 @@ def translate_in_context(
     documents = documents_in_context(lines, document_starts, context)
     texts = [[lines[index] for index in document.lines] for document in documents]
     numbers = [index + 1 for document in documents for index in document.lines]
-    found, by_line = translator.candidates(texts, numbers), {}
+    found = translator.candidates(texts, numbers)
+    by_line: dict[int, list[Candidate]] = {}
     for (indices, borrowed), candidates in zip(documents, found, strict=True):
         by_line.update(zip(indices[borrowed:], candidates[borrowed:], strict=True))
     return [by_line[index][0].text for index in range(len(lines))]

@@ -67,7 +67,7 @@ def decoding(run: Path, sentences: int) -> tuple[float, float]:
 def measure(function: Callable, cases: dict[str, tuple], rounds: int) -> None:
     seconds, memory = defaultdict(list), defaultdict(list)
     for name, arguments in [*cases.items()] * rounds:
-        with multiprocessing.get_context("spawn").KVCache(1) as process:
+        with multiprocessing.get_context("spawn").Pool(1) as process:
             taken, held = process.apply(function, arguments)
         seconds[name].append(taken)
         memory[name].append(held)

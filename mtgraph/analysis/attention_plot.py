@@ -15,7 +15,7 @@ from mtgraph.decoding.translator import Translator
 from mtgraph.errors import UserError
 from mtgraph.graphs.edges import Blocks
 from mtgraph.graphs.topology import Topology
-from mtgraph.model.batch import Batch, Side, make_batch
+from mtgraph.model.batch import Batch, Side
 from mtgraph.model.layers import Attention
 from mtgraph.model.transformer import Transformer
 from mtgraph.tokenizers.protocol import Tokenizer
@@ -30,7 +30,7 @@ def draw_attention(translator: Translator, document: list[str], path: Path, **op
     model = translator.model
     window = _first_window(translator, document, options)
     topology, subwords = model.network.topology, model.subwords
-    batch = make_batch([window], topology, subwords.framing)
+    batch = model.network.batch([window], subwords.framing)
     source = _labels(batch.source, subwords.source, topology, causal=False)
     target = _labels(batch.target, subwords.target, topology, causal=True)
     # A decoder row is named after the word that it predicts.
@@ -100,7 +100,7 @@ def _first_window(translator: Translator, document: list[str], options: dict[str
     lines = [line for line in document if line.strip()]
     sources = translator.source_ids(lines)
     lengths = np.array([len(ids) for ids in sources])
-    _, stop = window_spans(lengths, np.zeros(1), min(model.context, MAX_TOKENS))[0]
+    stop = window_spans(lengths, np.zeros(1), min(model.context, MAX_TOKENS))[0, 2]
     translations = translator.translate_documents([lines[:stop]], **options)[0]
     sides = sources[:stop], model.subwords.target.encode(translations)
     return Window(*([np.array(ids[:MAX_TOKENS], dtype=int) for ids in side] for side in sides))

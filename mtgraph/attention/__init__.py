@@ -25,7 +25,7 @@ def attend(
     """Each query's mean of the values it has edges from, weighted by a softmax of their scores.
 
     The score of the edge u -> v is queries[v] . (keys[u] + relative[type]) * scale + bias[type],
-    and the scale is 1 / sqrt(D) unless given.
+    and the scale is 1 / sqrt(D) unless given. The edge's `log_sizes` is added, if it has one.
 
     queries: [Q, H, D]. keys, values: [K, H, D]. The result is [Q, H, D], of the queries' dtype.
     relative: [types, D], shared by the heads. bias: [types, H]. Edges without types use neither.

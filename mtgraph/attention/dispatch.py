@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from importlib import import_module
 
@@ -102,6 +103,8 @@ def trial(
     hooks = torch.autograd.graph.saved_tensors_hooks(torch.detach, torch.detach)
     with torch.inference_mode(False), torch.enable_grad(), hooks:
         edges = Blocks(bounds([2, 3]), bounds([3, 37]), False, 2, device).listed
+        if typed:
+            edges = replace(edges, log_sizes=(edges.sources % 3).float())
         generator = torch.Generator().manual_seed(0)
         shapes = [(rows, heads, size) for rows in (5, 5, 40, 40)] + [(5, size), (5, heads)] * typed
         grad, *inputs = (torch.randn(s, generator=generator).to(device, dtype) for s in shapes)

@@ -39,5 +39,7 @@ def attend(
     scores = scores * queries.shape[-1] ** -0.5
     if bias is not None:
         scores = scores + bias[edges.types][..., None]
+    if edges.log_sizes is not None:
+        scores = scores + edges.log_sizes[:, None, None]
     weights = dgl.ops.edge_softmax(graph, scores)
     return dgl.ops.u_mul_e_sum(graph, values, dropout_mask.apply(weights[..., 0])[..., None])

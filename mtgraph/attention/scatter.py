@@ -43,6 +43,8 @@ def edge_weights(
         scores = scores + table.index_select(0, targets * len(relative) + edges.types)
     if bias is not None and edges.types is not None:
         scores = scores + bias.index_select(0, edges.types)
+    if edges.log_sizes is not None:
+        scores = scores + edges.log_sizes[:, None]
     zeros = scores.new_zeros(queries.shape[:2])
     index = targets[:, None].expand_as(scores)
     peaks = zeros.scatter_reduce(0, index, scores.detach(), "amax", include_self=False)

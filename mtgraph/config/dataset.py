@@ -63,6 +63,7 @@ class DatasetConfig:
     max_length: int = 256
     max_ratio: float = 9.0
     context: int = 0
+    overlap: float = 0.0
 
     def __post_init__(self) -> None:
         self.source_lang = language_code(self.source_lang)
@@ -83,6 +84,7 @@ class DatasetConfig:
         check.at_least(2, "dev_every")
         check.at_least(1, "dev_size", "vocab_sample", "max_length", "max_ratio")
         check.at_least(0, "context")
+        check.that("overlap", 0 <= self.overlap <= 1, "Give a share of the window, from 0 to 1.")
         for key, limit in LIMITS.items():
             check.that(key, (getattr(self, key) or 0) <= limit, f"The limit is {limit:,}.")
         known = filter(None, (self.checksums or {}).values())

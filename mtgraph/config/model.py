@@ -41,6 +41,13 @@ class ModelConfig:
     attention_dropout: float = 0.0
     classifier_dropout: float = 0.0
 
+    # A span is a node with a state of its own, or else just the mean of its tokens.
+    spans: str = "learned"
+    # How the sentences of a document window are joined, and what a target sentence reads.
+    running_text: bool = False
+    target_context: bool = True
+    cross_context: int = 0
+
     # The ways in which Marian, M2M100, BART and T5 differ from this model and from each other.
     head_dim: int | None = None
     bias: bool = False
@@ -80,6 +87,10 @@ class ModelConfig:
         check.fraction("dropout", "input_dropout", "activation_dropout")
         check.fraction("attention_dropout", "classifier_dropout")
 
+        check.one_of("spans", ("learned", "pooled"))
+        check.at_least(0, "cross_context")
+        check.that("cross_context", self.cross_context <= 10**6, "The limit is 1,000,000.")
+
         check.one_of("positions", ("relative", "absolute", "both"))
         check.one_of("absolute", ("sinusoids", "fairseq", "learned"))
         check.one_of("relative", ("vectors", "buckets"))
@@ -107,6 +118,11 @@ class ModelConfig:
         return None if self.positions == "absolute" else self.relative
 
     @property
+    def types_by_distance(self) -> bool:
+        """Whether each edge of a listed graph gets the bucket of its own distance."""
+        return self.spans == "pooled" and self.relative_positions == "buckets"
+
+    @property
     def targets(self) -> list[str]:
         """The users' code that building this model would import."""
         layers = self.encoder_layer, self.decoder_layer
@@ -120,13 +136,15 @@ class ModelConfig:
         hidden = (1 + self.gated) * (dim + bias) * self.ff_dim
         layer = attention + norm + hidden + (self.ff_dim + bias) * dim
         layer += (self.relative_positions == "vectors") * edge_types * self.head_size
-        layers = self.encoder_layers * layer + self.decoder_layers * (layer + attention)
+        cross = attention + bool(self.cross_context) * self.heads
+        layers = self.encoder_layers * layer + self.decoder_layers * (layer + cross)
 
         rows = target_vocab * (2 if self.tie in ("inputs", "none") else 1)
         rows += source_vocab * (self.tie in ("target", "none"))
         side = norm * (self.embedding_norm + (self.norm == "pre"))
         side += (self.absolute_positions == "learned") * self.max_positions * dim
         side += (self.relative_positions == "buckets") * self.buckets * self.heads
+        side += self.types_by_distance * edge_types * self.heads
         return layers + rows * dim + 2 * side + self.output_bias * target_vocab
 
 

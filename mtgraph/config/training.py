@@ -68,6 +68,13 @@ class TrainerConfig:
     ema: bool = False
     r_drop: float = 0.0
     subword_sampling: float = 0.0
+    word_masking: float = 0.0
+
+    # These shape the windows of dataset.context, and do nothing without it.
+    context_weight: float = 0.0
+    min_context: int | None = None
+    sentence_share: float = 0.0
+    sentence_phase: float = 0.0
 
     log_every: int = setting(100, Role.BOOKKEEPING)
     eval_every: int = setting(1000, Role.RESOURCES)
@@ -94,7 +101,10 @@ class TrainerConfig:
         check.that("nproc", (self.nproc or 1) <= MAX_PROCESSES, f"The limit is {MAX_PROCESSES:,}.")
         check.positive("max_minutes", "save_minutes", "clip_norm", "clip_percentile")
         check.that("clip_percentile", (self.clip_percentile or 0) <= 100, "Use 100 or less.")
-        check.fraction("label_smoothing", "subword_sampling")
+        check.fraction("label_smoothing", "subword_sampling", "word_masking", "sentence_phase")
+        for key in ("context_weight", "sentence_share"):
+            check.that(key, 0 <= getattr(self, key) <= 1, "Use 0 to 1.")
+        check.at_least(1, "min_context")
         check.at_least(0, "r_drop")
         check.one_of("precision", ("fp32", "bf16", "fp16"))
         check.one_of("attention", BACKENDS)

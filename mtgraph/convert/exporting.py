@@ -11,7 +11,6 @@ from mtgraph.convert import to_ctranslate2, to_transformers
 from mtgraph.convert.model_card import model_card
 from mtgraph.data.windows import Window
 from mtgraph.errors import UserError
-from mtgraph.model.batch import make_batch
 from mtgraph.model.stored import TranslationModel
 
 FORMATS = {"transformers": to_transformers, "ctranslate2": to_ctranslate2}
@@ -86,7 +85,7 @@ def _replay(model: TranslationModel, line: str) -> tuple[Tensor, str]:
     subwords, network = model.subwords, model.network
     source, target = subwords.source.encode([line]), subwords.target.encode([line])
     window = Window([np.array(source[0], np.int64)], [np.array(target[0], np.int64)])
-    batch = make_batch([window], network.topology, subwords.framing)
+    batch = network.batch([window], subwords.framing)
     with torch.no_grad():
         logits = network.logits(network.decode(batch))
     logits[:, subwords.target.forbidden] = to_ctranslate2.NEVER

@@ -18,32 +18,55 @@ _REACH = 32  # numbers of micro-batches that are tried one by one
 class Step:
     """The data of one update.
 
-    Each micro-batch is [windows, 2] of (first, stop) sentences. `target_tokens` counts one EOS a
-    sentence.
+    Each micro-batch is [windows, 3] of (first, start, stop) sentences. `target_tokens` counts one
+    EOS a sentence, and no sentence that is only context.
     """
 
     micro_batches: list[np.ndarray]
     target_tokens: int
 
 
+@dataclass
 class BatchPlan:
     """The steps of every epoch, each a random sample of windows.
 
     Packed tokens need no bucketing by length. What a step holds does not depend on
     `micro_batch_tokens`. Only a window that is over a budget by itself exceeds it.
+
+    min_context: each epoch draws the windows' sizes anew, from this up to `context`.
+    sentence_share: each epoch also has this share of the sentences alone, drawn anew.
     """
 
-    def __init__(
-        self, split: Split, context: int, batch_tokens: int, micro_batch_tokens: int, seed: int
-    ) -> None:
-        self.spans, self.sizes = _sized_windows(split, context)
-        self.batch_tokens = batch_tokens
-        self.micro_batch_tokens = micro_batch_tokens
-        self.seed = seed
+    split: Split
+    context: int
+    batch_tokens: int
+    micro_batch_tokens: int
+    seed: int
+    overlap: float = 0.0
+    min_context: int | None = None
+    sentence_share: float = 0.0
+
+    def __post_init__(self) -> None:
+        self.offsets = _target_offsets(self.split)
 
     def epoch(self, number: int) -> Sequence[Step]:
-        order = np.random.default_rng([self.seed % 2**64, number]).permutation(len(self.sizes))
-        return _Epoch(self, order, _cut(self.sizes[order], self.batch_tokens))
+        random = np.random.default_rng([self.seed % 2**64, number])
+        spans = self._windows(random)
+        spans = spans[random.permutation(len(spans))]
+        sizes = self.offsets[spans[:, 2]] - self.offsets[spans[:, 0]]
+        return _Epoch(self, spans, sizes, _cut(sizes, self.batch_tokens))
+
+    def _windows(self, random: np.random.Generator) -> np.ndarray:
+        split, context = self.split, self.context
+        sizes: int | np.ndarray = context
+        if self.min_context and self.min_context < context:
+            # Short windows are drawn more often, so that each doubling gets as much of the text.
+            sizes = (1 / random.uniform(1 / context, 1 / self.min_context, len(split))).astype(int)
+        spans = window_spans(split.source.lengths, split.document_starts, sizes, self.overlap)
+        if context and self.sentence_share:
+            alone = np.flatnonzero(random.random(len(split)) < self.sentence_share)
+            spans = np.concatenate([spans, np.stack([alone, alone, alone + 1], axis=1)])
+        return spans
 
 
 @dataclass
@@ -51,7 +74,8 @@ class _Epoch(Sequence[Step]):
     """The steps of one epoch, each built when it is asked for."""
 
     plan: BatchPlan
-    order: np.ndarray
+    spans: np.ndarray
+    sizes: np.ndarray
     cuts: list[int]
 
     def __len__(self) -> int:
@@ -65,23 +89,26 @@ class _Epoch(Sequence[Step]):
         if isinstance(index, slice):
             return [self[i] for i in range(len(self))[index]]
         index = range(len(self))[index]
-        windows = self.order[self.cuts[index] : self.cuts[index + 1]]
-        sizes = self.plan.sizes[windows]
-        parts = _micro_batches(sizes, self.plan.micro_batch_tokens)
-        return Step([self.plan.spans[windows[part]] for part in parts], int(sizes.sum()))
+        windows = slice(self.cuts[index], self.cuts[index + 1])
+        spans, offsets = self.spans[windows], self.plan.offsets
+        parts = _micro_batches(self.sizes[windows], self.plan.micro_batch_tokens)
+        new_tokens = offsets[spans[:, 2]] - offsets[spans[:, 1]]
+        return Step([spans[part] for part in parts], int(new_tokens.sum()))
 
 
-def evaluation_batches(split: Split, context: int, tokens: int) -> list[np.ndarray]:
+def evaluation_batches(
+    split: Split, context: int, tokens: int, overlap: float = 0.0
+) -> list[np.ndarray]:
     """Every window once, in batches of similar lengths and at most `tokens` target tokens."""
-    spans, sizes = _sized_windows(split, context)
+    spans = window_spans(split.source.lengths, split.document_starts, context, overlap)
+    offsets = _target_offsets(split)
+    sizes = offsets[spans[:, 2]] - offsets[spans[:, 0]]
     order = np.argsort(sizes, kind="stable")
     return np.split(spans[order], _cut(sizes[order], tokens)[1:])[:-1]
 
 
-def _sized_windows(split: Split, context: int) -> tuple[np.ndarray, np.ndarray]:
-    spans = window_spans(split.source.lengths, split.document_starts, context)
-    offsets = np.append(0, np.cumsum(split.target.lengths + 1))
-    return spans, offsets[spans[:, 1]] - offsets[spans[:, 0]]
+def _target_offsets(split: Split) -> np.ndarray:
+    return np.append(0, np.cumsum(split.target.lengths + 1))
 
 
 def budget_cuts(sizes: Sequence[int] | np.ndarray, budget: int) -> list[int]:

@@ -113,8 +113,15 @@ class Split:
         return [self.reference_text(), *map(list, self._text.get("further references", ()))]
 
     def windows(self, spans: np.ndarray) -> list[Window]:
-        ranges = [range(first, stop) for first, stop in np.asarray(spans).tolist()]
-        return [Window([self.source[i] for i in r], [self.target[i] for i in r]) for r in ranges]
+        """spans: [windows, 3], as `window_spans` gives them."""
+        return [
+            Window(
+                [self.source[i] for i in range(first, stop)],
+                [self.target[i] for i in range(first, stop)],
+                context=start - first,
+            )
+            for first, start, stop in np.asarray(spans).tolist()
+        ]
 
 
 class SplitWriter:

@@ -10,10 +10,14 @@ from mtgraph.data.annotations import Annotation
 
 @dataclass
 class Window:
-    """Consecutive sentences of one document, as ids without BOS or EOS."""
+    """Consecutive sentences of one document, as ids without BOS or EOS.
+
+    context: this many at its start belong to the window before, and are here only to be read.
+    """
 
     source: list[np.ndarray]
     target: list[np.ndarray]
+    context: int = 0
     annotations: list[Annotation] | None = field(default=None, kw_only=True)  # of each source
 
 
@@ -30,23 +34,34 @@ def blank_separated(lines: Iterable[str]) -> Iterator[list[str]]:
 
 
 def window_spans(
-    source_lengths: np.ndarray, document_starts: np.ndarray, context: int
+    source_lengths: np.ndarray,
+    document_starts: np.ndarray,
+    context: int | np.ndarray,
+    overlap: float = 0.0,
 ) -> np.ndarray:
-    """Cut documents greedily into windows: [windows, 2] of (first, stop) sentences.
+    """Cut documents greedily into windows: [windows, 3] of (first, start, stop) sentences.
 
-    A window holds at least one sentence, and else at most `context` source tokens, counting one
-    EOS a sentence.
+    Each sentence is from `start` to `stop` in one window. Those from `first` repeat the end of the
+    window before, in up to `overlap` of its room. A window has `context` source tokens at most,
+    counting one EOS a sentence, but at least one new sentence and, with overlap, one before it.
+
+    context: one number, or for each sentence that of a window that starts with it.
     """
     count = len(source_lengths)
-    edges = np.arange(count + 1)
-    if context > 0 and count > 0:
-        offsets = np.append(0, np.cumsum(np.asarray(source_lengths, np.int64) + 1))
-        fitting = np.searchsorted(offsets, offsets[:-1] + context, side="right") - 1
-        bounds = np.append(np.asarray(document_starts, np.int64), count)
-        document_ends = bounds[np.searchsorted(bounds, edges[:-1], side="right")]
-        stops = np.clip(fitting, edges[1:], document_ends).data
-        cuts = [0]
-        while cuts[-1] < count:
-            cuts.append(stops[cuts[-1]])
-        edges = np.array(cuts)
-    return np.stack([edges[:-1], edges[1:]], axis=1)
+    firsts = np.arange(count)
+    if not count or not np.any(context):
+        return np.stack([firsts, firsts, firsts + 1], axis=1)
+    offsets = np.append(0, np.cumsum(np.asarray(source_lengths, np.int64) + 1))
+    bounds = np.append(np.asarray(document_starts, np.int64), count)
+    sentences = np.arange(count)
+    documents = np.searchsorted(bounds, sentences, side="right")
+    if overlap:
+        room = np.minimum(overlap * context, context - np.diff(offsets))
+        firsts = np.minimum(np.searchsorted(offsets, offsets[:-1] - room), sentences - 1)
+        firsts = np.maximum(firsts, bounds[documents - 1])
+    fitting = np.searchsorted(offsets, offsets[firsts] + context, side="right") - 1
+    stops = np.clip(fitting, sentences + 1, bounds[documents]).data
+    cuts = [0]
+    while cuts[-1] < count:
+        cuts.append(stops[cuts[-1]])
+    return np.stack([firsts[cuts[:-1]], cuts[:-1], cuts[1:]], axis=1)

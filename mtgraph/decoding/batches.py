@@ -16,10 +16,15 @@ def in_batches(
     costs: Sequence[int],
     budget: int,
 ) -> list[Result]:
-    """Each item's result, in the items' order. The costliest go first, to fail early."""
-    order = sorted(range(len(items)), key=lambda index: -costs[index])
+    """Each item's result, in the items' order."""
     results: dict[int, Result] = {}
-    for start, stop in pairwise(budget_cuts([costs[index] for index in order], budget)):
-        batch = order[start:stop]
+    for batch in cost_batches(costs, budget):
         results.update(zip(batch, work([items[index] for index in batch]), strict=True))
     return [results[index] for index in range(len(items))]
+
+
+def cost_batches(costs: Sequence[int], budget: int) -> list[list[int]]:
+    """The indices of each batch. The costliest go first, to fail early."""
+    order = sorted(range(len(costs)), key=lambda index: -costs[index])
+    cuts = budget_cuts([costs[index] for index in order], budget)
+    return [order[start:stop] for start, stop in pairwise(cuts)]

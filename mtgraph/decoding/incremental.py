@@ -15,8 +15,9 @@ from torch import Tensor
 from mtgraph.graphs.batching import BatchedGraph, with_token_edges
 from mtgraph.graphs.edges import Edges, bounds, int32, ranges
 from mtgraph.graphs.sequence import DecodingOrder
-from mtgraph.model.batch import OUR_FRAMING, Sentences, Side, make_side
+from mtgraph.model.batch import OUR_FRAMING, Sentences, Side, cross_edges, make_side
 from mtgraph.model.layers import SelfAttention
+from mtgraph.model.pooling import Extents, empty_extents, pool
 from mtgraph.model.transformer import Transformer, sublayers
 from mtgraph.tokenizers.protocol import Framing
 
@@ -101,34 +102,40 @@ class IncrementalDecoder:
         beam: int = 1,
         framing: Framing = OUR_FRAMING,
     ) -> None:
-        self.network, self.framing = network, framing
+        self.network, self.framing, self.config = network, framing, network.config
         self.prefix = [framing.start, *framing.target_prefix]
-        source = make_side(windows, network.topology, False, framing)
+        self.source = source = make_side(windows, network.topology, False, framing, self.config)
         self.encoded = network.encode(source.to(network.device))
         for own in self.encoded:
             own[:] = [_empty_by_head(tensor, len(tensor)).copy_(tensor) for tensor in own]
-        self.source_bounds = source.sentence_bounds
-        self.first_sentences = bounds([len(window) for window in windows])
+        # For each window: its next source sentence, the tokens that its translation starts from,
+        # where the translations so far start, and their nodes' slots.
+        self.next_sentences = source.window_bounds[:-1].copy()
+        self.prefixes = [self.prefix] * len(windows)
         self.sentence_starts: list[tuple[int, ...]] = [(0,)] * len(windows)
         self.contexts = [np.zeros(0, dtype=np.int32)] * len(windows)
         self.used_slots = self.committed_slots = 0
+        self.is_pooled = self.config.spans == "pooled" and not network.topology.is_complete
+        self.extents = empty_extents(0)
         # Room for twice the source's length, which nearly always spares the caches a copy.
         longest = sum(max(map(len, window)) + 1 for window in windows)
-        capacity = 2 * (longest * beam + len(source.ids))
+        capacity = 2 * (longest * beam + len(source.ids) * self.config.target_context)
         self.caches = [
             [KVCache(capacity) for _ in sublayers(layer, SelfAttention)]
             for layer in network.decoder_layers
         ]
 
-    def begin(self, windows: Sequence[int], limits: Sequence[int]) -> None:
+    def begin(self, windows: Sequence[int], limits: Sequence[int]) -> np.ndarray:
         """Start one hypothesis, of at most `limits` steps, for each window's next sentence.
 
-        The first step is to be given the last token of `prefix`. The others are fed here.
+        Returns the tokens to give the first step. Any that must come before them are fed here.
         """
-        forced = self.prefix[:-1]
-        self._start(windows, [limit + len(forced) for limit in limits])
-        if forced:
-            self._advance(np.tile(forced, len(windows)), np.full(len(windows), len(forced)))
+        prefixes = [self.prefixes[window] for window in windows]
+        forced = np.array([len(prefix) - 1 for prefix in prefixes])
+        self._start(windows, (forced + limits).tolist())
+        if forced.any():
+            self._advance(np.array([token for prefix in prefixes for token in prefix[:-1]]), forced)
+        return np.array([prefix[-1] for prefix in prefixes])
 
     def step(self, tokens: np.ndarray) -> Tensor:
         """Feed each hypothesis a token: [hypotheses] -> logits [hypotheses, vocabulary]."""
@@ -141,28 +148,40 @@ class IncrementalDecoder:
 
     def commit(self, windows: Sequence[int], translations: Sequence[Sequence[int]]) -> None:
         """Make these translations the context of what follows, and free the losers' slots."""
-        lengths = [len(self.prefix) + len(translation) for translation in translations]
+        if self.config.target_context:
+            inputs = [
+                [*self.prefixes[w], *ids] for w, ids in zip(windows, translations, strict=True)
+            ]
+            self._keep(windows, inputs)
+        self.next_sentences[list(windows)] += 1
+
+    def _keep(self, windows: Sequence[int], inputs: list[list[int]]) -> None:
+        lengths = [len(tokens) for tokens in inputs]
         self._start(windows, lengths)
-        tokens = np.concatenate([[*self.prefix, *ids] for ids in translations])
-        self._advance(tokens, np.array(lengths))
+        self._advance(np.concatenate(inputs), np.array(lengths))
         self.committed_slots = self.used_slots
         node_counts = self.table.columns[self.table.node_bounds[self.cursors] - 1] + 1
         for row, window in enumerate(windows):
             self.contexts[window] = self.slots[row, : node_counts[row]]
             starts = self.sentence_starts[window]
             self.sentence_starts[window] = (*starts, starts[-1] + lengths[row])
+            if self.config.running_text:
+                self.prefixes[window] = inputs[row][-1:]
 
     def _start(self, windows: Sequence[int], limits: Sequence[int]) -> None:
         starts = [self.sentence_starts[window] for window in windows]
         steps: dict[tuple[int, ...], int] = {}
         for key, limit in zip(starts, limits, strict=True):
             steps[key] = max(limit, steps.get(key, 0))
-        parts = [self.network.topology.decoding_order(key, key[-1] + steps[key]) for key in steps]
+        parts = [
+            self.network.topology.decoding_order(key, key[-1] + steps[key], self.is_pooled)
+            for key in steps
+        ]
         self.table = StepTable.join(parts, [key[-1] for key in steps])
 
         first_cursors = dict(zip(steps, bounds(list(steps.values())), strict=False))
         self.cursors = np.array([first_cursors[key] for key in starts])
-        self.sentences = self.first_sentences[list(windows)] + [len(key) - 1 for key in starts]
+        self.sentences = self.next_sentences[list(windows)]
         self.slots = np.zeros((len(windows), self.table.columns.max() + 1), dtype=np.int32)
         for row, window in enumerate(windows):
             self.slots[row, : len(self.contexts[window])] = self.contexts[window]
@@ -175,13 +194,18 @@ class IncrementalDecoder:
         device = self.network.device
         positions = self.table.positions[ranges(self.cursors, counts)]
         graph, longest = self._add_nodes(counts), int(positions.max()) + 1
+        if self.is_pooled:
+            graph = pool(graph, positions, self.config, True, self._used_extents())
         target = Side(int32(tokens), int32(positions), graph, bounds(counts), longest).to(device)
-        sentences = np.repeat(self.sentences, counts)
-        sizes = np.diff(self.source_bounds)[sentences]
-        sources = ranges(self.source_bounds[sentences], sizes)
-        cross = Edges(int32(bounds(sizes)), int32(sources)).to(device)
+        cross = cross_edges(self.source, np.repeat(self.sentences, counts), self.config).to(device)
         self.cursors = self.cursors + counts
         return self.network.run_decoder(target, self.encoded, cross, self.caches)
+
+    def _used_extents(self) -> Extents:
+        """A row for each slot in use."""
+        if self.used_slots > len(self.extents.centres):
+            self.extents = Extents(*(np.pad(x, (0, self.used_slots)) for x in self.extents))
+        return Extents(*(column[: self.used_slots] for column in self.extents))
 
     def _add_nodes(self, counts: np.ndarray) -> BatchedGraph:
         """Give the next positions' nodes their slots, and return the edges into them."""
@@ -207,11 +231,11 @@ class Ensemble:
 
     def __init__(self, members: Sequence[IncrementalDecoder]) -> None:
         self.members = members
-        self.first_token, self.end_token = members[0].prefix[-1], members[0].framing.end
+        self.end_token = members[0].framing.end
 
     def begin(self, windows: Sequence[int], limits: Sequence[int]) -> None:
         for member in self.members:
-            member.begin(windows, limits)
+            self.first_tokens = member.begin(windows, limits)
 
     def step(self, tokens: np.ndarray) -> Tensor:
         return mix([member.step(tokens) for member in self.members])

@@ -12,7 +12,6 @@ from mtgraph.data.windows import Window
 from mtgraph.decoding.incremental import IncrementalDecoder
 from mtgraph.errors import UserError
 from mtgraph.graphs.topology import Topology
-from mtgraph.model.batch import make_batch
 from mtgraph.model.transformer import Transformer
 from mtgraph.targets import locate
 
@@ -57,7 +56,7 @@ def _try(network: Transformer, layers: nn.ModuleList) -> None:
     for weight in layers.parameters():
         if not weight.any():  # A branch that starts at zero would hide what it does.
             nn.init.normal_(weight, std=0.1)
-    network.train()(make_batch(PAIRS, network.topology)).total.backward()
+    network.train()(network.batch(PAIRS)).total.backward()
     with torch.no_grad():
         _check_leaks(network.train())
         _check_leaks(network.eval())
@@ -77,7 +76,7 @@ def _check_leaks(network: Transformer) -> None:
     """Change one token, with the same dropout, and see which states change with it."""
 
     def states(side: str | None = None, row: int = 0) -> Tensor:
-        batch = make_batch(PAIRS, network.topology)
+        batch = network.batch(PAIRS)
         if side:
             getattr(batch, side).ids[row] = UNUSED_ID
         _seed()
@@ -93,11 +92,11 @@ def _check_leaks(network: Transformer) -> None:
 
 
 def _check_decoding(network: Transformer) -> None:
-    batch = make_batch(PAIRS, network.topology)
+    batch = network.batch(PAIRS)
     full = network.decode(batch)
     if _differ(network.decode(batch), full):
         raise ContractError("is random outside training. Make its noise depend on self.training.")
-    alone = [network.decode(make_batch([pair], network.topology)) for pair in PAIRS]
+    alone = [network.decode(network.batch([pair])) for pair in PAIRS]
     if _differ(torch.cat(alone), full):
         raise ContractError(f"gives a sentence other states in a batch than alone. {ROW_RULE}")
 

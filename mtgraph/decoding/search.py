@@ -36,7 +36,7 @@ def beam_search(
     places = np.full(len(limits), options.width)
     score_to_beat = np.full(len(limits), -np.inf)
     sentences, totals = np.arange(len(limits)), np.zeros(len(limits))
-    prefixes = np.full((len(limits), 1), decoder.first_token)
+    prefixes = decoder.first_tokens[:, None]
     end = decoder.end_token
     for length in count(1):
         logits = decoder.step(prefixes[:, -1])
@@ -85,7 +85,7 @@ def sample(
     finished = {}
     samples = np.arange(len(draws))
     decoder.select(samples // options.n_best)
-    prefixes, totals = np.full((len(samples), 1), decoder.first_token), np.zeros(len(samples))
+    prefixes, totals = decoder.first_tokens[samples // options.n_best, None], np.zeros(len(samples))
     end = decoder.end_token
     for length in count(1):
         log_probs = decoder.step(prefixes[:, -1]).log_softmax(1, dtype=torch.float32)

@@ -1,11 +1,12 @@
 """Text in, text out: one translation for every line, whatever the line."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import cached_property
-from itertools import chain, count, islice
+from itertools import chain, islice
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -14,7 +15,7 @@ import torch
 from mtgraph.data.languages import is_unspaced
 from mtgraph.data.windows import Window, window_spans
 from mtgraph.decoding import pieces
-from mtgraph.decoding.batches import in_batches
+from mtgraph.decoding.batches import cost_batches
 from mtgraph.decoding.characters import familiarity, has_letters, in_known_characters
 from mtgraph.decoding.incremental import Ensemble, IncrementalDecoder
 from mtgraph.decoding.mbr import rank_by_agreement
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 SourceWindow = list[list[int]]
+Span = tuple[int, int, int]  # A window's first, start and stop sentence, as in `window_spans`.
 # More hypotheses a sentence than this get fewer sentences a batch, to keep the memory level.
 USUAL_WIDTH = 5
 
@@ -49,8 +51,8 @@ class Translator:
         for other in others:
             if _task(other) != _task(model):
                 raise UserError(
-                    "The models of an ensemble need the same languages, subwords and "
-                    "dataset.context. Train them on the same dataset settings."
+                    "The models of an ensemble need the same languages, subwords and windows, "
+                    "such as dataset.context. Train them on the same settings."
                 )
         self.model = model
         self.networks = [member.network for member in (model, *others)]
@@ -84,16 +86,9 @@ class Translator:
         lines = [line for document in documents for line in _as_lines(document)]
         line_pieces = self._encode(lines, line_numbers or range(1, len(lines) + 1), settings)
         sizes = [len(document) for document in documents]
-        windows = self._windows(
-            [[ids for line in document for ids in line] for document in _split(line_pieces, sizes)]
-        )
-
-        costs = [_search_cost(window, settings.width) for window in windows]
+        sentences = [list(chain(*document)) for document in _split(line_pieces, sizes)]
         with self._inference():
-            found = in_batches(
-                lambda w: self._search(w, settings), windows, costs, settings.batch_tokens
-            )
-        in_order = [sentence for window in found for sentence in window]
+            in_order = self._search_documents(sentences, settings)
         by_line = _split(in_order, [len(line) for line in line_pieces])
         joined = [
             self._join(parts) if parts else [_copy(line)]
@@ -114,15 +109,16 @@ class Translator:
         if list(map(len, sources)) != list(map(len, targets)):
             raise UserError("Sources and targets differ in their number of lines. Align them.")
         subwords = self.model.subwords
-        source_windows = self._windows(
-            [self.source_ids([line for line in d if line.strip()]) for d in sources]
-        )
+        documents = [self.source_ids([line for line in d if line.strip()]) for d in sources]
         pairs = zip(chain(*sources), chain(*targets), strict=True)
         target_ids = subwords.target.encode([target for source, target in pairs if source.strip()])
-        target_windows = _split(target_ids, [len(window) for window in source_windows])
+        source, target = (
+            [np.array(ids, dtype=np.int64) for ids in side]
+            for side in (chain(*documents), target_ids)
+        )
         windows = [
-            Window(*([np.array(ids, dtype=np.int64) for ids in side] for side in sides))
-            for sides in zip(source_windows, target_windows, strict=True)
+            Window(source[first:stop], target[first:stop], context=start - first)
+            for first, start, stop in self._spans(documents)
         ]
         with self._inference():
             tokens = self.model.decoding.batch_tokens
@@ -170,43 +166,67 @@ class Translator:
         knows = self.model.subwords.source.knows
         return self.model.reads_letterless or not any(map(knows, letters))
 
-    def _windows(self, documents: list[list[list[int]]]) -> list[SourceWindow]:
-        sentences = [ids for document in documents for ids in document]
-        if not sentences:
-            return []
+    def _spans(self, documents: list[list[list[int]]]) -> list[Span]:
+        """The windows, with the sentences numbered through all documents."""
+        lengths = np.array([len(ids) for document in documents for ids in document])
         starts = np.cumsum([0, *(len(document) for document in documents if document)])[:-1]
-        lengths = np.array([len(ids) for ids in sentences])
-        spans = window_spans(lengths, starts, self.model.context)
-        return [sentences[first:stop] for first, stop in spans]
+        return window_spans(lengths, starts, self.model.context, self.model.overlap).tolist()
+
+    def _search_documents(
+        self, documents: list[list[list[int]]], options: Options
+    ) -> list[list[Hypothesis]]:
+        """Each sentence's hypotheses. A window waits for the translations that it reads."""
+        sentences, waves, wave = list(chain(*documents)), defaultdict(list), 0
+        for span in self._spans(documents):
+            waits = span[0] < span[1] and self.networks[0].config.target_context
+            wave = wave + 1 if waits else 0
+            waves[wave].append(span)
+
+        found: list[list[Hypothesis]] = [[] for _ in sentences]
+        for spans in waves.values():
+            costs = [_search_cost(sentences[first:stop], options.width) for first, _, stop in spans]
+            for batch in cost_batches(costs, options.batch_tokens):
+                self._search([spans[index] for index in batch], sentences, found, options)
+        return found
 
     def _search(
-        self, windows: list[SourceWindow], options: Options
-    ) -> list[list[list[Hypothesis]]]:
-        """The first sentences of all windows together, then the second ones, and so on."""
-        framing = self.model.subwords.framing
+        self,
+        spans: list[Span],
+        sentences: list[list[int]],
+        found: list[list[Hypothesis]],
+        options: Options,
+    ) -> None:
+        """Fill `found`: the first own sentences of all windows together, then the second ones."""
+        framing, windows = self.model.subwords.framing, [sentences[a:b] for a, _, b in spans]
         decoder = Ensemble(
             [IncrementalDecoder(n, windows, options.width, framing) for n in self.networks]
         )
         vocabulary = self.model.subwords.target
         forbidden = torch.zeros(len(vocabulary), dtype=torch.bool, device=self.networks[0].device)
         forbidden[vocabulary.forbidden] = True
-        results: list[list[list[Hypothesis]]] = [[] for _ in windows]
-        active = list(range(len(windows)))
-        for turn in count():
-            sources = [windows[window][turn] for window in active]
+        current, starts, stops = np.array(spans).T
+
+        def commit(are_done: np.ndarray) -> None:
+            # With source context alone, the window before may come later, and nothing reads it.
+            chosen = [found[n][0].ids if found[n] else [] for n in current[are_done]]
+            decoder.commit(np.flatnonzero(are_done).tolist(), chosen)
+
+        while (is_context := current < starts).any():
+            commit(is_context)
+            current = current + is_context
+        while (active := np.flatnonzero(current < stops)).size:
+            sources = [sentences[n] for n in current[active]]
             limits = [options.step_limit(len(source)) for source in sources]
-            decoder.begin(active, limits)
+            decoder.begin(active.tolist(), limits)
             if options.sample:
-                found = sample(decoder, np.array(limits), forbidden, options, sources)
+                results = sample(decoder, np.array(limits), forbidden, options, sources)
             else:
-                found = beam_search(decoder, np.array(limits), forbidden, options)
-            for window, hypotheses in zip(active, found, strict=True):
-                results[window].append(self._ranked(hypotheses, options))
-            active = [window for window in active if len(windows[window]) > turn + 1]
-            if not active:
-                break
-            decoder.commit(active, [results[window][turn][0].ids for window in active])
-        return results
+                results = beam_search(decoder, np.array(limits), forbidden, options)
+            for sentence, hypotheses in zip(current[active], results, strict=True):
+                found[sentence] = self._ranked(hypotheses, options)
+            if (goes_on := current + 1 < stops).any():
+                commit(goes_on)
+            current = current + 1
 
     def _ranked(self, hypotheses: list[Hypothesis], options: Options) -> list[Hypothesis]:
         if not hypotheses:
@@ -248,7 +268,10 @@ class Translator:
 
 
 def _task(model: TranslationModel) -> tuple:
-    return model.source_lang, model.target_lang, model.context, model.subwords.fingerprint
+    config = model.network.config
+    windows = model.context, model.overlap, config.running_text, config.target_context
+    languages = model.source_lang, model.target_lang
+    return *languages, model.subwords.fingerprint, windows if model.context else None
 
 
 def _as_lines(lines: Sequence[str]) -> Sequence[str]:

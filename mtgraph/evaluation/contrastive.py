@@ -149,7 +149,9 @@ def _fitted(item: Item, translator: Translator, use_context: bool) -> Item:
     """The last sentence, and as many before it as fit into the model's window."""
     backwards = np.array([len(ids) for ids in translator.source_ids(item.source[::-1])])
     room = translator.model.context if use_context else 0
-    _, kept = window_spans(backwards, np.zeros(1), room)[0]
+    kept = window_spans(backwards, np.zeros(1), room)[0, 2]
+    if room and translator.model.overlap:  # Such a model always reads the sentence before.
+        kept = max(kept, 2)
     return replace(
         item, source=item.source[-kept:], candidates=[c[-kept:] for c in item.candidates]
     )

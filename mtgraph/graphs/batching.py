@@ -19,21 +19,27 @@ class BatchedGraph:
     """The graphs of a batch as one. Its nodes are all sequences' tokens, then all their spans.
 
     token_edges: only the edges into tokens, which is all that the last layer needs.
+    pools: with pooled spans, the tokens of each span. Such spans are keys, and not among `nodes`.
     """
 
     tokens: int
     nodes: int
     edges: Edges | Blocks
     token_edges: Edges | Blocks
+    pools: Edges | None = None
 
     def to(self, device: torch.device) -> "BatchedGraph":
         edges = self.edges.to(device)
         token_edges = edges if self.token_edges is self.edges else self.token_edges.to(device)
-        return replace(self, edges=edges, token_edges=token_edges)
+        pools = self.pools and self.pools.to(device)
+        return replace(self, edges=edges, token_edges=token_edges, pools=pools)
 
 
 def pack(
-    topology: Topology, sentence_lengths: Sequence[Sequence[int]], causal: bool
+    topology: Topology,
+    sentence_lengths: Sequence[Sequence[int]],
+    causal: bool,
+    pooled: bool = False,
 ) -> BatchedGraph:
     """Batch one graph for each sequence, given as the lengths of its sentences."""
     lengths = np.array([sum(sentences) for sentences in sentence_lengths])
@@ -47,6 +53,8 @@ def pack(
         topology.graph(sum(sentences), causal, [0, *accumulate(sentences[:-1])])
         for sentences in sentence_lengths
     ]
+    if pooled:
+        graphs = [graph.pooled() for graph in graphs]
     check_batch_edges(sum(len(graph.types) for graph in graphs))
     sources, destinations, types = (_join_with_dgl if HAS_DGL else _join)(graphs)
     sizes = np.array([graph.nodes for graph in graphs])

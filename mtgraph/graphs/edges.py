@@ -5,12 +5,15 @@ A batch falls into blocks (sequences, or sentence pairs) with no edge between tw
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from mtgraph.graphs.limits import check_batch_edges, check_edges
+
+Record = TypeVar("Record")
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +26,7 @@ class Edges:
     query_bounds, key_bounds: int64 [1 or 2, blocks + 1], on the host. Block b's tokens are the
         rows bounds[0, b] : bounds[0, b + 1], and its spans bounds[1, b] : bounds[1, b + 1]. None
         while decoding, where queries read scattered rows of a cache and need no gradient.
+    log_sizes: float32 [edges], added to the scores. A key that stands for n tokens weighs n times.
     """
 
     offsets: Tensor
@@ -30,18 +34,14 @@ class Edges:
     types: Tensor | None = None
     query_bounds: np.ndarray | None = None
     key_bounds: np.ndarray | None = None
+    log_sizes: Tensor | None = None
 
     def destinations(self) -> Tensor:
         """The query that each edge leads to, int64 [edges]."""
         return torch.repeat_interleave(self.offsets.diff().long(), output_size=len(self.sources))
 
     def to(self, device: torch.device) -> "Edges":
-        return replace(
-            self,
-            offsets=self.offsets.to(device, non_blocking=True),
-            sources=self.sources.to(device, non_blocking=True),
-            types=None if self.types is None else self.types.to(device, non_blocking=True),
-        )
+        return moved(self, device)
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,6 +105,20 @@ def ranges(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """The concatenation of range(start, start + size) for each start and size."""
     ends = bounds(sizes)
     return np.arange(ends[-1]) + np.repeat(starts - ends[:-1], sizes)
+
+
+def moved(record: Record, device: torch.device) -> Record:
+    """A copy of a dataclass, with each field that has a `to` method on `device`."""
+    return replace(
+        record,  # type: ignore[type-var]
+        **{
+            name: value.to(device, non_blocking=True)
+            if torch.is_tensor(value)
+            else value.to(device)
+            for name, value in vars(record).items()
+            if hasattr(value, "to")
+        },
+    )
 
 
 def int32(array: np.ndarray) -> Tensor:

@@ -68,6 +68,34 @@ class Graph:
             np.maximum.at(last, spans, last[sources])
         return np.minimum(first, last), last
 
+    def pooled(self) -> "Graph":
+        """The same, but each span reads just the tokens whose mean it is.
+
+        They are the tokens that it has edges from. A span that reads only spans takes theirs.
+        """
+        return self._flattened or self
+
+    @cached_property
+    def _flattened(self) -> "Graph | None":
+        into_span, from_span = self.destinations >= self.tokens, self.sources >= self.tokens
+        if not (into_span & from_span).any():
+            return None
+        from scipy.sparse import csr_array
+
+        ends = self.destinations[into_span], self.sources[into_span]
+        reads = csr_array((np.ones(len(ends[0]), bool), ends), (self.nodes, self.nodes))
+        members = reads[:, : self.tokens]
+        while (inherited := (reads @ members).multiply(members.sum(1)[:, None] == 0)).sum():
+            members = csr_array(members + inherited)
+        spans, tokens = members.nonzero()
+        edges = EdgeList(
+            np.append(self.sources[~into_span], tokens),
+            np.append(self.destinations[~into_span], spans),
+            np.append(self.types[~into_span], np.zeros_like(spans)),
+            self.nodes,
+        )
+        return live_graph(edges, self.tokens, causal=False)
+
     @cached_property
     def dgl_graph(self) -> Any:
         return EdgeList(self.sources, self.destinations, self.types, self.nodes).to_dgl()

@@ -79,13 +79,16 @@ class Topology:
         """The graph of `length` tokens whose sentences begin at `starts`."""
         return self._cached_graph(length, causal, self._relevant(starts))
 
-    def decoding_order(self, starts: Sequence[int], stop: int) -> DecodingOrder:
+    def decoding_order(
+        self, starts: Sequence[int], stop: int, pooled: bool = False
+    ) -> DecodingOrder:
         """What the decoder adds from the start of its current sentence up to position `stop`."""
         if self.is_complete:
             return _complete_decoding_order(starts[-1], stop, self.settings["max_distance"])
         # A decoder graph is a prefix of every longer one, so a few lengths serve for all.
         length = stop if self.reads_sentences else 1 << int(stop - 1).bit_length()
-        return self.graph(length, True, starts).decoding_order.between(starts[-1], stop)
+        graph = self.graph(length, True, starts)
+        return (graph.pooled() if pooled else graph).decoding_order.between(starts[-1], stop)
 
     def check(self) -> None:
         """Try short sequences, and refuse a topology that could not be trained and decoded."""

@@ -1,20 +1,23 @@
 """From windows of token ids to the model's input: the encoder, decoder and cross graphs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from mtgraph.config.model import ModelConfig
 from mtgraph.data.windows import Window
 from mtgraph.graphs.batching import BatchedGraph, pack
-from mtgraph.graphs.edges import Blocks, bounds, ranges
+from mtgraph.graphs.edges import Blocks, Edges, bounds, int32, moved, ranges
+from mtgraph.graphs.limits import check_batch_edges
 from mtgraph.graphs.topology import Topology
+from mtgraph.model.pooling import empty_extents, pool
 from mtgraph.tokenizers.protocol import Framing
 
 Sentences = Sequence[np.ndarray] | Sequence[list[int]]
-OUR_FRAMING = Framing()
+OUR_FRAMING, DEFAULT_MODEL = Framing(), ModelConfig()
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,9 @@ class Side:
 
     ids, positions: [tokens]. sentence_bounds: [sentences + 1], the rows of each sentence.
     longest: one more than the highest position.
+    words: [sentences, 2], the first and the stop row of each without its special tokens.
+    window_bounds: [windows + 1], the sentences of each window. A decoding step has neither.
+    masked: bool [tokens], those whose embedding the model does not get. None for none.
     """
 
     ids: Tensor
@@ -30,77 +36,160 @@ class Side:
     graph: BatchedGraph
     sentence_bounds: np.ndarray
     longest: int
+    words: np.ndarray = field(default_factory=lambda: np.zeros((0, 2), int))
+    window_bounds: np.ndarray = field(default_factory=lambda: np.zeros(1, int))
+    masked: Tensor | None = None
 
     def to(self, device: torch.device) -> "Side":
-        return replace(
-            self,
-            ids=self.ids.to(device, non_blocking=True),
-            positions=self.positions.to(device, non_blocking=True),
-            graph=self.graph.to(device),
-        )
+        return moved(self, device)
 
 
 @dataclass(frozen=True)
 class Batch:
-    """The model's input for some sentence pairs, and the tokens that it should predict.
+    """The model's input for some windows, and the tokens that it should predict.
 
     labels: each target sentence's tokens and its end token. A forced prefix is not among them.
-    labelled_rows: [labels], the decoder token that predicts each. None if all tokens have a label.
+        The first `target_tokens` are those of the windows' own sentences. Any others are context.
+    label_counts: [labelled sentences], the number of each one's labels.
+    labelled_rows: [labels], the decoder token that predicts each. None if all do, in order.
     """
 
     source: Side
     target: Side
-    cross: Blocks
+    cross: Blocks | Edges
     labels: Tensor
+    label_counts: np.ndarray
+    target_tokens: int
     labelled_rows: Tensor | None = None
 
-    @property
-    def target_tokens(self) -> int:
-        return len(self.labels)
-
     def to(self, device: torch.device) -> "Batch":
-        rows = self.labelled_rows
-        return Batch(
-            self.source.to(device),
-            self.target.to(device),
-            self.cross.to(device),
-            self.labels.to(device, non_blocking=True),
-            None if rows is None else rows.to(device, non_blocking=True),
-        )
+        return moved(self, device)
 
 
 def make_batch(
-    windows: Sequence[Window], topology: Topology, framing: Framing = OUR_FRAMING
+    windows: Sequence[Window],
+    topology: Topology,
+    framing: Framing = OUR_FRAMING,
+    config: ModelConfig = DEFAULT_MODEL,
+    label_context: bool = False,
 ) -> Batch:
-    source = make_side([window.source for window in windows], topology, False, framing)
-    target = make_side([window.target for window in windows], topology, True, framing)
-    sentences = target.sentence_bounds
-    labels, rows = target.ids.roll(-1), None
-    labels[sentences[1:] - 1] = framing.end
-    if forced := len(framing.target_prefix):
-        rows = torch.from_numpy(ranges(sentences[:-1] + forced, np.diff(sentences) - forced))
+    """label_context: the sentences that are only context get labels too."""
+    source = make_side([window.source for window in windows], topology, False, framing, config)
+    is_own = np.array(
+        [n >= window.context for window in windows for n in range(len(window.source))]
+    )
+    # For each target sentence, the source sentence that it translates.
+    sentences, targets = np.arange(len(is_own)), [window.target for window in windows]
+    if not config.target_context:
+        sentences = sentences[is_own]
+        targets = [[ids] for window in windows for ids in window.target[window.context :]]
+    target = make_side(targets, topology, True, framing, config)
+
+    labels, is_own = target.ids.roll(-1), is_own[sentences]
+    labels[target.sentence_bounds[1:] - 1] = framing.end
+    labelled = np.append(np.flatnonzero(is_own), np.flatnonzero(~is_own & label_context))
+    firsts, stops = target.words.T
+    counts, rows = (stops - firsts + 1)[labelled], None
+    if not is_own.all() or counts.sum() < len(labels):
+        rows = torch.from_numpy(ranges(firsts[labelled] - 1, counts))
         labels = labels[rows]
-    # A target token reads the source of its own sentence only, also within a document window.
-    return Batch(source, target, Blocks(sentences, source.sentence_bounds), labels, rows)
+    cross = _cross_graph(source, target, sentences, config)
+    return Batch(source, target, cross, labels, counts, int(counts[: is_own.sum()].sum()), rows)
 
 
 def make_side(
-    windows: Sequence[Sentences], topology: Topology, causal: bool, framing: Framing = OUR_FRAMING
+    windows: Sequence[Sentences],
+    topology: Topology,
+    causal: bool,
+    framing: Framing = OUR_FRAMING,
+    config: ModelConfig = DEFAULT_MODEL,
 ) -> Side:
-    """The encoder's input, or the decoder's if `causal`. Each sentence gets its special tokens."""
+    """The encoder's input, or the decoder's if `causal`.
+
+    Each sentence gets the special tokens, or with running text each window does. A later target
+    sentence then starts from a copy of the token before it, since that token predicts the end.
+    """
     prefix, suffix = framing.source_prefix, framing.source_suffix
     if causal:
         prefix, suffix = (framing.start, *framing.target_prefix), ()
-    extra = len(prefix) + len(suffix)
-    lengths = [[len(sentence) + extra for sentence in window] for window in windows]
-    sentence_bounds = bounds([length for window in lengths for length in window])
+    sizes = np.array([len(sentence) for window in windows for sentence in window])
+    window_bounds = bounds([len(window) for window in windows])
+    opens, closes = np.full((2, len(sizes)), not config.running_text)
+    opens[window_bounds[:-1]] = closes[window_bounds[1:] - 1] = True
+    before = np.where(opens, len(prefix), int(causal))
+    sentence_bounds = bounds(before + sizes + closes * len(suffix))
     starts, stops = sentence_bounds[:-1], sentence_bounds[1:]
+
     ids = np.empty(stops[-1], dtype=np.int64)
-    ids[starts[:, None] + np.arange(len(prefix))] = prefix
-    ids[stops[:, None] + np.arange(-len(suffix), 0)] = suffix
-    words = ranges(starts + len(prefix), stops - starts - extra)
-    ids[words] = np.concatenate([sentence for window in windows for sentence in window])
-    window_lengths = np.array([sum(window) for window in lengths])
-    positions = torch.from_numpy(ranges(np.zeros_like(window_lengths), window_lengths))
-    graph = pack(topology, lengths, causal)
-    return Side(torch.from_numpy(ids), positions, graph, sentence_bounds, int(window_lengths.max()))
+    ids[starts[opens, None] + np.arange(len(prefix))] = prefix
+    ids[stops[closes, None] + np.arange(-len(suffix), 0)] = suffix
+    ids[ranges(starts + before, sizes)] = np.concatenate([s for window in windows for s in window])
+    for row in starts[~opens] if causal else ():
+        ids[row] = ids[row - 1]
+
+    window_lengths = np.diff(sentence_bounds[window_bounds])
+    positions = ranges(np.zeros_like(window_lengths), window_lengths)
+    lengths = [part.tolist() for part in np.split(stops - starts, window_bounds[1:-1])]
+    is_pooled = config.spans == "pooled" and not topology.is_complete
+    graph = pack(topology, lengths, causal, is_pooled)
+    if is_pooled:
+        graph = pool(graph, positions, config, causal, empty_extents(graph.nodes))
+    return Side(
+        torch.from_numpy(ids),
+        torch.from_numpy(positions),
+        graph,
+        sentence_bounds,
+        int(window_lengths.max()),
+        np.stack([starts + before, starts + before + sizes], axis=1),
+        window_bounds,
+    )
+
+
+def cross_edges(source: Side, sentences: np.ndarray, config: ModelConfig) -> Edges:
+    """What each target token reads of the source. sentences: [tokens], the one it translates.
+
+    It reads that sentence with its special tokens, which in running text are the window's. Edges
+    from the `cross_context` sentences before it have type 1.
+    """
+    rows, (firsts, stops) = source.sentence_bounds, source.words.T
+    windows = np.searchsorted(source.window_bounds, sentences, side="right") - 1
+    opening, closing = source.window_bounds[windows], source.window_bounds[windows + 1] - 1
+    earliest = np.maximum(opening, sentences - config.cross_context)
+    if config.running_text:
+        runs = [
+            (firsts[earliest], firsts[sentences]),
+            (rows[opening], firsts[opening]),
+            (firsts[sentences], stops[sentences]),
+            (stops[closing], rows[closing + 1]),
+        ]
+    else:
+        runs = [(rows[earliest], rows[sentences]), (rows[sentences], rows[sentences + 1])]
+    run_starts, run_stops = np.array(runs).transpose(1, 2, 0)  # Each is [tokens, runs].
+    sizes = run_stops - run_starts
+    check_batch_edges(sizes.sum())
+    types = None
+    if config.cross_context:
+        is_context = np.tile(np.arange(len(runs)) == 0, len(sentences))
+        types = int32(np.repeat(is_context, sizes.ravel()))
+    sources = ranges(run_starts.ravel(), sizes.ravel())
+    return Edges(int32(bounds(sizes.sum(1))), int32(sources), types)
+
+
+def mask_words(batch: Batch, rate: float, random: np.random.Generator) -> Batch:
+    """Hide this share of the source's tokens, so that the model learns to look at their context."""
+    firsts, stops = batch.source.words.T
+    rows, masked = ranges(firsts, stops - firsts), np.zeros(len(batch.source.ids), dtype=bool)
+    masked[rows] = random.random(len(rows)) < rate
+    return replace(batch, source=replace(batch.source, masked=torch.from_numpy(masked)))
+
+
+def _cross_graph(
+    source: Side, target: Side, sentences: np.ndarray, config: ModelConfig
+) -> Blocks | Edges:
+    count, is_alone = len(source.words), len(source.words) == len(source.window_bounds) - 1
+    if len(sentences) == count and (is_alone or not (config.running_text or config.cross_context)):
+        return Blocks(target.sentence_bounds, source.sentence_bounds)
+    edges = cross_edges(source, np.repeat(sentences, np.diff(target.sentence_bounds)), config)
+    queries = target.sentence_bounds[np.searchsorted(sentences, source.window_bounds)]
+    keys = source.sentence_bounds[source.window_bounds]
+    return replace(edges, query_bounds=queries[None], key_bounds=keys[None])

@@ -16,6 +16,13 @@ from mtgraph.kernels.cpu.dropout import dropout
 from mtgraph.kernels.cpu.linear import Projection
 from mtgraph.kernels.cpu.rms_norm import RMSNorm
 from mtgraph.kernels.cpu.sparse_linear import AfterRelu, BeforeRelu
+from mtgraph.model.pooling import means
+
+# A bias that is new to a trained model must move by whole units within a few hundred small steps.
+# So it is stored divided by this.
+BIAS_GAIN = 16
+# Added to the scores of other source sentences at first, so that they start as good as unread.
+CLOSED = -6.0
 
 # Stores new keys and values, [nodes, 2, heads, head size], and returns all stored so far.
 Cache = Callable[[Tensor], Tensor]
@@ -126,7 +133,12 @@ class SelfAttention(Sublayer):
         projected = projected.unflatten(1, (3, self.config.heads, -1))
         queries, keys, values = projected.unbind(1)
         if context.caches:
-            keys, values = context.caches[self.slot](projected[:, 1:]).unbind(1)
+            cache = context.caches[self.slot]
+            stored = cache(projected[:, 1:])
+            keys, values = (cache(means(stored, graph.pools)) if graph.pools else stored).unbind(1)
+        elif graph.pools:
+            stored = projected[:, 1:]
+            keys, values = torch.cat([stored, means(stored, graph.pools)]).unbind(1)
         edges = graph.edges
         if context.drops_spans and graph.nodes > graph.tokens:
             states, queries = states[: graph.tokens], queries[: graph.tokens]
@@ -147,6 +159,9 @@ class CrossAttention(Sublayer):
         self.key_value = Projection(config.dim, 2 * width, config.bias)
         self.attention = Attention(config)
         self.output = Projection(width, config.dim, config.bias)
+        self.context_bias = None
+        if config.cross_context:
+            self.context_bias = nn.Parameter(torch.zeros(config.heads))
 
     def read(self, encoded: Tensor) -> Tensor:
         """The keys and values: [source tokens, dim] -> [source tokens, 2, heads, head size]"""
@@ -158,7 +173,10 @@ class CrossAttention(Sublayer):
             tokens, spans = states.split([context.graph.tokens, span_count])
         queries = self.query(self.pre_norm(tokens)).unflatten(1, (self.config.heads, -1))
         keys, values = context.sources[self.slot].unbind(1)
-        mixed = self.attention(queries, keys, values, context.cross_edges, None, None)
+        bias = None
+        if self.context_bias is not None:
+            bias = functional.pad(CLOSED + BIAS_GAIN * self.context_bias[None], (0, 0, 1, 0))
+        mixed = self.attention(queries, keys, values, context.cross_edges, None, bias)
         tokens = self.add(tokens, self.output(mixed))
         return tokens if spans is None else torch.cat([tokens, spans])
 

@@ -11,7 +11,6 @@ from torch.nn import functional
 
 from mtgraph.config.model import ModelConfig
 from mtgraph.graphs.topology import BUILT_IN, Topology
-from mtgraph.model.batch import Side
 
 log = logging.getLogger(__name__)
 
@@ -32,11 +31,11 @@ def sinusoids(positions: Tensor, dim: int, fairseq: bool = False) -> Tensor:
     return torch.cat([angles.sin(), angles.cos()], dim=1)[:, :dim]
 
 
-def learned_positions(side: Side, table: Tensor) -> Tensor:
+def learned_positions(positions: Tensor, longest: int, table: Tensor) -> Tensor:
     """[tokens, dim]. Positions past the end of the table share its last row."""
-    if side.longest > len(table):
+    if longest > len(table):
         _warn_once(len(table))
-    return functional.embedding(side.positions.clamp(max=len(table) - 1), table)
+    return functional.embedding(positions.clamp(max=len(table) - 1), table)
 
 
 @cache
@@ -48,12 +47,21 @@ def _warn_once(rows: int) -> None:
 
 
 def type_buckets(config: ModelConfig, topology: Topology, causal: bool) -> Tensor:
-    """T5's bucket for each edge type: int64 [types].
+    """T5's bucket for each edge type: int64 [types]."""
+    return _buckets(config, torch.from_numpy(type_distances(topology, causal)), causal)
 
-    Of a direction's buckets, half hold one distance each. The rest share the distances up to
+
+def edge_buckets(config: ModelConfig, leftwards: np.ndarray, causal: bool) -> np.ndarray:
+    """T5's bucket for each of many distances: int32 [edges]."""
+    far = config.bucket_distance
+    table = _buckets(config, torch.arange(-far, far + 1), causal).int().numpy()
+    return table.take(leftwards + far, mode="clip")
+
+
+def _buckets(config: ModelConfig, leftwards: Tensor, causal: bool) -> Tensor:
+    """Of a direction's buckets, half hold one distance each. The rest share the distances up to
     `bucket_distance` on a logarithmic scale. The encoder has two directions and the decoder one.
     """
-    leftwards = torch.from_numpy(_type_distances(topology, causal))
     count = config.buckets if causal else config.buckets // 2
     distances, exact = leftwards.clamp(min=0) if causal else leftwards.abs(), count // 2
     share = (distances.clamp(min=exact) / exact).log() / math.log(config.bucket_distance / exact)
@@ -62,7 +70,7 @@ def type_buckets(config: ModelConfig, topology: Topology, causal: bool) -> Tenso
     return buckets if causal else buckets + count * (leftwards < 0)
 
 
-def _type_distances(topology: Topology, causal: bool) -> np.ndarray:
+def type_distances(topology: Topology, causal: bool) -> np.ndarray:
     """How far to the left of its reader the source of each edge type lies. Negative is right."""
     types = np.arange(topology.type_count)
     if topology.target in (BUILT_IN[name] for name in ("dense", "window", "strided")):

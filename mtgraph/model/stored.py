@@ -33,6 +33,7 @@ class TranslationModel:
     sentence_tokens: a longer source line is translated sentence by sentence; None if not known.
     origin: the pretrained model that it was imported from, with its name and revision.
     reads_letterless: whether many training sources had no letters, as in a task on numbers.
+    context, overlap: how documents are cut into windows, as by the keys of `dataset`.
     """
 
     network: Transformer
@@ -44,6 +45,7 @@ class TranslationModel:
     sentence_tokens: int | None = None
     origin: dict[str, Any] | None = None
     reads_letterless: bool = False
+    overlap: float = 0.0
 
 
 def save_model(
@@ -70,6 +72,7 @@ def describe(model: TranslationModel) -> dict[str, Any]:
         "source_lang": model.source_lang,
         "target_lang": model.target_lang,
         "context": model.context,
+        "overlap": model.overlap,
         "model": asdict(model.network.config),
         "graph": model.network.topology.config,
         "decoding": asdict(model.decoding),
@@ -107,6 +110,7 @@ def load_model(path: Path | str, trust: Collection[str] = ()) -> TranslationMode
             description["context"],
             DecodingConfig(**description["decoding"]),
             **optional_facts(description),
+            overlap=description.get("overlap", 0.0),
         )
     except (KeyError, TypeError, RuntimeError) as error:
         raise storage.DamagedError(

@@ -10,12 +10,14 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from mtgraph.config.model import ModelConfig
+from mtgraph.data.windows import Window
 from mtgraph.errors import UserError
 from mtgraph.graphs.edges import Blocks, Edges
 from mtgraph.graphs.topology import Topology
 from mtgraph.kernels.cpu.dropout import dropout
-from mtgraph.model.batch import Batch, Side
+from mtgraph.model.batch import OUR_FRAMING, Batch, Side, make_batch
 from mtgraph.model.layers import (
+    BIAS_GAIN,
     Cache,
     CrossAttention,
     DecoderLayer,
@@ -29,6 +31,7 @@ from mtgraph.model.loss import Loss, projected_loss
 from mtgraph.model.positions import learned_positions, sinusoids, type_buckets
 from mtgraph.model.r_drop import r_drop_loss
 from mtgraph.targets import Target, locate
+from mtgraph.tokenizers.protocol import Framing
 
 M = TypeVar("M", bound=nn.Module)
 # For each decoder layer and each of its cross-attentions: [source tokens, 2, heads, head size].
@@ -40,9 +43,6 @@ class Transformer(nn.Module):
 
     `recompute` keeps only each layer's input, and runs the layer again for its gradient.
     """
-
-    encoder_buckets: Tensor | None
-    decoder_buckets: Tensor | None
 
     def __init__(
         self,
@@ -76,8 +76,13 @@ class Transformer(nn.Module):
         if config.relative_positions == "buckets":
             self.encoder_position_bias = _table(config.buckets, config.heads)
             self.decoder_position_bias = _table(config.buckets, config.heads)
-            for name, causal in ("encoder_buckets", False), ("decoder_buckets", True):
-                self.register_buffer(name, type_buckets(config, topology, causal), persistent=False)
+            for stack, causal in ("encoder", False), ("decoder", True):
+                if config.types_by_distance and not topology.is_complete:
+                    by_type = nn.Parameter(torch.zeros(topology.type_count, config.heads))
+                    self.register_parameter(f"{stack}_type_bias", by_type)
+                else:
+                    buckets = type_buckets(config, topology, causal)
+                    self.register_buffer(f"{stack}_buckets", buckets, persistent=False)
 
     @property
     def device(self) -> torch.device:
@@ -88,16 +93,39 @@ class Transformer(nn.Module):
         """[target vocabulary, dim]"""
         return self.target_embedding if self.output_embedding is None else self.output_embedding
 
-    def forward(self, batch: Batch, label_smoothing: float = 0.0, r_drop: float = 0.0) -> Loss:
-        """With `r_drop`, the mean of two passes plus that many times their disagreement."""
+    def batch(
+        self, windows: Sequence[Window], framing: Framing = OUR_FRAMING, label_context: bool = False
+    ) -> Batch:
+        """The windows as this model reads them, on the CPU."""
+        return make_batch(windows, self.topology, framing, self.config, label_context)
+
+    def forward(
+        self,
+        batch: Batch,
+        label_smoothing: float = 0.0,
+        r_drop: float = 0.0,
+        context_weight: float = 0.0,
+    ) -> Loss:
+        """With `r_drop`, the mean of two passes plus that many times their disagreement.
+
+        Labels of context sentences add `context_weight` times their loss, and to the total alone.
+        """
         passes = [
             self._dropout(self.decode(batch), self.config.classifier_dropout)
             for _ in range(2 if r_drop else 1)
         ]
         matrix, bias = self.output_matrix, self.output_bias
-        if r_drop:
-            return r_drop_loss(passes, matrix, batch.labels, label_smoothing, r_drop, bias)
-        return projected_loss(passes[0], matrix, batch.labels, label_smoothing, bias)
+
+        def loss(states: Sequence[Tensor], labels: Tensor) -> Loss:
+            if r_drop:
+                return r_drop_loss(list(states), matrix, labels, label_smoothing, r_drop, bias)
+            return projected_loss(states[0], matrix, labels, label_smoothing, bias)
+
+        if batch.target_tokens == len(batch.labels):
+            return loss(passes, batch.labels)
+        parts = (rows.tensor_split([batch.target_tokens]) for rows in (batch.labels, *passes))
+        own, context = (loss(states, labels) for labels, *states in zip(*parts, strict=True))
+        return own._replace(total=own.total + context_weight * context.total)
 
     def logits(self, states: Tensor) -> Tensor:
         """[rows, dim] -> [rows, target vocabulary]"""
@@ -107,8 +135,7 @@ class Transformer(nn.Module):
         """The keys and values that the decoder reads."""
         table = self.target_embedding if self.source_embedding is None else self.source_embedding
         states = self._embed(source, table, self.source_positions, self.source_norm)
-        by_bucket = self.encoder_position_bias
-        bias = None if by_bucket is None else by_bucket[self.encoder_buckets]
+        bias = self._position_bias("encoder")
         for layer in self.encoder_layers:
             is_last = layer is self.encoder_layers[-1]
             context = LayerContext(source.graph, bias, is_last)
@@ -133,8 +160,7 @@ class Transformer(nn.Module):
     ) -> Tensor:
         """The final state of each target token: [tokens, dim]. `caches` hold the earlier tokens."""
         states = self._embed(target, self.target_embedding, self.target_positions, self.target_norm)
-        by_bucket = self.decoder_position_bias
-        bias = None if by_bucket is None else by_bucket[self.decoder_buckets]
+        bias = self._position_bias("decoder")
         for index, layer in enumerate(self.decoder_layers):
             is_last, own_caches = index == len(encoded) - 1, caches[index] if caches else ()
             context = LayerContext(target.graph, bias, is_last, cross, encoded[index], own_caches)
@@ -142,13 +168,22 @@ class Transformer(nn.Module):
         states = self.decoder_norm(states)
         return states * self.config.dim**-0.5 if self.config.scale_output else states
 
+    def _position_bias(self, stack: str) -> Tensor | None:
+        """[edge types, heads]. With pooled spans, `pool` has made a type of each (type, bucket)."""
+        by_bucket = getattr(self, f"{stack}_position_bias")
+        if (by_type := getattr(self, f"{stack}_type_bias", None)) is not None:
+            return (BIAS_GAIN * by_type[:, None] + by_bucket).flatten(0, 1)
+        return None if by_bucket is None else by_bucket[getattr(self, f"{stack}_buckets")]
+
     def _embed(self, side: Side, words: Tensor, places: Tensor | None, norm: nn.Module) -> Tensor:
         config = self.config
         states = functional.embedding(side.ids, words)
+        if side.masked is not None:
+            states = states.masked_fill(side.masked[:, None], 0)
         if config.scale_embedding:
             states = states * config.dim**0.5
         if places is not None:
-            states = states + learned_positions(side, places)
+            states = states + learned_positions(side.positions, side.longest, places)
         elif config.absolute_positions:
             states = states + sinusoids(side.positions, config.dim, config.absolute == "fairseq")
         rate = config.dropout if config.input_dropout is None else config.input_dropout

@@ -39,6 +39,7 @@ class Progress:
     best_dev: dict[str, Any] | None = None
     stale_evaluations: int = 0
     metrics_rows: int = 0
+    sentence_steps: int | None = None  # Set once a first phase on sentences is over.
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
 
     @classmethod
@@ -60,6 +61,11 @@ class Progress:
         self.step_in_epoch = 0 if ends_epoch else self.step_in_epoch + 1
         self.total.add(sums)
         self.unlogged.add(sums)
+
+    def end_sentence_phase(self) -> None:
+        """The epoch starts again, in windows. Scores without context do not compete with theirs."""
+        self.sentence_steps, self.step_in_epoch = self.step, 0
+        self.latest_dev, self.best_dev, self.stale_evaluations = None, None, 0
 
     def count_evaluation(self, scores: dict[str, Any]) -> None:
         self.latest_dev = scores

@@ -17,6 +17,7 @@ from mtgraph.runs import checkpoints
 
 log = logging.getLogger(__name__)
 FINGERPRINT, FILES = "dataset.fingerprint", "dataset.files"
+WINDOW_KEYS = ("dataset.context", "dataset.overlap")
 VOCABULARY_KEYS = ("dataset.vocab_size", "dataset.joint_vocab", "dataset.vocab_sample")
 
 
@@ -63,7 +64,7 @@ def check_resumable(run_dir: Path, stored: dict[str, Any], wanted: dict[str, Any
         named = [key for key in changed if key.startswith("dataset.") and key != FINGERPRINT]
         changed = [key for key in changed if key != FINGERPRINT or not named]
     else:  # The same data, wherever it lies now.
-        used = ["dataset.context", *VOCABULARY_KEYS * bool(wanted.get("finetune.new_vocabulary"))]
+        used = WINDOW_KEYS + VOCABULARY_KEYS * bool(wanted.get("finetune.new_vocabulary"))
         changed = [key for key in changed if not key.startswith("dataset.") or key in used]
     # The folder in hf:FOLDER is made absolute only while it exists.
     name = str(wanted.get("init_from")).removeprefix(HUB_PREFIX)

@@ -39,7 +39,7 @@ def final_evaluation(trainer: Trainer, job: Job) -> dict[str, Any]:
     weights = list(trainer.state.network.named_parameters())
     results: dict[str, Any] = {
         "steps": progress.step,
-        "epochs": progress.epoch + progress.step_in_epoch / trainer.steps_per_epoch,
+        "epochs": trainer.epochs,
         "ended_by": trainer.limit_reached(),
         "skipped_steps": trainer.state.stability.skipped,
         "seconds": progress.seconds,

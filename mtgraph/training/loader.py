@@ -7,18 +7,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mtgraph.config.training import TrainerConfig
 from mtgraph.data.sampler import BatchPlan
 from mtgraph.data.store import Split
 from mtgraph.distributed.world import World
-from mtgraph.graphs.topology import Topology
-from mtgraph.model.batch import Batch, make_batch
+from mtgraph.model.batch import Batch, mask_words
+from mtgraph.model.transformer import Transformer
 from mtgraph.tokenizers.protocol import Framing
 from mtgraph.tokenizers.sampling import SubwordSampler
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """The input of one forward pass. `bounds`: [windows, 2], the first and stop sentence of each.
+    """The input of one forward pass. `bounds`: [windows, 3], as `window_spans` gives them.
 
     `place` seeds its dropout: its index in the step and, if memory ran out, which half it is.
     """
@@ -44,9 +45,10 @@ class Loader:
 
     split: Split
     plan: BatchPlan
-    topology: Topology
+    network: Transformer
     framing: Framing
     world: World
+    config: TrainerConfig
     sampler: SubwordSampler | None = None
 
     def shards(self, epoch: int, start: int) -> Generator[Shard, None, None]:
@@ -88,4 +90,8 @@ class Loader:
             for window, first in zip(windows, bounds[:, 0], strict=True):
                 random = np.random.default_rng([self.plan.seed, epoch, first])
                 window.source = [self.sampler.sample(ids, random) for ids in window.source]
-        return MicroBatch(epoch, place, bounds, make_batch(windows, self.topology, self.framing))
+        batch = self.network.batch(windows, self.framing, self.config.context_weight > 0)
+        if self.config.word_masking:
+            random = np.random.default_rng([self.plan.seed, epoch, *bounds.ravel()])
+            batch = mask_words(batch, self.config.word_masking, random)
+        return MicroBatch(epoch, place, bounds, batch)

@@ -21,23 +21,24 @@ Objective = Callable[[Batch, int], Loss]
 
 
 def build_objective(config: RunConfig, network: Transformer) -> Objective:
-    smoothing = config.trainer.label_smoothing
+    smoothing, context_weight = config.trainer.label_smoothing, config.trainer.context_weight
     if not config.loss:
         # The Transformer ends in `projected_loss` of model/loss.py, which never holds all logits.
-        return lambda batch, _step: network(batch, smoothing, config.trainer.r_drop)
+        return lambda batch, _step: network(batch, smoothing, config.trainer.r_drop, context_weight)
     target = loss_target(config.loss)
 
     def own_loss(batch: Batch, step: int) -> Loss:
         states = dropout(network.decode(batch), network.config.classifier_dropout)
         logits, labels = network.logits(states).float(), batch.labels
+        own, sizes = batch.target_tokens, batch.label_counts
         with torch.no_grad():
-            nll = functional.cross_entropy(logits, labels, reduction="sum")
-        sizes = np.diff(batch.target.sentence_bounds)
-        sizes -= (sizes.sum() - len(labels)) // len(sizes)  # A forced prefix has no labels.
+            nll = functional.cross_entropy(logits[:own], labels[:own], reduction="sum")
         sentences = torch.from_numpy(np.repeat(np.arange(len(sizes)), sizes)).to(labels.device)
         given = {"states": states, "sentences": sentences, "label_smoothing": smoothing}
         losses = target(logits=logits, labels=labels, step=step, **given)
-        return Loss(losses.sum(), nll, nll.new_zeros(()))
+        return Loss(
+            losses[:own].sum() + context_weight * losses[own:].sum(), nll, nll.new_zeros(())
+        )
 
     return own_loss
 

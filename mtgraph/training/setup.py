@@ -69,16 +69,18 @@ def set_up(config: RunConfig, world: World, signals: Signals, job: Job | None = 
     model = stored.TranslationModel(
         plain.to(world.device), data.subwords, *languages, dataset.context, config.decoding, **facts
     )
+    model.overlap = dataset.overlap
     sizes, rate = (trainer.batch_tokens, trainer.micro_batch_tokens), trainer.subword_sampling
-    plan = BatchPlan(data.train, dataset.context, *sizes, config.seed)
+    windows = dataset.overlap, trainer.min_context, trainer.sentence_share
+    plan = BatchPlan(data.train, dataset.context, *sizes, config.seed, *windows)
     sampler = SubwordSampler(data.subwords.source, rate) if rate else None
-    loader = Loader(data.train, plan, network.topology, data.subwords.framing, world, sampler)
-    progress = state.progress
-    if progress.step_in_epoch and progress.step_in_epoch >= len(plan.epoch(progress.epoch)):
-        # A corpus that an earlier release misread may have lost a few pairs, and so a step.
-        progress.epoch, progress.step_in_epoch = progress.epoch + 1, 0
+    loader = Loader(data.train, plan, network, data.subwords.framing, world, trainer, sampler)
     record = {"identity": identity, "inherited": job.inherited}
     result = Trainer(config, data, state, model, loader, record, signals)
+    progress = state.progress
+    if progress.step_in_epoch and progress.step_in_epoch >= len(loader.plan.epoch(progress.epoch)):
+        # A corpus that an earlier release misread may have lost a few pairs, and so a step.
+        progress.epoch, progress.step_in_epoch = progress.epoch + 1, 0
     result.load_eval_weights()
     world.on_rank_zero(lambda: checkpoints.set_aside_after(run_dir, checkpoint))
     return result

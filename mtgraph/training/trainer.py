@@ -5,7 +5,7 @@ import math
 import signal
 import time
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +57,8 @@ class Trainer:
         self.world, self.progress = self.loader.world, self.state.progress
         self.steps_per_epoch = len(self.loader.plan.epoch(0))
         self.last_step = last_step(self.config, self.steps_per_epoch)
+        if self.in_sentence_phase:
+            self._set_context(0)
         self.learning_rate = build_schedule(self.config, self.last_step)
         self.loss = build_objective(self.config, self.state.network)
         self.gradients = GradientBuffer(self.state.network, self.world)
@@ -68,21 +70,14 @@ class Trainer:
         """Take steps until a limit is reached. A signal saves, then raises `Stopped`."""
         progress = self.progress
         self.clock_zero = time.monotonic() - progress.seconds
-        shards = self.loader.shards(progress.epoch, progress.step_in_epoch)
-        with closing(shards), self.signals.deferred(), self.metrics.progress_bar():
+        with self.signals.deferred(), self.metrics.progress_bar():
             self._between_steps()  # Scores an init_from model, or an evaluation that was cut short.
-            while not self.limit_reached():
-                started, shard = time.monotonic(), next(shards)
-                sums = self.step(shard, self.learning_rate(progress.step + 1))
-                sums.seconds = time.monotonic() - started
-                progress.count_step(sums, shard.ends_epoch)
-                self._share_clock_and_signal()
-                self.metrics.show(progress, self._seconds_left())
-                if progress.step % self.config.trainer.log_every == 0:
-                    self._log()
-                    progress.unlogged = StepSums()
-                    progress.metrics_rows += 1
-                self._between_steps()
+            if self.in_sentence_phase:
+                self._take_steps()
+                log.info("The sentence phase ends at step %d. Windows follow.", progress.step)
+                progress.end_sentence_phase()
+                self._set_context(self.config.dataset.context)
+            self._take_steps()
             self.state.stability.check_finished(progress.step)
             if self.saved_step != progress.step:
                 self._save()
@@ -142,15 +137,28 @@ class Trainer:
         halves = [half for whole in micro_batches for half in self.loader.halves(whole)]
         return self.backward(halves, step, weight)
 
+    @property
+    def epochs(self) -> float:
+        return self.progress.epoch + self.progress.step_in_epoch / self.steps_per_epoch
+
+    @property
+    def in_sentence_phase(self) -> bool:
+        """A run from scratch may first learn from single sentences, and only then from windows."""
+        config = self.config
+        is_asked = config.trainer.sentence_phase and config.dataset.context and not config.init_from
+        return bool(is_asked) and self.progress.sentence_steps is None
+
     def limit_reached(self) -> str | None:
-        """The key that ends training now, if any."""
+        """The key that ends training now, if any. The sentence phase gets its share of each."""
         progress, trainer = self.progress, self.config.trainer
+        share = trainer.sentence_phase if self.in_sentence_phase else 1
+        epochs = self.epochs if self.in_sentence_phase else progress.epoch
         limits = {
-            "trainer.max_steps": (progress.step, trainer.max_steps),
-            "trainer.max_epochs": (progress.epoch, trainer.max_epochs),
-            "trainer.max_minutes": (progress.seconds / 60, trainer.max_minutes),
+            "trainer.max_steps": (progress.step / share, trainer.max_steps),
+            "trainer.max_epochs": (epochs / share, trainer.max_epochs),
+            "trainer.max_minutes": (progress.seconds / 60 / share, trainer.max_minutes),
             "trainer.patience": (progress.stale_evaluations, trainer.patience),
-            "optimizer.decay_steps": (progress.step, self.config.optimizer.decay_steps),
+            "optimizer.decay_steps": (progress.step / share, self.config.optimizer.decay_steps),
         }
         return next((key for key, (now, limit) in limits.items() if limit and now >= limit), None)
 
@@ -177,6 +185,27 @@ class Trainer:
         else:
             with storage.atomic_folder(folder) as partial:
                 save_model(partial, self.eval_model)
+
+    def _take_steps(self) -> None:
+        progress = self.progress
+        with closing(self.loader.shards(progress.epoch, progress.step_in_epoch)) as shards:
+            while not self.limit_reached():
+                started, shard = time.monotonic(), next(shards)
+                sums = self.step(shard, self.learning_rate(progress.step + 1))
+                sums.seconds = time.monotonic() - started
+                progress.count_step(sums, shard.ends_epoch)
+                self._share_clock_and_signal()
+                self.metrics.show(progress, self._seconds_left())
+                if progress.step % self.config.trainer.log_every == 0:
+                    self._log()
+                    progress.unlogged = StepSums()
+                    progress.metrics_rows += 1
+                self._between_steps()
+
+    def _set_context(self, tokens: int) -> None:
+        self.loader.plan = replace(self.loader.plan, context=tokens)
+        self.steps_per_epoch = len(self.loader.plan.epoch(0))
+        self.eval_model.context = tokens
 
     def _between_steps(self) -> None:
         """Evaluate, save and stop, whichever is due."""
@@ -247,7 +276,7 @@ class Trainer:
         self.metrics.train_row(
             progress,
             self._seconds_left(),
-            epoch=progress.epoch + progress.step_in_epoch / self.steps_per_epoch,
+            epoch=self.epochs,
             learning_rate=self.learning_rate(progress.step),
             gradient_norm=self.gradient_norm or math.nan,
         )

@@ -15,7 +15,6 @@ from mtgraph.data.store import Split
 from mtgraph.decoding.translator import Translator
 from mtgraph.distributed.world import World
 from mtgraph.evaluation.metrics import score
-from mtgraph.model.batch import make_batch
 from mtgraph.model.stored import TranslationModel
 
 
@@ -73,10 +72,11 @@ class Validator:
     def _own_loss_sums(self, split: Split) -> torch.Tensor:
         """[loss, nll, correct tokens] of this rank's batches, given the true earlier tokens."""
         network, device = self.model.network, self.world.device
-        batches = evaluation_batches(split, self.model.context, self.config.micro_batch_tokens)
+        tokens = self.config.micro_batch_tokens
+        batches = evaluation_batches(split, self.model.context, tokens, self.model.overlap)
         sums = torch.zeros(3, dtype=torch.float64, device=device)
         for bounds in self.world.shard(batches):
-            batch = make_batch(split.windows(bounds), network.topology, self.model.subwords.framing)
+            batch = network.batch(split.windows(bounds), self.model.subwords.framing)
             loss = network(batch.to(device), self.config.label_smoothing)
             sums += torch.stack([part.double() for part in loss])
         return sums

@@ -25,7 +25,7 @@ def tokens(split, spans):
 
 
 def sentences(batches):
-    return sorted(i for spans in batches for first, stop in spans for i in range(first, stop))
+    return sorted(i for spans in batches for _, start, stop in spans for i in range(start, stop))
 
 
 @pytest.mark.parametrize("context", [0, 1, 32, 64, 8192])
@@ -33,15 +33,15 @@ def test_windows_equal_a_plain_greedy_loop(split, context):
     expected, used, starts = [], 0, set(split.document_starts.tolist())
     for index, length in enumerate(split.source.lengths + 1):
         if index in starts or used + length > context:
-            expected.append([index, index])
+            expected.append([index, index, index])
             used = 0
-        expected[-1][1] += 1
+        expected[-1][2] += 1
         used += length
     assert window_spans(split.source.lengths, split.document_starts, context).tolist() == expected
 
 
 def test_no_sentences_give_no_windows():
-    assert window_spans(np.array([]), np.array([]), 64).shape == (0, 2)
+    assert window_spans(np.array([]), np.array([]), 64).shape == (0, 3)
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ def mean_probability_totals(models, source, targets):
 class Scripted:
     """A decoder whose probabilities of the ids 3 (EOS) to 6 depend on the prefix alone."""
 
-    first_token, end_token = BOS, EOS
+    first_tokens, end_token = np.array([BOS]), EOS
 
     def __init__(self, probabilities):
         self.probabilities, self.prefixes, self.rows_computed = probabilities, [()], 0
@@ -91,7 +91,9 @@ def test_a_wide_beam_ranks_few_continuations_and_misses_none(monkeypatch, sharpn
     """Logits are whole numbers, so that many continuations tie."""
     table = torch.randn(300, 300, generator=torch.Generator().manual_seed(0))
     decoder = mock.Mock(
-        first_token=BOS, end_token=EOS, step=lambda tokens: (table * sharpness).round()[tokens]
+        first_tokens=np.array([BOS, BOS]),
+        end_token=EOS,
+        step=lambda tokens: (table * sharpness).round()[tokens],
     )
     ranked = mock.Mock(wraps=search.best_log_probs)
     monkeypatch.setattr(search, "best_log_probs", ranked)

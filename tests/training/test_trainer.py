@@ -71,7 +71,7 @@ def test_run_learns_and_leaves_a_whole_folder(tmp_path, cache, messages):
 def test_dev_scores_equal_their_formulas(tmp_path, cache):
     trainer = trainer_for(tmp_path, cache)
     dev, network = trainer.data.dev, trainer.state.network.eval()
-    batch = make_batch(dev.windows([(n, n + 1) for n in range(len(dev))]), network.topology)
+    batch = make_batch(dev.windows([(n, n, n + 1) for n in range(len(dev))]), network.topology)
     logits = network.logits(network.decode(batch)).detach()
     scores = trainer.score_dev()
     nll = torch.nn.functional.cross_entropy(logits, batch.labels)

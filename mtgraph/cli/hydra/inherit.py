@@ -27,7 +27,10 @@ OWN_RATE_SHARE = 0.2
 T5_RATE, PRETRAINED_RATE, LORA_RATE_FACTOR = 3e-4, 5e-5, 4
 WARMUP_STEPS, HOLD_STEPS, PRETRAINED_EPOCHS = 20, 480, 5
 # These may differ from those of init_from, as may every dropout.
-CHANGEABLE = ("positions", "absolute", "relative", "encoder_layer", "decoder_layer")
+CHANGEABLE = (
+    *("positions", "absolute", "relative", "encoder_layer", "decoder_layer"),
+    *("spans", "running_text", "target_context", "cross_context"),
+)
 
 
 def explicit_keys(hydra: DictConfig, our_folder: Path) -> set[str]:

@@ -79,15 +79,8 @@ class NumbaAttention(torch.autograd.Function):
         threads, common = common_arguments(plan, (q, k, v, relative), buffers=2)
         weights, norms = cpu.empty(heads, len(plan.sources)), cpu.empty(heads, count)
         out, boost = cpu.empty(*q.shape), np.float32(dropout_mask.scale)
-        args = (
-            cpu.array(bias),
-            boost,
-            weights,
-            norms,
-            dropout_mask.seed,
-            dropout_mask.threshold,
-            out,
-        )
+        seed, threshold, _ = dropout_mask
+        args = cpu.array(bias), plan.log_sizes, boost, weights, norms, seed, threshold, out
         cpu.run(attention_kernel.forward, threads, size, *common, *args)
         ctx.save_for_backward(q, k, v, relative, torch.from_numpy(weights), torch.from_numpy(norms))
         ctx.plan, ctx.boost, ctx.bias_shape = plan, boost, bias.shape

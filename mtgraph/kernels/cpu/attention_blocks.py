@@ -24,6 +24,8 @@ class EdgeBlocks:
         self.offsets = np.ascontiguousarray(edges.offsets.numpy(), np.int32)
         self.rows = self.sources = np.ascontiguousarray(edges.sources.numpy(), np.int32)
         self.key_count = rows_needed(self.rows)
+        log_sizes = () if edges.log_sizes is None else edges.log_sizes.numpy()
+        self.log_sizes = np.ascontiguousarray(log_sizes, np.float32)
         starts = self.offsets[:-1]
         self.types, self.type_count = self.rows[:0], 0
         self.type_counts = np.zeros(len(starts), np.int32)

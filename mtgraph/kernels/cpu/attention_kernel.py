@@ -3,7 +3,7 @@
 Every row of a result is summed by one task, in an order that the graph alone fixes.
 
 queries, keys, values, out and their gradients: [rows, H, D]. relative: [types, D].
-bias: [H, types]. A table that is not used has no types.
+bias: [H, types]. A table that is not used has no types. log_sizes: [E], or empty.
 weights: [H, E], exp(score - the query's best), negative if dropped.
 norms: [H, Q], one over the sum of a query's weights.
 scratch: [threads, buffers, rows, D]. by_type: zeros [threads, types].
@@ -34,8 +34,8 @@ def next_task(counter, threads, blocks, heads):
 @jitable
 def forward(
     thread, threads, size, counter, scratch, by_type, offsets, sources, types, type_counts,
-    query_bounds, key_rows, key_bounds, queries, keys, values, relative, bias, boost, weights,
-    norms, seed, threshold, out,
+    query_bounds, key_rows, key_bounds, queries, keys, values, relative, bias, log_sizes, boost,
+    weights, norms, seed, threshold, out,
 ):  # fmt: skip
     while True:
         block, low, high = next_task(counter, threads, query_bounds.shape[1] - 1, out.shape[1])
@@ -55,7 +55,7 @@ def forward(
                     queries[first:, head],
                 )
                 table, own = by_type[thread], bias[head]
-                score(size, ends, sources, types, counts, q, k, relative, own, table, w)
+                score(size, ends, sources, types, counts, q, k, relative, own, log_sizes, table, w)
                 weigh(w[ends[0] : ends[-1]], head * len(w) + ends[0], seed, threshold)
                 mix(size, ends, sources, v, w, boost, norms[head, first:], out[first:, head])
 
@@ -70,7 +70,7 @@ def gather(size, x, rows, copy):
 
 
 @jitable
-def score(size, ends, sources, types, type_counts, q, k, relative, bias, table, w):
+def score(size, ends, sources, types, type_counts, q, k, relative, bias, log_sizes, table, w):
     scale = np.float32(q.shape[1] ** -0.5)
     for i in range(len(ends) - 1):
         prefetch(q, i + AHEAD, size)
@@ -90,6 +90,8 @@ def score(size, ends, sources, types, type_counts, q, k, relative, bias, table, 
                 value = total(query * key)
             if len(bias):
                 value += bias[index(types[e])]
+            if len(log_sizes):
+                value += log_sizes[e]
             w[e], best = value, at_least(best, value)
         for e in range(index(ends[i]), index(ends[i + 1])):
             w[e] -= best

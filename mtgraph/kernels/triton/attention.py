@@ -1,5 +1,6 @@
 """Attention by the fused GPU kernel."""
 
+from collections.abc import Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -29,11 +30,9 @@ def attend(
         table = queries.new_empty(*queries.shape[:2], 0, dtype=torch.float32)
     else:
         table = queries.float() @ (relative.float().T * queries.shape[2] ** -0.5)
-    if bias is not None:
-        by_head = bias.float().T.expand(len(queries), -1, -1)
-        table = by_head if relative is None else table + by_head
+    bias = table.new_empty(0, queries.shape[1]) if bias is None else bias.float()
     return TritonAttention.apply(
-        *map(with_packed_heads, (queries, keys, values)), table, edges, dropout_mask
+        *map(with_packed_heads, (queries, keys, values)), table, bias, edges, dropout_mask
     )
 
 
@@ -61,11 +60,16 @@ def launch(kernel: Any, result: Tensor, *args: Any, **constants: int) -> None:
 
 
 def common_arguments(
-    q: Tensor, k: Tensor, v: Tensor, table: Tensor, edges: Edges, dropout_mask: DropoutMask
-) -> tuple:
+    tensors: Sequence[Tensor], edges: Edges, dropout_mask: DropoutMask
+) -> tuple[tuple, dict[str, int]]:
+    """What both passes over the queries begin with, and their constants."""
+    q, k, v, table, bias = tensors
     types = edges.sources if edges.types is None else edges.types
+    log_sizes = bias if edges.log_sizes is None else edges.log_sizes.contiguous()
     graph = edges.offsets.contiguous(), edges.sources.contiguous(), types.contiguous(), len(types)
-    return q, q.stride(0), k, k.stride(0), v, v.stride(0), table, *graph, *dropout_mask
+    rows = q, q.stride(0), k, k.stride(0), v, v.stride(0)
+    constants = {"TYPES": table.shape[2], "BIASED": len(bias) > 0, "SIZED": log_sizes is not bias}
+    return (*rows, table, bias, log_sizes, *graph, *dropout_mask), constants
 
 
 class TritonAttention(torch.autograd.Function):
@@ -78,31 +82,35 @@ class TritonAttention(torch.autograd.Function):
         k: Tensor,
         v: Tensor,
         table: Tensor,
+        bias: Tensor,
         edges: Edges,
         dropout_mask: DropoutMask,
     ) -> Tensor:
-        table = table.contiguous()
+        table, bias = table.contiguous(), bias.contiguous()
         out, log_mass = q.new_empty(q.shape), table.new_empty(q.shape[:2])
-        common = common_arguments(q, k, v, table, edges, dropout_mask)
-        launch(attention_kernel.forward, out, *common, out, log_mass, TYPES=table.shape[2])
-        ctx.save_for_backward(q, k, v, table, out, log_mass)
+        common, constants = common_arguments((q, k, v, table, bias), edges, dropout_mask)
+        launch(attention_kernel.forward, out, *common, out, log_mass, **constants)
+        ctx.save_for_backward(q, k, v, table, bias, out, log_mass)
         ctx.edges, ctx.dropout_mask = edges, dropout_mask
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, table, out, log_mass = ctx.saved_tensors
+        q, k, v, table, bias, out, log_mass = ctx.saved_tensors
         grad, count, types = grad.contiguous(), len(ctx.edges.sources), table.shape[2]
         dq, dk, dv, dtable = (x.new_empty(x.shape) for x in (q, k, v, table))
         weights, dscores = table.new_empty(2, q.shape[1], count)
-        common = common_arguments(q, k, v, table, ctx.edges, ctx.dropout_mask)
+        common, constants = common_arguments((q, k, v, table, bias), ctx.edges, ctx.dropout_mask)
         args = *common, out, log_mass, grad, dq, dtable, weights, dscores
         slots = next_power_of_2(max(1, types))
-        launch(attention_kernel.differentiate, dq, *args, TYPES=types, SLOTS=slots)
+        launch(attention_kernel.differentiate, dq, *args, **constants, SLOTS=slots)
+        dbias = torch.zeros_like(bias)
+        if len(bias):  # `dscores` includes the scale, which the bias does not share.
+            dbias.index_add_(0, ctx.edges.types, dscores.T, alpha=q.shape[2] ** 0.5)
         readers = reverse(ctx.edges, len(k))
         for x, factors, result in (q, dscores, dk), (grad, weights, dv):
             launch(
                 attention_kernel.collect, result, x, x.stride(0), factors, *readers, count, result
             )
-        return dq, dk, dv, dtable, None, None
+        return dq, dk, dv, dtable, dbias, None, None

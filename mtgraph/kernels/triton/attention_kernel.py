@@ -2,6 +2,7 @@
 
 q, k, v, x: [rows, H, SIZE] with a stride for rows. out, grad, dq: the same, but contiguous.
 table, dtable: [Q, H, TYPES], what each edge type adds to a query's scores. log_mass: [Q, H].
+bias: [types, H], read if BIASED. log_sizes: [E], read if SIZED.
 weights, dscores, factors: [H, E]. LANES and SLOTS are SIZE and TYPES, up to a power of two.
 """
 
@@ -23,10 +24,17 @@ def read(x, stride, rows, real, head, SIZE: tl.constexpr, LANES: tl.constexpr):
 
 
 @triton.jit
-def score(query, keys, table, types, e, real, TYPES: tl.constexpr):
+def score(
+    query, keys, table, bias, log_sizes, types, e, real,
+    HEADS: tl.constexpr, TYPES: tl.constexpr, BIASED: tl.constexpr, SIZED: tl.constexpr,
+):  # fmt: skip
     scores = tl.sum(keys * query[None, :], 1)
     if TYPES > 0:
         scores += tl.load(table + tl.load(types + e, real, 0), real, 0.0)
+    if BIASED:
+        scores += tl.load(bias + tl.load(types + e, real, 0) * HEADS, real, 0.0)
+    if SIZED:
+        scores += tl.load(log_sizes + e, real, 0.0)
     return tl.where(real, scores, float("-inf"))
 
 
@@ -41,9 +49,10 @@ def mask(counter, seed, threshold, boost):
 
 @triton.jit(do_not_specialize=VARYING)
 def forward(
-    q, q_stride, k, k_stride, v, v_stride, table, offsets, sources, types, edge_count,
-    seed, threshold, boost, out, log_mass,
+    q, q_stride, k, k_stride, v, v_stride, table, bias, log_sizes, offsets, sources, types,
+    edge_count, seed, threshold, boost, out, log_mass,
     HEADS: tl.constexpr, SIZE: tl.constexpr, LANES: tl.constexpr, TYPES: tl.constexpr,
+    BIASED: tl.constexpr, SIZED: tl.constexpr,
 ):  # fmt: skip
     task, lane = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
     row, head = task // HEADS, task % HEADS
@@ -57,7 +66,10 @@ def forward(
         real = e < stop
         rows = tl.load(sources + e, real, 0)
         keys = read(k, k_stride, rows, real, head, SIZE, LANES)
-        scores = score(query, keys, table + task * TYPES, types, e, real, TYPES)
+        scores = score(
+            query, keys, table + task * TYPES, bias + head, log_sizes, types, e, real,
+            HEADS, TYPES, BIASED, SIZED,
+        )  # fmt: skip
         # An online softmax: what was summed so far shrinks when a better score turns up.
         better = tl.maximum(best, tl.max(scores, 0))
         shrink, weights = tl.exp(best - better), tl.exp(scores - better)
@@ -73,10 +85,10 @@ def forward(
 
 @triton.jit(do_not_specialize=VARYING)
 def differentiate(
-    q, q_stride, k, k_stride, v, v_stride, table, offsets, sources, types, edge_count,
-    seed, threshold, boost, out, log_mass, grad, dq, dtable, weights, dscores,
+    q, q_stride, k, k_stride, v, v_stride, table, bias, log_sizes, offsets, sources, types,
+    edge_count, seed, threshold, boost, out, log_mass, grad, dq, dtable, weights, dscores,
     HEADS: tl.constexpr, SIZE: tl.constexpr, LANES: tl.constexpr, TYPES: tl.constexpr,
-    SLOTS: tl.constexpr,
+    BIASED: tl.constexpr, SIZED: tl.constexpr, SLOTS: tl.constexpr,
 ):  # fmt: skip
     """The gradients that belong to a query, and for each edge the factors that `collect` needs."""
     task, lane, slot = tl.program_id(0).to(tl.int64), tl.arange(0, LANES), tl.arange(0, SLOTS)
@@ -94,9 +106,11 @@ def differentiate(
         rows = tl.load(sources + e, real, 0)
         keys = read(k, k_stride, rows, real, head, SIZE, LANES)
         values = read(v, v_stride, rows, real, head, SIZE, LANES)
-        shares = tl.exp(
-            score(query, keys, table + task * TYPES, types, e, real, TYPES) - normaliser
-        )
+        scores = score(
+            query, keys, table + task * TYPES, bias + head, log_sizes, types, e, real,
+            HEADS, TYPES, BIASED, SIZED,
+        )  # fmt: skip
+        shares = tl.exp(scores - normaliser)
         weight = shares * mask(at, seed, threshold, boost)
         dscore = weight * tl.sum(values * dmixed[None, :], 1) - shares * mean
         tl.store(weights + at, weight, real)

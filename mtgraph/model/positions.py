@@ -14,7 +14,8 @@ from mtgraph.graphs.topology import BUILT_IN, Topology
 
 log = logging.getLogger(__name__)
 
-PROBE_LENGTH = 256  # The distances of edge types are measured in a graph of this many tokens.
+# The distances of edge types are measured in graphs of this many tokens.
+PROBE_LENGTH, MATCH_LENGTH = 256, 1024
 
 
 def sinusoids(positions: Tensor, dim: int, fairseq: bool = False) -> Tensor:
@@ -48,7 +49,8 @@ def _warn_once(rows: int) -> None:
 
 def type_buckets(config: ModelConfig, topology: Topology, causal: bool) -> Tensor:
     """T5's bucket for each edge type: int64 [types]."""
-    return _buckets(config, torch.from_numpy(type_distances(topology, causal)), causal)
+    leftwards = np.nan_to_num(_type_distances(topology, causal, PROBE_LENGTH)).astype(np.int64)
+    return _buckets(config, torch.from_numpy(leftwards), causal)
 
 
 def edge_buckets(config: ModelConfig, leftwards: np.ndarray, causal: bool) -> np.ndarray:
@@ -70,19 +72,29 @@ def _buckets(config: ModelConfig, leftwards: Tensor, causal: bool) -> Tensor:
     return buckets if causal else buckets + count * (leftwards < 0)
 
 
-def type_distances(topology: Topology, causal: bool) -> np.ndarray:
-    """How far to the left of its reader the source of each edge type lies. Negative is right."""
+def matching_types(old: Topology, new: Topology, causal: bool) -> Tensor:
+    """For each edge type of `new`, the type of `old` that lies at the nearest distance, or -1."""
+    known, wanted = (_type_distances(graph, causal, MATCH_LENGTH) for graph in (old, new))
+    nearest = [-1 if np.isnan(d) else np.nanargmin(np.abs(known - d)) for d in wanted]
+    return torch.tensor(nearest)
+
+
+def _type_distances(topology: Topology, causal: bool, length: int) -> np.ndarray:
+    """How far to the left of its reader the source of each edge type lies.
+
+    Negative is right, and NaN is a type that no token reads in a graph of `length` tokens.
+    """
     types = np.arange(topology.type_count)
     if topology.target in (BUILT_IN[name] for name in ("dense", "window", "strided")):
         return np.where(types % 2, (types + 1) // 2, -types // 2)
     # In any other graph, a type stands for the shortest of its edges into a token. A span lies
     # at its middle.
-    graph = topology.graph(PROBE_LENGTH, causal)
+    graph = topology.graph(length, causal)
     into_token = graph.destinations < graph.tokens
     middles = np.add(*graph.extents()) // 2
     leftwards = (graph.destinations - middles[graph.sources])[into_token]
     order = np.argsort(np.abs(leftwards), kind="stable")
     seen, shortest = np.unique(graph.types[into_token][order], return_index=True)
-    distances = np.zeros_like(types)
+    distances = np.full(len(types), np.nan)
     distances[seen] = leftwards[order][shortest]
     return distances

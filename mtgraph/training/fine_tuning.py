@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from mtgraph.config.run import HUB_PREFIX, RunConfig
 from mtgraph.config.training import FinetuneConfig
@@ -19,8 +20,10 @@ from mtgraph.data.corpus import read_pairs
 from mtgraph.data.prepare import prepare
 from mtgraph.data.sources.resolve import find_sources
 from mtgraph.errors import UserError
+from mtgraph.graphs.topology import BUILT_IN, Topology
 from mtgraph.model import lora
 from mtgraph.model.folder import find_model
+from mtgraph.model.positions import matching_types
 from mtgraph.model.stored import describe, read_description, read_weights
 from mtgraph.model.transformer import Transformer
 from mtgraph.tokenizers.coverage import measure_coverage
@@ -79,18 +82,22 @@ def copy_weights(initial: InitialModel, network: Transformer) -> set[str]:
     own, weights = network.state_dict(), dict(initial.weights)
     # A table of the same size still means other edges in another kind of graph.
     is_same_graph = initial.description["graph"]["_target_"] == network.topology.target
+    if network.config.spans == "pooled" and _carry_positions(initial, network.topology, weights):
+        is_same_graph = True
     fresh = {
         name
         for name, tensor in own.items()
         if name not in weights
         or weights[name].shape != tensor.shape
-        or (name.endswith(".relative") and not is_same_graph)
+        or (name.endswith((".relative", "_type_bias")) and not is_same_graph)
     }
     for name in fresh:
         # Zero, or the new positions would drown what the model knows.
         is_position = name.endswith((".relative", "_position_bias", "_positions"))
         weights[name] = torch.zeros_like(own[name]) if is_position else own[name]
-    for names, fate in (fresh, "start afresh"), (weights.keys() - own.keys(), "are left out"):
+    # A new bias starts where it changes nothing, which needs no warning.
+    lost = {name for name in fresh if not name.endswith(("_type_bias", ".context_bias"))}
+    for names, fate in (lost, "start afresh"), (weights.keys() - own.keys(), "are left out"):
         if names:
             log.warning(
                 f"The graph, positions or layers differ from those of init_from, so {len(names)} "
@@ -98,6 +105,19 @@ def copy_weights(initial: InitialModel, network: Transformer) -> set[str]:
             )
     network.load_state_dict({name: weights[name] for name in own})
     return fresh | set(TOKEN_TABLES if initial.has_new_tokens else ())
+
+
+def _carry_positions(initial: InitialModel, topology: Topology, weights: dict[str, Tensor]) -> bool:
+    """Give each new edge type the vectors of the old type at its distance, if those are known."""
+    graph, names = initial.description["graph"], [n for n in weights if n.endswith(".relative")]
+    by_distance = [BUILT_IN[name] for name in ("bpt", "dense", "window", "strided")]
+    if not names or graph == topology.config or graph["_target_"] not in by_distance:
+        return False
+    rows = [matching_types(Topology(graph), topology, causal) for causal in (False, True)]
+    for name in names:
+        with_zeros = functional.pad(weights[name], (0, 0, 0, 1))
+        weights[name] = with_zeros[rows[name.startswith("decoder")]]
+    return True
 
 
 def add_lora(config: FinetuneConfig, network: Transformer) -> None:

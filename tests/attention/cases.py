@@ -1,5 +1,7 @@
 """Graphs to attend over, and the comparison of two back ends on them."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
@@ -26,6 +28,11 @@ def scattered(queries=150, keys=400, most=20):
     return Edges(int32(offsets), int32(sources), int32(random.integers(TYPES, size=len(sources))))
 
 
+def sized(edges):
+    """As with pooled spans."""
+    return replace(edges, log_sizes=(1 + edges.sources % 5).log())
+
+
 def blocks(heights, widths=None, causal=False, max_distance=3):
     return Blocks(bounds(heights), bounds(widths or heights), causal, max_distance)
 
@@ -37,6 +44,7 @@ SPARSE = {
     "last layer of bpt": lambda: packed("bpt", LENGTHS).token_edges,
     "window": lambda: packed("window", LENGTHS).edges,
     "scattered": scattered,
+    "sized": lambda: sized(packed("bpt", LENGTHS).token_edges),
 }
 COMPLETE = {
     "even": lambda: blocks([9] * 12),

@@ -40,6 +40,35 @@ def test_windows_equal_a_plain_greedy_loop(split, context):
     assert window_spans(split.source.lengths, split.document_starts, context).tolist() == expected
 
 
+@pytest.mark.parametrize(("context", "overlap"), [(1, 0.1), (64, 0.25), (200, 0.5), (100, 1)])
+def test_overlap_gives_context_to_all_but_the_first_sentence_of_a_document(split, context, overlap):
+    lengths, starts = split.source.lengths + 1, set(split.document_starts.tolist())
+    spans = window_spans(split.source.lengths, split.document_starts, context, overlap)
+    assert sentences([spans]) == list(range(len(split)))
+    for first, start, stop in spans.tolist():
+        assert (first == start) == (start in starts)
+        assert not starts & set(range(first + 1, stop))
+        assert lengths[first:stop].sum() <= context or start - first <= 1 == stop - start
+        room = min(overlap * context, context - lengths[start])
+        assert lengths[first:start].sum() <= room or start - first <= 1
+        assert first in starts or lengths[first - 1 : start].sum() > room
+
+
+def test_each_epoch_draws_its_own_windows_and_single_sentences(split):
+    def spans(epoch, share):
+        steps = BatchPlan(split, 256, 2048, 512, 1, 0.25, 32, share).epoch(epoch)
+        rows = np.concatenate([m for step in steps for m in step.micro_batches])
+        new = sum(split.target.lengths[start:stop].sum() + stop - start for _, start, stop in rows)
+        assert sum(step.target_tokens for step in steps) == new
+        return sorted(rows.tolist())
+
+    assert sentences([spans(0, 0)]) == sentences([spans(1, 0)]) == list(range(len(split)))
+    assert spans(0, 0) == spans(0, 0) != spans(1, 0)
+    sizes = [(split.source.lengths[first:stop] + 1).sum() for first, _, stop in spans(0, 0)]
+    assert np.median(sizes) < 64 < 128 < max(sizes) <= 256
+    assert len(spans(0, 0.2)) - len(spans(0, 0)) == pytest.approx(0.2 * len(split), rel=0.15)
+
+
 def test_no_sentences_give_no_windows():
     assert window_spans(np.array([]), np.array([]), 64).shape == (0, 3)
 

@@ -4,8 +4,9 @@ import torch
 from small_models import GRAPHS, LIKE_BART, LIKE_T5, TAGGED, network, shaken, windows
 
 from mtgraph.decoding.incremental import IncrementalDecoder
-from mtgraph.model.batch import make_batch
 from mtgraph.tokenizers.protocol import Framing
+
+POOLED = {"spans": "pooled", "running_text": True}
 
 
 @pytest.mark.parametrize("graph", GRAPHS)
@@ -15,23 +16,25 @@ from mtgraph.tokenizers.protocol import Framing
         ({"positions": "both"}, Framing()),
         (LIKE_BART | {"backend": "torch"}, TAGGED),
         (LIKE_T5 | {"head_dim": 16}, Framing(source_prefix=(5, 6), start=0)),
+        (LIKE_T5 | POOLED | {"head_dim": 16, "cross_context": 1}, TAGGED),
+        (POOLED | {"target_context": False}, Framing()),
     ],
-    ids=["ours", "bart", "t5"],
+    ids=["ours", "bart", "t5", "running text", "source context"],
 )
 @torch.no_grad()
 def test_incremental_decoding_equals_the_full_pass(graph, settings, framing):
     """With context, sentences that end at different steps, and rivals that are dropped again."""
     model = shaken(network(graph, **settings))
     examples = windows([(5, 7), (9, 4), (2, 13)], [(1, 1)], [(3, 35), (4, 2)])
-    batch = make_batch(examples, model.topology, framing)
+    batch = model.batch(examples, framing)
     lengths = [len(ids) + 1 for window in examples for ids in window.target]
     full = model.logits(model.decode(batch)).split(lengths)
     first_sentence, compared = [0, 3, 4], 0
 
     decoder = IncrementalDecoder(model, [window.source for window in examples], 1, framing)
     for turn, active in enumerate([[0, 1, 2], [0, 2], [0]]):
-        inputs = {w: [decoder.prefix[-1], *examples[w].target[turn]] for w in active}
-        decoder.begin(active, [len(inputs[w]) for w in active])
+        firsts = decoder.begin(active, [len(examples[w].target[turn]) + 1 for w in active])
+        inputs = {w: [t, *examples[w].target[turn]] for w, t in zip(active, firsts, strict=True)}
         alive, rows = active, np.arange(len(active))
         for step in range(max(map(len, inputs.values()))):
             goes_on = np.array([step < len(inputs[w]) for w in alive])

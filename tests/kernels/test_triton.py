@@ -23,7 +23,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is n
 def check_in_interpreter(dtype):
     shape = {"heads": 2, "size": 12, "dtype": dtype}
     for edges, typed, dropout in [
-        (cases.packed("bpt", [2, 14]).token_edges, True, 0.0),
+        (cases.sized(cases.packed("bpt", [2, 14]).token_edges), True, 0.0),
         (cases.scattered(queries=6, keys=8, most=50), True, 0.3),
         (cases.blocks([5, 2], causal=True), "bias", 0.0),
         (cases.blocks([20, 2], [2, 5], max_distance=None), False, 0.3),

@@ -60,5 +60,5 @@ def test_positions_past_a_learned_table_share_its_last_row_with_one_warning(capl
         assert not caplog.text
         model.decode(long)
     assert caplog.text.count("longer than the 4 positions") == 1
-    rows = positions.learned_positions(long.source, model.source_positions)
+    rows = positions.learned_positions(long.source.positions, 6, model.source_positions)
     assert torch.equal(rows, model.source_positions[[0, 1, 2, 3, 3, 3]])

@@ -31,6 +31,8 @@ CHANGEABLE = (
     *("positions", "absolute", "relative", "encoder_layer", "decoder_layer"),
     *("spans", "running_text", "target_context", "cross_context"),
 )
+DENSE = "mtgraph.graphs.dense"
+WITHOUT_SPANS = (DENSE, "mtgraph.graphs.window", "mtgraph.graphs.strided")
 
 
 def explicit_keys(hydra: DictConfig, our_folder: Path) -> set[str]:
@@ -105,7 +107,11 @@ def inherited_defaults(
     languages = {f"dataset.{key}": start.get(key) for key in ("source_lang", "target_lang")}
     if config.dataset.name == "custom" and all(languages.values()) and not explicit & {*languages}:
         defaults |= languages
-    return defaults | _graph(start["graph"], config, explicit) | _schedule(start, config, explicit)
+    graph = _graph(start["graph"], config, explicit)
+    before, now = start["graph"]["_target_"], graph.get("graph._target_", config.graph["_target_"])
+    if before in WITHOUT_SPANS and now != before:
+        defaults["model.spans"] = "pooled"  # The model has never learnt what a span's state means.
+    return defaults | graph | _schedule(start, config, explicit)
 
 
 def apply_defaults(settings: dict[str, Any], defaults: dict[str, Any], explicit: set[str]) -> None:
@@ -116,7 +122,7 @@ def apply_defaults(settings: dict[str, Any], defaults: dict[str, Any], explicit:
     if "graph._target_" in explicit:
         chosen += ["graph."] * (graph["_target_"] != inherited)
     elif "graph" in explicit:
-        chosen += ["graph."]
+        chosen += ["graph."] * (not graph["_target_"] == inherited == DENSE)
     elif inherited:
         settings["graph"] = {key: graph[key] for key in graph if f"graph.{key}" in explicit}
     for key, value in defaults.items():
@@ -155,6 +161,8 @@ def _graph(stored: dict[str, Any], config: RunConfig, explicit: set[str]) -> dic
     target, settings = stored["_target_"], dotted({"graph": stored})
     if "graph._target_" in explicit:
         return settings if config.graph.get("_target_") == target else {}
+    if target == config.graph["_target_"] == DENSE:
+        return settings  # Even after graph=dense, as its max_distance belongs to the model.
     # graph.k=2 cannot mean a stored `dense`, which has no k. It then means the dataset's graph.
     if "graph" in explicit or any(key.startswith("graph.") for key in explicit - settings.keys()):
         return {}

@@ -1,0 +1,69 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from small_models import TAGGED, network, shaken, windows
+from torch.testing import assert_close
+
+from mtgraph.data.windows import Window
+from mtgraph.model.batch import mask_words
+
+WINDOW = Window([[10, 11], [12], [13, 14]], [[15, 16], [17], [18, 19]], context=1)
+
+
+def read_by(batch, token):
+    first, stop = batch.cross.offsets[token : token + 2]
+    return batch.source.ids[batch.cross.sources[first:stop]].tolist()
+
+
+def test_running_text_frames_the_window_once_and_still_ends_each_sentence():
+    batch = network(running_text=True).batch([WINDOW], TAGGED)
+    assert batch.source.ids.tolist() == [5, 6, 10, 11, 12, 13, 14, 1, 7]
+    assert batch.target.ids.tolist() == [1, 8, 9, 15, 16, 16, 17, 17, 18, 19]
+    assert batch.labelled_rows.tolist() == [5, 6, 7, 8, 9]
+    assert batch.labels.tolist() == [17, 1, 18, 19, 1]
+    assert [read_by(batch, token) for token in (4, 5)] == [[5, 6, 10, 11, 1, 7], [5, 6, 12, 1, 7]]
+
+
+def test_cross_context_adds_the_sentences_before_and_starts_nearly_unread():
+    narrow, wide = (network(running_text=True, cross_context=n) for n in (0, 1))
+    wide.load_state_dict(narrow.state_dict(), strict=False)
+    batch = wide.batch([WINDOW], TAGGED)
+    assert sorted(read_by(batch, 9)) == [1, 5, 6, 7, 12, 13, 14]
+    before = narrow.decode(narrow.batch([WINDOW], TAGGED))
+    assert 0 < (wide.decode(batch) - before).abs().max() < 0.05
+
+
+def test_without_target_context_only_the_source_of_other_sentences_counts():
+    model = shaken(network(running_text=True, target_context=False))
+    changed = [
+        replace(WINDOW, **{side: [[4, 4], [4], getattr(WINDOW, side)[2]]})
+        for side in ("target", "source")
+    ]
+    before, target, source = (model.decode(model.batch([w]))[-3:] for w in (WINDOW, *changed))
+    assert_close(target, before)
+    assert not source.allclose(before, atol=1e-3)
+
+
+@pytest.mark.parametrize("r_drop", [0.0, 1.0])
+def test_the_loss_of_context_sentences_is_discounted_and_stays_out_of_the_scores(r_drop):
+    model, whole = network(dropout=0.0), windows([(3, 4), (5, 2)], [(2, 2), (1, 3), (4, 4)])
+    overlapping = [replace(window, context=1) for window in whole]
+    everything, own = (model(model.batch(w), 0.1, r_drop) for w in (whole, overlapping))
+    batch = model.batch(overlapping, label_context=True)
+    loss = model(batch, 0.1, r_drop, 0.25)
+    assert (batch.target_tokens, len(batch.labels)) == (12, 20)
+    assert_close(loss.total, own.total + 0.25 * (everything.total - own.total))
+    assert_close(loss.nll, own.nll)
+
+
+def test_a_masked_word_is_hidden_and_no_special_token_is():
+    model = network()
+    batch = mask_words(model.batch(windows([(300, 2), (100, 2)])), 0.25, np.random.default_rng(0))
+    masked = batch.source.masked
+    assert 70 < masked.sum() < 130
+    assert (batch.source.ids[masked] >= 4).all()
+    before = model.decode(batch)
+    batch.source.ids[masked] = 4
+    assert torch.equal(model.decode(batch), before)

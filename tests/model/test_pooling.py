@@ -1,0 +1,103 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from small_models import GRAPHS, LIKE_BART, LIKE_T5, network, shaken, windows
+from torch.testing import assert_close
+
+from mtgraph.graphs.edge_list import EdgeList
+from mtgraph.graphs.sequence import live_graph
+from mtgraph.graphs.topology import Topology
+from mtgraph.model.layers import BIAS_GAIN, LayerContext
+from mtgraph.model.positions import edge_buckets
+from mtgraph.model.transformer import Transformer
+
+SHAPES = [(5, 7), (19, 14), (2, 13)], [(1, 1)], [(30, 3)]
+
+
+def plain_attention(model, sublayer, states, causal, starts):
+    """One sequence's pooled self-attention, an edge at a time from the graph's own definition."""
+    config, length = model.config, len(states)
+    graph = model.topology.build(length, causal, starts)
+    edges = torch.stack([*graph.edges(), graph.edata["type"]], 1).tolist()
+    q, k, v = sublayer.qkv(sublayer.pre_norm(states)).unflatten(1, (3, config.heads, -1)).unbind(1)
+    scale, stack = config.head_size**-0.5 if config.scale_attention else 1, "encoder"
+    stack = "decoder" if causal else stack
+    members = {token: [token] for token in range(length)}
+    for source, span, _ in edges:
+        if span >= length:
+            members.setdefault(span, []).append(source)
+    mixed = []
+    for reader in range(length):
+        scores, values = [], []
+        for source, _, kind in (edge for edge in edges if edge[1] == reader):
+            tokens = members[source]
+            key = k[tokens].mean(0) + (0 if sublayer.relative is None else sublayer.relative[kind])
+            score = (q[reader] * key).sum(1) * scale + math.log(len(tokens))
+            if config.relative == "buckets":
+                (bucket,) = edge_buckets(config, np.array([int(reader - np.mean(tokens))]), causal)
+                score = score + getattr(model, f"{stack}_position_bias")[bucket]
+                score = score + BIAS_GAIN * getattr(model, f"{stack}_type_bias")[kind]
+            scores.append(score)
+            values.append(v[tokens].mean(0))
+        mixed.append((torch.stack(scores).softmax(0)[..., None] * torch.stack(values)).sum(0))
+    return sublayer.add(states, sublayer.output(torch.stack(mixed).flatten(1)))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(
+    ("graph", "settings"),
+    [
+        ("bpt", {}),
+        ("bpt", LIKE_T5 | {"head_dim": 16}),
+        ("sentences", LIKE_T5 | {"backend": "torch"}),
+    ],
+)
+def test_pooled_attention_equals_its_definition(graph, settings, causal):
+    model = shaken(network(graph, spans="pooled", **settings))
+    batch = model.batch(windows([(4, 4), (8, 8)], [(6, 6)]))
+    side, stack = (batch.target, "decoder") if causal else (batch.source, "encoder")
+    sublayer = getattr(model, f"{stack}_layers")[0].self_attention
+    states, grad = torch.randn(21, 32, requires_grad=True), torch.randn(21, 32)
+
+    ours = sublayer(states, LayerContext(side.graph, model._position_bias(stack), False))
+    parts = zip(states.split([14, 7]), [(0, 5), (0,)], strict=True)
+    plain = torch.cat([plain_attention(model, sublayer, s, causal, starts) for s, starts in parts])
+    assert_close(ours, plain, atol=1e-4, rtol=1e-4)
+    inputs = states, *model.parameters()
+    grads = (
+        torch.autograd.grad(out, inputs, grad, materialize_grads=True) for out in (ours, plain)
+    )
+    assert_close(*grads, atol=1e-3, rtol=1e-4)
+
+
+def untyped(length, causal):
+    readers, sources = torch.ones(length, length).tril(0 if causal else length).nonzero().T
+    return sources, readers, torch.zeros_like(sources), 1
+
+
+@pytest.mark.parametrize("settings", [LIKE_T5, LIKE_BART], ids=["t5", "bart"])
+@pytest.mark.parametrize(
+    "graph", [GRAPHS["bpt"] | {"k": 64}, {"_target_": f"{__name__}.untyped"}], ids=["bpt", "own"]
+)
+def test_a_dense_model_is_unchanged_on_a_graph_that_reads_every_token(settings, graph):
+    dense = shaken(network("dense", spans="pooled", **settings))
+    sparse = Transformer(dense.config, Topology(graph), 20, 20).eval()
+    sparse.load_state_dict(dense.state_dict(), strict=False)
+    examples = windows(*SHAPES)
+    assert_close(
+        sparse.decode(sparse.batch(examples)),
+        dense.decode(dense.batch(examples)),
+        atol=1e-4,
+        rtol=0,
+    )
+
+
+def test_a_span_that_reads_only_spans_takes_their_tokens():
+    # Spans 4 and 5 are pairs of tokens, 6 joins them, and 5 also reads 4. Token 0 reads 5 and 6.
+    edges = [(0, 4), (1, 4), (2, 5), (3, 5), (4, 5), (4, 6), (5, 6), (5, 0), (6, 0)]
+    sources, destinations = np.array(edges + [(token, token) for token in range(4)]).T
+    graph = live_graph(EdgeList(sources, destinations, 0 * sources, 7), 4, False).pooled()
+    members = [sorted(graph.sources[graph.destinations == span]) for span in range(4, graph.nodes)]
+    assert members == [[2, 3], [0, 1, 2, 3]]

@@ -31,6 +31,7 @@ class Target:
         if missing := [name for name in arguments if name not in parameters]:
             wanted = " and ".join(f"`{name}`" for name in missing)
             raise UserError(f"{self} must take the argument{'s' * (len(missing) > 1)} {wanted}.")
+        self.defaults = {name: parameter.default for name, parameter in parameters.items()}
         self.takes = {name for name in (*arguments, *optional) if name in parameters}
         self.settings = {
             name: config.get(name, parameter.default)

@@ -5,7 +5,8 @@ import subprocess
 import tempfile
 import time
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from statistics import median
@@ -20,6 +21,7 @@ from mtgraph.distributed.signals import Signals
 from mtgraph.distributed.world import join
 from mtgraph.kernels.cpu.linear import is_amd_with_avx512, onednn_product
 from mtgraph.training.setup import set_up
+from mtgraph.training.trainer import Trainer
 
 PEER_SCRIPTS = Path(__file__).parent / "peers"
 
@@ -49,12 +51,18 @@ def ratios(ours: list[float], theirs: list[float]) -> str:
     return spread([a / b for a, b in zip(ours, theirs, strict=True)])
 
 
-def training_speed(config: RunConfig, warm_up: int, steps: int) -> float:
-    """Real target tokens a second of the trainer's own steps, batch building included."""
+@contextmanager
+def running_trainer(config: RunConfig) -> Iterator[Trainer]:
+    """A trainer at its first step, in a run folder that is then thrown away."""
     memory.reuse_freed_memory()
     with tempfile.TemporaryDirectory() as config.run_dir, join(Rank()) as world:
         Path(config.run_dir, "checkpoints").mkdir()
-        trainer = set_up(config, world, Signals(is_rank_zero=True))
+        yield set_up(config, world, Signals(is_rank_zero=True))
+
+
+def training_speed(config: RunConfig, warm_up: int, steps: int) -> float:
+    """Real target tokens a second of the trainer's own steps, batch building included."""
+    with running_trainer(config) as trainer:
         shards = trainer.loader.shards(0, 0)
         for count in (warm_up, steps):
             started = time.perf_counter()

@@ -136,12 +136,13 @@ def test_the_batch_script_shown_is_the_one_that_is_tested():
 def test_a_graph_from_outside_the_package_trains_and_translates(tmp_path, capfd, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "sentence_graph.py").write_text(SENTENCE_GRAPH_CODE)
-    script = "".join(blocks(PAGES["graphs.md"] + PAGES["own-graph.md"]))
+    (tmp_path / "names.py").write_text(blocks(PAGES["own-graph.md"], "python")[1], "utf-8")
+    script = "".join([blocks(PAGES["graphs.md"])[0], *blocks(PAGES["own-graph.md"])])
     quick = script.replace(
         "max_steps=20", "max_steps=2 decoding.beam=1 decoding.max_length_ratio=0"
     )
     printed = follow(capfd, quick).splitlines()
-    assert len(printed) == 4  # Two counts of nodes and edges, then two translations.
+    assert len(printed) == 5  # Three counts of nodes and edges, and two translations.
     stored = json.loads((tmp_path / "runs/sentences/model/config.json").read_text())
     assert stored["graph"] == {"_target_": "sentence_graph.sentence_nodes", "reach": 2}
 

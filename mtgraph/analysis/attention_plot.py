@@ -14,7 +14,7 @@ from mtgraph.data.windows import Window, window_spans
 from mtgraph.decoding.translator import Translator
 from mtgraph.errors import UserError
 from mtgraph.graphs.edges import Blocks
-from mtgraph.graphs.topology import Topology
+from mtgraph.graphs.sequence import Graph
 from mtgraph.model.batch import Batch, Side
 from mtgraph.model.layers import Attention
 from mtgraph.model.transformer import Transformer
@@ -29,10 +29,10 @@ def draw_attention(translator: Translator, document: list[str], path: Path, **op
     """The start of the document's first window, as the mean over layers and heads."""
     model = translator.model
     window = _first_window(translator, document, options)
-    topology, subwords = model.network.topology, model.subwords
+    subwords = model.subwords
     batch = model.network.batch([window], subwords.framing)
-    source = _labels(batch.source, subwords.source, topology, causal=False)
-    target = _labels(batch.target, subwords.target, topology, causal=True)
+    source = _labels(batch.source, subwords.source)
+    target = _labels(batch.target, subwords.target)
     # A decoder row is named after the word that it predicts.
     predicted = batch.target.ids.roll(-1)
     predicted[batch.target.sentence_bounds[1:] - 1] = subwords.framing.end
@@ -74,7 +74,9 @@ def mean_weights(network: Transformer, batch: Batch) -> list[np.ndarray]:
             weights = of_heads.mean(1).cpu().numpy()
             readers = np.repeat(np.arange(len(queries)), edges.offsets.diff().cpu().numpy())
             matrix = np.full((len(queries), len(keys)), np.nan)
-            matrix[readers, edges.sources.cpu().numpy()] = weights
+            cells = readers, edges.sources.cpu().numpy()
+            matrix[cells] = 0
+            np.add.at(matrix, cells, weights)  # In a union, two nodes may have several edges.
             calls[kind].append(matrix[:tokens])
 
         return hook
@@ -106,9 +108,14 @@ def _first_window(translator: Translator, document: list[str], options: dict[str
     return Window(*([np.array(ids[:MAX_TOKENS], dtype=int) for ids in side] for side in sides))
 
 
-def _labels(side: Side, tokenizer: Tokenizer, topology: Topology, causal: bool) -> list[str]:
+def _labels(side: Side, tokenizer: Tokenizer) -> list[str]:
     """A name for each node: a token's piece, or a span's first and last piece."""
-    tokens, starts = tokenizer.pieces(side.ids.tolist()), side.sentence_bounds[:-1].tolist()
-    first, last = topology.graph(len(tokens), causal, starts).extents()
+    tokens, pools = tokenizer.pieces(side.ids.tolist()), side.graph.pools
+    edges, first_reader = (pools, len(tokens)) if pools else (side.graph.edges, 0)
+    if isinstance(edges, Blocks):
+        return tokens
+    sources, readers = edges.sources.numpy(), first_reader + edges.destinations().numpy()
+    nodes = np.arange(readers[-1] + 1)
+    first, last = Graph(len(tokens), nodes, sources, readers, np.zeros_like(sources)).extents()
     spans = [tokens[a : b + 1] for a, b in zip(first, last, strict=True)][len(tokens) :]
     return tokens + [f"[{' '.join(s if len(s) < 3 else [s[0], '…', s[-1]])}]" for s in spans]

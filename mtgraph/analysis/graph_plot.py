@@ -28,8 +28,8 @@ def draw_graph(graph: Graph, causal: bool, title: str, path: Path) -> None:
 
         into_token = graph.destinations < graph.tokens
         sources, readers = graph.sources[into_token], graph.destinations[into_token]
-        boxes = _boxes(first[sources], last[sources], readers, 0.42)
-        right.add_collection(PolyCollection(boxes, facecolors=colours[levels[sources]]))
+        cells = boxes(first[sources], last[sources], readers, 0.42)
+        right.add_collection(PolyCollection(cells, facecolors=colours[levels[sources]]))
         right.set(xlim=(-0.6, graph.tokens - 0.4), ylim=(graph.tokens - 0.4, -0.6))
         right.set(title="What every token reads", xlabel="position read", ylabel="reading token")
         labels = ["token", *(f"span of up to {2**level}" for level in range(1, len(colours)))]
@@ -49,9 +49,9 @@ def _draw_nodes(
     colours: np.ndarray,
 ) -> None:
     read = graph.sources[graph.destinations == reader]
-    boxes = _boxes(first, last, levels, 0.12)
-    axes.add_collection(PolyCollection(boxes, facecolors=GREY))
-    axes.add_collection(PolyCollection([boxes[n] for n in read], facecolors=colours[levels[read]]))
+    cells = boxes(first, last, levels, 0.12)
+    axes.add_collection(PolyCollection(cells, facecolors=GREY))
+    axes.add_collection(PolyCollection([cells[n] for n in read], facecolors=colours[levels[read]]))
     # The edges meet below the row of tokens, or those within the row would hide each other.
     meeting = (reader, -0.9)
     lines = [[((first[n] + last[n]) / 2, levels[n] - 0.12), meeting] for n in read]
@@ -62,7 +62,7 @@ def _draw_nodes(
     axes.set(xlabel="position", ylabel="level")
 
 
-def _boxes(first: np.ndarray, last: np.ndarray, rows: np.ndarray, half: float) -> list[np.ndarray]:
+def boxes(first: np.ndarray, last: np.ndarray, rows: np.ndarray, half: float) -> list[np.ndarray]:
     """The four corners of a box from `first` to `last` on each row."""
     x = np.stack([first - 0.42, last + 0.42, last + 0.42, first - 0.42], axis=1)
     y = rows[:, None] + np.array([-half, -half, half, half])

@@ -11,6 +11,7 @@ from mtgraph.convert import to_ctranslate2, to_transformers
 from mtgraph.convert.model_card import model_card
 from mtgraph.data.windows import Window
 from mtgraph.errors import UserError
+from mtgraph.graphs.parts import name_of
 from mtgraph.model.stored import TranslationModel
 
 FORMATS = {"transformers": to_transformers, "ctranslate2": to_ctranslate2}
@@ -45,7 +46,7 @@ def export_model(model: TranslationModel, kind: str, output: Path, source: Path 
 def _refuse_what_no_format_has(model: TranslationModel) -> None:
     config, topology = model.network.config, model.network.topology
     if not topology.is_complete:
-        problem = f"the graph {topology.target.removeprefix('mtgraph.graphs.')}"
+        problem = f"the graph {name_of(topology.config)}"
         remedy = "graph=dense"
     elif config.targets:
         problem, remedy = f"the layer {config.targets[0]}", "the built-in layers"

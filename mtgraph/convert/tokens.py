@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from mtgraph.graphs.topology import Topology
 from mtgraph.model.stored import TranslationModel
 from mtgraph.model.transformer import Transformer
 from mtgraph.model.weights import uninitialized
@@ -23,8 +24,9 @@ def add_tokens(model: TranslationModel, tokens: Sequence[str]) -> TranslationMod
     subwords, rows = model.subwords.with_tokens(tokens)
     weights = grow_tables(model.network.state_dict(), rows)
     sizes = len(subwords.source), len(subwords.target)
+    topology = Topology(model.network.topology.config, subwords.source)
     with uninitialized():
-        network = Transformer(model.network.config, model.network.topology, *sizes).eval()
+        network = Transformer(model.network.config, topology, *sizes).eval()
     network.load_state_dict(weights)
     return replace(model, network=network, subwords=subwords)
 

@@ -11,7 +11,7 @@ from mtgraph.config.model import ModelConfig
 from mtgraph.data.windows import Window
 from mtgraph.decoding.incremental import IncrementalDecoder
 from mtgraph.errors import UserError
-from mtgraph.graphs.topology import Topology
+from mtgraph.graphs.topology import BUILT_IN, Topology
 from mtgraph.model.transformer import Transformer
 from mtgraph.targets import locate
 
@@ -31,6 +31,8 @@ class ContractError(Exception):
 
 def check_layers(config: ModelConfig, topology: Topology) -> None:
     """Refuse an own layer that fails, mixes sentences, sees the future or cannot be decoded."""
+    if topology.reads_text:  # PAIRS are not text.
+        topology = Topology({"_target_": BUILT_IN["bpt"]})
     for key, other in ("encoder_layer", "decoder_layer"), ("decoder_layer", "encoder_layer"):
         if (own := getattr(config, key)) is None:
             continue

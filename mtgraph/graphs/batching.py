@@ -11,6 +11,7 @@ from mtgraph.graphs.dgl_import import HAS_DGL, import_dgl
 from mtgraph.graphs.edges import Blocks, Edges, bounds, int32, ranges
 from mtgraph.graphs.limits import check_batch_edges
 from mtgraph.graphs.sequence import Graph
+from mtgraph.graphs.text import SourceText
 from mtgraph.graphs.topology import Topology
 
 
@@ -40,8 +41,12 @@ def pack(
     sentence_lengths: Sequence[Sequence[int]],
     causal: bool,
     pooled: bool = False,
+    text: SourceText | None = None,
 ) -> BatchedGraph:
-    """Batch one graph for each sequence, given as the lengths of its sentences."""
+    """Batch one graph for each sequence, given as the lengths of its sentences.
+
+    text: for an encoder whose topology reads it.
+    """
     lengths = np.array([sum(sentences) for sentences in sentence_lengths])
     token_bounds = bounds(lengths)
     tokens = int(token_bounds[-1])
@@ -49,21 +54,23 @@ def pack(
         blocks = Blocks(token_bounds, token_bounds, causal, topology.settings["max_distance"])
         return BatchedGraph(tokens, tokens, blocks, blocks)
 
-    graphs = [
-        topology.graph(sum(sentences), causal, [0, *accumulate(sentences[:-1])])
-        for sentences in sentence_lengths
-    ]
+    graphs = topology.batch_graphs(sentence_lengths, causal, text)
+    links = None if text is None else topology.links(text)
     if pooled:
         graphs = [graph.pooled() for graph in graphs]
-    check_batch_edges(sum(len(graph.types) for graph in graphs))
-    sources, destinations, types = (_join_with_dgl if HAS_DGL else _join)(graphs)
+    check_batch_edges(sum(len(g.types) for g in graphs) + (0 if links is None else len(links.T)))
+    # A DGL graph takes long to make, which pays only if it is cached.
+    is_cached = causal or not topology.varies_with_text
+    sources, destinations, types = (_join_with_dgl if HAS_DGL and is_cached else _join)(graphs)
     sizes = np.array([graph.nodes for graph in graphs])
     runs = np.stack([token_bounds, tokens + bounds(sizes - lengths)])
 
     # With all tokens first, cross-attention, the last layer and the loss take a plain slice.
     row = ranges(runs[:, :-1].T.ravel(), np.diff(runs).T.ravel()).astype(np.int32)
     sources, destinations = row[sources], row[destinations]
-    order = np.argsort(destinations >= tokens, kind="stable")
+    if links is not None:
+        sources, destinations, types = np.hstack([[sources, destinations, types], links])
+    order = np.argsort(destinations >= tokens if links is None else destinations, kind="stable")
     offsets = bounds(np.bincount(destinations, minlength=len(row)))
     edges = Edges(int32(offsets), int32(sources[order]), int32(types[order]), runs, runs)
     return with_token_edges(edges, tokens, int(offsets[tokens]))

@@ -1,4 +1,4 @@
-"""The graphs that ship with mtgraph.
+"""The built-in graphs that depend on a sequence's length alone.
 
 Each maps a sequence to a graph whose first `length` nodes are the tokens. Further nodes are
 spans. An edge u -> v lets v attend to u, and has a type.
@@ -74,14 +74,14 @@ def bpt(length: int, causal: bool, k: int = 4, clip: int = 2) -> EdgeList:
 @_as_dgl_graph
 def dense(length: int, causal: bool, max_distance: int = 16) -> EdgeList:
     """Every pair of tokens: the ordinary Transformer."""
-    return _by_distance(length, causal, max_distance, lambda distance: distance >= 0)
+    return by_distance(length, causal, max_distance, lambda distance: distance >= 0)
 
 
 @_as_dgl_graph
 def window(length: int, causal: bool, size: int = 8, max_distance: int = 16) -> EdgeList:
     """Tokens at most `size` apart."""
     check_settings(size=size)
-    return _by_distance(length, causal, max_distance, lambda distance: distance <= size)
+    return by_distance(length, causal, max_distance, lambda distance: distance <= size)
 
 
 @_as_dgl_graph
@@ -90,12 +90,12 @@ def strided(
 ) -> EdgeList:
     """A window and every `stride`-th token beyond it, as in the Sparse Transformer."""
     check_settings(size=size, stride=stride)
-    return _by_distance(
+    return by_distance(
         length, causal, max_distance, lambda distance: (distance <= size) | (distance % stride == 0)
     )
 
 
-def _by_distance(
+def by_distance(
     length: int, causal: bool, max_distance: int, is_read: Callable[[np.ndarray], np.ndarray]
 ) -> EdgeList:
     """Each token reads those whose distance from it `is_read`."""

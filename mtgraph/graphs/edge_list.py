@@ -41,6 +41,10 @@ class EdgeList:
     def num_edges(self) -> int:
         return len(self._ends[0])
 
+    def as_array(self) -> np.ndarray:
+        """[3, edges]: a copy of the sources, the destinations and the types."""
+        return np.stack([x.numpy() for x in (*self._ends, self.edata["type"])])
+
     def to_dgl(self) -> Any:
         graph = import_dgl().graph(self._ends, num_nodes=self._nodes)
         graph.edata["type"], graph.type_count = self.edata["type"], self.type_count

@@ -6,12 +6,17 @@ MAX_TOKENS = 1_000_000
 MAX_EDGES = 100_000_000
 MAX_BATCH_EDGES = 1_000_000_000  # The kernels number a batch's edges in int32.
 MAX_TYPES = 100_000  # Each has a learnt vector in each layer.
+MAX_LABELS = 1000
+MAX_PARTS = 16
 SETTINGS = {
     "k": (1, 1024),
     "clip": (0, 32),
     "size": (1, 65_536),
     "stride": (1, 65_536),
     "max_distance": (0, 16_384),
+    "window": (0, 65_536),
+    "decoder_window": (0, 65_536),
+    "reach": (1, 1024),
 }
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mtgraph.config.model import ModelConfig
+from mtgraph.data.annotations import Annotation
 from mtgraph.data.windows import Window
 from mtgraph.graphs.batching import BatchedGraph, pack
 from mtgraph.graphs.edges import Blocks, Edges, bounds, int32, moved, ranges
@@ -74,7 +75,8 @@ def make_batch(
     label_context: bool = False,
 ) -> Batch:
     """label_context: the sentences that are only context get labels too."""
-    source = make_side([window.source for window in windows], topology, False, framing, config)
+    sources, annotations = [w.source for w in windows], [w.annotations for w in windows]
+    source = make_side(sources, topology, False, framing, config, annotations)
     is_own = np.array(
         [n >= window.context for window in windows for n in range(len(window.source))]
     )
@@ -103,6 +105,7 @@ def make_side(
     causal: bool,
     framing: Framing = OUR_FRAMING,
     config: ModelConfig = DEFAULT_MODEL,
+    annotations: Sequence[Sequence[Annotation] | None] | None = None,
 ) -> Side:
     """The encoder's input, or the decoder's if `causal`.
 
@@ -131,7 +134,10 @@ def make_side(
     positions = ranges(np.zeros_like(window_lengths), window_lengths)
     lengths = [part.tolist() for part in np.split(stops - starts, window_bounds[1:-1])]
     is_pooled = config.spans == "pooled" and not topology.is_complete
-    graph = pack(topology, lengths, causal, is_pooled)
+    words, text = np.stack([starts + before, starts + before + sizes], axis=1), None
+    if topology.reads_text and not causal:
+        text = topology.read(ids, sentence_bounds[window_bounds], words, annotations)
+    graph = pack(topology, lengths, causal, is_pooled, text)
     if is_pooled:
         graph = pool(graph, positions, config, causal, empty_extents(graph.nodes))
     return Side(
@@ -140,7 +146,7 @@ def make_side(
         graph,
         sentence_bounds,
         int(window_lengths.max()),
-        np.stack([starts + before, starts + before + sizes], axis=1),
+        words,
         window_bounds,
     )
 

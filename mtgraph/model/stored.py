@@ -13,7 +13,8 @@ from torch import Tensor
 from mtgraph import __version__, storage
 from mtgraph.config.model import DecodingConfig, ModelConfig
 from mtgraph.errors import UserError
-from mtgraph.graphs.topology import BUILT_IN, Topology
+from mtgraph.graphs.parts import outside_functions
+from mtgraph.graphs.topology import Topology
 from mtgraph.model.folder import CONFIG, FORMAT_VERSION, FROZEN, WEIGHTS, find_model
 from mtgraph.model.lora import merge_adapters
 from mtgraph.model.tensor_files import checksum, read_tensors, write_tensors
@@ -98,7 +99,7 @@ def load_model(path: Path | str, trust: Collection[str] = ()) -> TranslationMode
                 f"you trust it, add {flags} (in Python, trust={outside!r})."
             )
         sizes = len(subwords.source), len(subwords.target)
-        topology, weights = Topology(description["graph"]), read_weights(folder)
+        topology, weights = Topology(description["graph"], subwords.source), read_weights(folder)
         with uninitialized():
             network = Transformer(config, topology, *sizes).eval()
         network.load_state_dict(weights)
@@ -125,8 +126,7 @@ def optional_facts(description: Mapping[str, Any]) -> dict[str, Any]:
 
 def outside_targets(config: ModelConfig, graph: Mapping[str, Any]) -> list[str]:
     """The code from outside mtgraph that a model needs."""
-    named = dict.fromkeys([graph["_target_"], *config.targets])
-    return [target for target in named if target not in BUILT_IN.values()]
+    return list(dict.fromkeys([*outside_functions(graph), *config.targets]))
 
 
 def read_description(folder: Path) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from mtgraph.data.corpus import read_pairs
 from mtgraph.data.prepare import prepare
 from mtgraph.data.sources.resolve import find_sources
 from mtgraph.errors import UserError
+from mtgraph.graphs.parts import targets_of
 from mtgraph.graphs.topology import BUILT_IN, Topology
 from mtgraph.model import lora
 from mtgraph.model.folder import find_model
@@ -32,6 +33,7 @@ from mtgraph.tokenizers.subwords import Subwords
 
 log = logging.getLogger(__name__)
 COVERAGE_SAMPLE = 100_000  # pairs
+TYPE_TABLES = (".relative", "_type_bias")  # These weights have a row for each edge type.
 
 
 @dataclass
@@ -80,23 +82,31 @@ def hub_name(init_from: str) -> tuple[str, str | None]:
 def copy_weights(initial: InitialModel, network: Transformer) -> set[str]:
     """Load what fits, and return the names of the weights that have yet to learn something."""
     own, weights = network.state_dict(), dict(initial.weights)
+    graph, topology = initial.description["graph"], network.topology
     # A table of the same size still means other edges in another kind of graph.
-    is_same_graph = initial.description["graph"]["_target_"] == network.topology.target
-    if network.config.spans == "pooled" and _carry_positions(initial, network.topology, weights):
-        is_same_graph = True
+    is_same_graph = targets_of(graph) == targets_of(topology.config)
+    kept_types = topology.types_shared_with(graph)
+    if network.config.spans == "pooled" and not kept_types:
+        is_same_graph |= _carry_positions(initial, topology, weights)
     fresh = {
         name
         for name, tensor in own.items()
         if name not in weights
         or weights[name].shape != tensor.shape
-        or (name.endswith((".relative", "_type_bias")) and not is_same_graph)
+        or (name.endswith(TYPE_TABLES) and not is_same_graph)
     }
     for name in fresh:
         # Zero, or the new positions would drown what the model knows.
         is_position = name.endswith((".relative", "_position_bias", "_positions"))
         weights[name] = torch.zeros_like(own[name]) if is_position else own[name]
+    # A union that begins with the old graph has the old types first.
+    grown = {name for name in fresh if kept_types and name.endswith(TYPE_TABLES)} & {
+        *initial.weights
+    }
+    for name in grown:
+        weights[name][:kept_types] = initial.weights[name][:kept_types]
     # A new bias starts where it changes nothing, which needs no warning.
-    lost = {name for name in fresh if not name.endswith(("_type_bias", ".context_bias"))}
+    lost = {name for name in fresh - grown if not name.endswith(("_type_bias", ".context_bias"))}
     for names, fate in (lost, "start afresh"), (weights.keys() - own.keys(), "are left out"):
         if names:
             log.warning(

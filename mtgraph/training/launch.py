@@ -26,6 +26,7 @@ def launch(config: RunConfig, job: Job) -> float | None:
     starts = count_starts(run_dir)
     parts = config.graph, config.loss, config.schedule, config.optimizer.custom
     targets = [*config.model.targets, *(part.get("_target_", "") for part in parts if part)]
+    targets += map(str, config.graph.get("of") or [])  # The graphs of a union.
     needs_main = any(target.startswith("__main__.") for target in targets)
     try:
         return supervise(partial(_run_rank, config, job), count, needs_main)

@@ -109,7 +109,7 @@ def _begin(config: RunConfig, world: World, job: Job) -> Start:
         job.inherited["model.tie"] = initial.description["model"]["tie"]
         config.model = replace(config.model, tie=job.inherited["model.tie"])
     data = _prepare(config, world, initial.subwords if initial else None)
-    network = _build(config, data.subwords, Topology(config.graph))
+    network = _build(config, data.subwords, Topology(config.graph, data.subwords.source))
     fresh = fine_tuning.copy_weights(initial, network) if initial else set()
     if config.finetune.lora_rank:
         fine_tuning.add_lora(config.finetune, network)
@@ -133,7 +133,7 @@ def _resume(config: RunConfig, world: World, checkpoint: Path) -> Start:
         data = _prepare(config, world, subwords)
         wanted[resume.FINGERPRINT] = identity[resume.FINGERPRINT]
     resume.check_resumable(Path(config.run_dir), identity, wanted)
-    network = _build(config, data.subwords, Topology(config.graph))
+    network = _build(config, data.subwords, Topology(config.graph, data.subwords.source))
     if config.finetune.lora_rank:
         fine_tuning.add_lora(config.finetune, network)
     frozen = stored.read_frozen_weights(checkpoint)

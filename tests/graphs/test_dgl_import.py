@@ -64,7 +64,7 @@ def test_the_manuals_dgl_graph_equals_its_edge_tensors(monkeypatch):
         sys.modules, "sentence_graph", SimpleNamespace(sentence_nodes=sentence_nodes)
     )
     names = {}
-    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[-1], names)
     ours, plain = (
         topology_of(names["sentence_dgl_graph"], monkeypatch),
         Topology(GRAPHS["sentences"]),

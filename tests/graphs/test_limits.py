@@ -10,6 +10,7 @@ from mtgraph.errors import UserError
 from mtgraph.graphs import bpt, dense, limits, strided, window
 from mtgraph.graphs.batching import pack
 from mtgraph.graphs.edges import Blocks, bounds
+from mtgraph.graphs.text import made_up_text
 from mtgraph.graphs.topology import BUILT_IN, Topology
 
 
@@ -112,7 +113,8 @@ def test_a_batch_and_a_users_graph_are_limited_too(monkeypatch):
 def test_building_a_graph_takes_a_few_numbers_an_edge(kind):
     topology = Topology({"_target_": BUILT_IN[kind]})
     length = 600 if kind == "dense" else 2000
-    edges = topology.build(length, False).num_edges()
+    text = made_up_text(length, [0])
+    edges = topology.build(length, False, text=text).num_edges()
     with within(40 * edges):
-        graph = topology.graph(length, False)
+        graph = topology.graph(length, False, text=text)
     assert {x.dtype for x in (graph.sources, graph.destinations, graph.types)} == {np.dtype("i4")}

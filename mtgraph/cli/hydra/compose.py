@@ -17,7 +17,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigKeyError, MissingMandatoryValue, OmegaConfBaseException
 
 from mtgraph.cli.hydra import inherit as defaults
-from mtgraph.cli.hydra.overrides import key_of, quote, schema_keys
+from mtgraph.cli.hydra.overrides import key_of, offer_unions, quote, schema_keys
 from mtgraph.config.run import HUB_PREFIX, RunConfig
 from mtgraph.config.training import OptimizerConfig
 from mtgraph.errors import UserError, suggest
@@ -36,6 +36,7 @@ _schema = OmegaConf.structured(RunConfig)
 for _key in OWN_PARTS:
     OmegaConf.update(_schema, _key, {}, merge=False)
 ConfigStore.instance().store("schema", _schema)
+offer_unions("bpt+dependency,bpt+repeats")  # For --help and experiments. Others come when typed.
 
 
 def compose(overrides: list[str], flags: list[str] | None = None) -> RunConfig:

@@ -8,7 +8,6 @@ import logging
 import posixpath
 from dataclasses import asdict
 from functools import reduce
-from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -124,11 +123,12 @@ def apply_defaults(settings: dict[str, Any], defaults: dict[str, Any], explicit:
     elif "graph" in explicit:
         chosen += ["graph."] * (not graph["_target_"] == inherited == DENSE)
     elif inherited:
-        settings["graph"] = {key: graph[key] for key in graph if f"graph.{key}" in explicit}
+        typed = {key.split(".")[1] for key in explicit if key.startswith("graph.")}
+        settings["graph"] = {key: graph[key] for key in graph if key in typed}
     for key, value in defaults.items():
         if key not in explicit and not key.startswith(tuple(chosen)):
             *sections, name = key.split(".")
-            owner = reduce(getitem, sections, settings)
+            owner = reduce(lambda outer, section: outer.setdefault(section, {}), sections, settings)
             # A layer's setting has no default in the config, so one that is there was chosen.
             owner[name] = owner.get(name, value) if len(sections) > 1 else value
 
@@ -147,18 +147,28 @@ def check_shape(start: dict[str, Any], config: RunConfig) -> None:
 
 
 def note_other_graph(start: dict[str, Any], config: RunConfig, explicit: set[str]) -> None:
-    before, now = start["graph"]["_target_"], config.graph["_target_"]
-    if before != now and not explicit & {"graph", "graph._target_"}:
+    from mtgraph.graphs.parts import name_of
+
+    if explicit & {"graph", "graph._target_"}:
+        return
+    before, now = name_of(start["graph"]), name_of(config.graph)
+    if before != now:
+        key = "graph._target_" if "." in before and "+" not in before else "graph"
         log.warning(
             f"init_from uses the graph {before}, and this run {now}. To keep it, add "
-            f"graph._target_={before}."
+            f"{key}={before}."
         )
 
 
 def _graph(stored: dict[str, Any], config: RunConfig, explicit: set[str]) -> dict[str, Any]:
-    from mtgraph.graphs.topology import BUILT_IN
+    from mtgraph.graphs.parts import UNION, outside_functions
 
     target, settings = stored["_target_"], dotted({"graph": stored})
+    if target == UNION:
+        settings = dotted(settings)  # Such as graph.bpt.k.
+    # Code that a stored model names is imported only if the user names it too.
+    if set(outside_functions(stored)) - {config.graph.get("_target_")}:
+        return {}
     if "graph._target_" in explicit:
         return settings if config.graph.get("_target_") == target else {}
     if target == config.graph["_target_"] == DENSE:
@@ -166,8 +176,7 @@ def _graph(stored: dict[str, Any], config: RunConfig, explicit: set[str]) -> dic
     # graph.k=2 cannot mean a stored `dense`, which has no k. It then means the dataset's graph.
     if "graph" in explicit or any(key.startswith("graph.") for key in explicit - settings.keys()):
         return {}
-    # Code that a stored model names is imported only if the user names it too.
-    return settings if target in BUILT_IN.values() else {}
+    return settings
 
 
 def _schedule(start: dict[str, Any], config: RunConfig, explicit: set[str]) -> dict[str, Any]:

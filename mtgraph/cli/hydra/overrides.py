@@ -6,6 +6,7 @@ from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
+from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
@@ -86,6 +87,8 @@ def _rewrite(override: str, sweep: bool, may_be_own_optimizer: bool) -> str:
         is_folder = key in ("hydra.run.dir", "hydra.sweep.dir")
         return f"{written}={_as_text(value, False)}" if is_folder else override
 
+    if key == "graph":
+        offer_unions(value)
     if key in GROUPS:
         written = key
     elif any(f"{key}.".startswith(f"{name}.") for name in _open_keys(known)):
@@ -118,6 +121,13 @@ def _rewrite(override: str, sweep: bool, may_be_own_optimizer: bool) -> str:
     if is_several and not sweep:
         raise UserError(f"{override} has several values. Add -m to sweep over them.")
     return f"{written}={value}"
+
+
+def offer_unions(choices: str) -> None:
+    """Make each A+B in `choices` a choice of the group `graph`, as if it had a file."""
+    for name in re.findall(r"[\w.]*\+[\w.+]*", choices):
+        union = {"_target_": "mtgraph.graphs.union", "of": name.split("+")}
+        ConfigStore.instance().store(name, union, group="graph")
 
 
 def _open_keys(known: dict[str, Any]) -> list[str]:

@@ -1,0 +1,4 @@
+# It needs the source's trees: a CoNLL-U file, or dataset.parser. See docs/annotations.md.
+_target_: mtgraph.graphs.dependency
+window: 4 # tokens read on each side, besides the arcs
+decoder_window: 32 # the decoder has no tree

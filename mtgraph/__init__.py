@@ -24,13 +24,15 @@ def load(
     device: str | None = None,
     int8: bool = False,
     trust: Collection[str] = (),
+    parser: str | None = None,
 ) -> "Translator":
     """Open a run folder, a checkpoint or a model folder. Several make an ensemble.
 
     device: by default a GPU if there is one.
     int8: multiply in 8 bits, on the CPU.
     trust: the `_target_` of each graph or layer from outside mtgraph that may be imported.
+    parser: the spaCy pipeline for a graph that reads trees, in place of the model's own.
     """
     from mtgraph.decoding.loading import load_translator  # Here, as torch is slow to import.
 
-    return load_translator([run, *more_runs], device, int8, trust)
+    return load_translator([run, *more_runs], device, int8, trust, parser)

@@ -1,5 +1,6 @@
 """Draws which tokens and spans each word of a translation attended to."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -105,7 +106,10 @@ def _first_window(translator: Translator, document: list[str], options: dict[str
     stop = window_spans(lengths, np.zeros(1), min(model.context, MAX_TOKENS))[0, 2]
     translations = translator.translate_documents([lines[:stop]], **options)[0]
     sides = sources[:stop], model.subwords.target.encode(translations)
-    return Window(*([np.array(ids[:MAX_TOKENS], dtype=int) for ids in side] for side in sides))
+    source, target = ([np.array(ids[:MAX_TOKENS], dtype=int) for ids in side] for side in sides)
+    whole = translator.source_annotations(lines[:stop])
+    shown = whole and [replace(one, offsets=one.offsets[:MAX_TOKENS]) for one in whole]
+    return Window(source, target, annotations=shown)
 
 
 def _labels(side: Side, tokenizer: Tokenizer) -> list[str]:

@@ -77,6 +77,8 @@ def _check(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> None:
         parser.error("--context-files and --losses go with --contrastive")
     if flags.cxmi and (flags.output or flags.tokenize or flags.baseline or flags.context == "none"):
         parser.error("-o, --tokenize, --baseline and --context none do not go with --cxmi")
+    if flags.annotations and not flags.source:
+        parser.error("--annotations goes with --source")
     if is_dev and flags.translator:
         parser.error("--translator goes with --reference")
     if flags.losses and flags.output and flags.losses.resolve() == flags.output.resolve():
@@ -212,7 +214,10 @@ def _score_test_set(translator: "Translator", flags: argparse.Namespace) -> dict
     conditions = _conditions(translator, context or "none", flags)
     _say_context(translator, context, f"{len(starts or [])} documents")
     first, first_context = conditions.pop(next(iter(conditions)))
-    with output_lines(flags.output or Path(os.devnull), [flags.source, *flags.reference]) as write:
+    for other, _ in conditions.values():
+        other.annotated(sources[:1])  # If a baseline lacks annotations, say so first.
+    inputs = [flags.source, *flags.reference, *flags.annotations]
+    with output_lines(flags.output or Path(os.devnull), inputs) as write:
         lines = translate_in_context(first, sources, starts, first_context)
         write(lines)
     scores = _scores(lines, test, translator, flags.tokenize)
@@ -232,8 +237,14 @@ def _read_test_set(
     from mtgraph.evaluation.test_sets import read_test_set
 
     languages = translator.model.source_lang, translator.model.target_lang
+    annotations = translator.annotation_files(flags.source, flags.annotations)
     return read_test_set(
-        flags.source, flags.reference, languages, flags.translator, blank_lines_separate
+        flags.source,
+        flags.reference,
+        languages,
+        flags.translator,
+        blank_lines_separate,
+        annotations,
     )
 
 

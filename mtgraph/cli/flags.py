@@ -95,6 +95,17 @@ def model_parser(command: str, description: str | None, examples: Sequence[str])
         help="let the model use context, within the documents that the file marks, or else between "
         "blank lines (default: each line is translated alone)",
     )
+    add = parser.add_argument_group("for a graph that reads annotations").add_argument
+    add(
+        "--annotations",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="the source's trees in CoNLL-U, or its edges; repeat it for both (default: "
+        "SOURCE.conllu and SOURCE.edges)",
+    )
+    add("--parser", metavar="NAME", help="the spaCy pipeline for plain text (default: the model's)")
     add = parser.add_argument_group("model and search").add_argument
     add("--beam", type=beam_size, metavar="N", help="beam size (default: the model's)")
     add("--length-penalty", type=float, metavar="ALPHA", help="higher gives longer translations")
@@ -121,7 +132,11 @@ def load(flags: argparse.Namespace) -> "Translator":
     """Load the runs. The flags take the place of the model's own settings."""
     with memory.loading():
         translator = mtgraph.load(
-            *flags.runs, device=flags.device, int8=flags.int8, trust=flags.trust
+            *flags.runs,
+            device=flags.device,
+            int8=flags.int8,
+            trust=flags.trust,
+            parser=flags.parser,
         )
     memory.reuse_freed_memory()
     given = {name: getattr(flags, name) for name in ("beam", "length_penalty", "batch_tokens")}

@@ -17,14 +17,15 @@ keys (every key of training is accepted):
   dataset.columns=[S,T]  a table's source and target columns, by name or by number from 1
   dataset.translator=B   whose references to read from WMT's XML, or all (default: A)
   dataset.documents=M    auto, blank (blank lines separate documents) or none
+  dataset.parser=NAME    parse the source with this spaCy pipeline, such as en_core_web_sm
   dataset.vocab_size=N   the number of subwords
   dataset.max_length=N   training pairs with more subwords on a side are dropped
   init_from=MODEL        encode with this model's vocabulary, as fine-tuning it will
   cache_dir=DIR          where downloads and prepared data are kept
   -m                     prepare for each value of a list, as in dataset.vocab_size=4000,8000
 
-formats: parallel text, TSV, CSV, JSON, Parquet, TMX, XLIFF, and the XML and SGML of WMT and WIT3.
-Any may lie in a zip or tar archive, and all but Parquet may be compressed.
+formats: parallel text, TSV, CSV, JSON, Parquet, TMX, XLIFF, CoNLL-U, and the XML and SGML of WMT
+and WIT3. Any may lie in a zip or tar archive, and all but Parquet may be compressed.
 """
 
 import sys

@@ -36,7 +36,9 @@ def main(arguments: list[str]) -> None:
     groups = _read(flags, translator)
     if flags.attention:
         groups = _draw_first(groups, translator, flags)
-    with streams.output_lines(flags.output, [flags.input, flags.score]) as write:
+    with streams.output_lines(
+        flags.output, [flags.input, flags.score, *flags.annotations]
+    ) as write:
         for lines in (_score if flags.score else _translate)(groups, translator, flags):
             write(lines)
 
@@ -77,16 +79,19 @@ def _options(flags: argparse.Namespace) -> dict[str, Any]:
 
 def _read(flags: argparse.Namespace, translator: "Translator") -> Groups:
     from mtgraph.cli import streams
-    from mtgraph.data.formats.readers import read_side
 
     language, marks = translator.model.source_lang, "the documents between blank lines"
     if flags.input and str(flags.input) != "-":
-        text = read_side(flags.input, language, "source", translator.model.target_lang)
+        text = translator.read(flags.input, *flags.annotations)
         if text.document_starts is not None:
             log.info(f"{flags.input} marks documents. The output has its sentences, but no marks.")
             marks = f"{len(text.document_starts)} documents"
         groups = streams.file_groups(streams.as_documents(text, flags.documents))
     else:
+        if flags.annotations:
+            raise UserError("--annotations needs the source in a file. Name it with -i.")
+        if translator.annotator:
+            translator.annotator.check()
         if sys.stdin.isatty():
             log.info(f"Type sentences in {language}. Ctrl-D ends.")
         documents = streams.split_documents(streams.standard_input(), flags.documents)

@@ -4,13 +4,12 @@ They are kept in character offsets, which hold under any tokenizer and any choic
 `token_arcs` turns them into token positions, once a window is known.
 """
 
+import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-
-from mtgraph.tokenizers.offsets import written
 
 TREES, EDGES = "trees", "edges"  # the kinds of annotation: syntax, and any other links
 _LINE = 2**32  # more than the characters of any line, so that one number can say line and offset
@@ -28,7 +27,7 @@ class Arc(NamedTuple):
 
 
 class Word(NamedTuple):
-    """A node of a tree. `start` and `stop` count no spaces, and `head` is a word's index."""
+    """A node of a tree. `start` and `stop` count in `letters_of` its line. `head` is an index."""
 
     start: int
     stop: int
@@ -68,9 +67,24 @@ def annotate(line: str, kind: str, arcs: Iterable[Arc], number: int = 0) -> Anno
     return new
 
 
+def letters_of(text: str) -> str:
+    """What a text and a parser's words agree on: no spaces, and accents as separate characters."""
+    return unicodedata.normalize("NFD", "".join(text.split()))
+
+
+def letter_places(text: str) -> list[int]:
+    """For each of `letters_of(text)`, its character in the text."""
+    return [
+        place
+        for place, character in enumerate(text)
+        if not character.isspace()
+        for _ in unicodedata.normalize("NFD", character)
+    ]
+
+
 def tree_arcs(words: Sequence[Word], line: str) -> list[Arc]:
     """An arc to each word from its head. The root's comes from itself."""
-    places = written(line).tolist()
+    places = letter_places(line)
     spans = [(places[w.start], places[w.stop - 1] + 1) if w.stop > w.start else () for w in words]
     return [
         Arc(0, *head, *own, "root" if word.head == index else word.label)

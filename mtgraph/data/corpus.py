@@ -5,10 +5,11 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, pairwise, zip_longest
 from pathlib import Path
 
+from mtgraph.data.annotations import TREES
 from mtgraph.data.formats.lines import read_lines, without_compression
 from mtgraph.data.formats.names import language_pair, words
 from mtgraph.data.formats.readers import (
-    annotation_kinds,
+    annotation_kind,
     file_format,
     read_rows,
     with_annotations,
@@ -54,7 +55,8 @@ class Corpus:
 
     @property
     def annotation_kinds(self) -> set[str]:
-        return annotation_kinds(self.files[0], self.annotations)
+        own = {TREES} if self.formats[0] == "conllu" else set()
+        return own | set(map(annotation_kind, self.annotations))
 
     def identity(self, checksums: dict[Path, str]) -> object:
         """The files' content and the settings. Checkpoints store its hash, so its form is fixed."""

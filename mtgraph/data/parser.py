@@ -5,7 +5,15 @@ from functools import cache
 from importlib.metadata import entry_points
 from typing import Any
 
-from mtgraph.data.annotations import TREES, AnnotatedLine, Word, annotate, kinds_of, tree_arcs
+from mtgraph.data.annotations import (
+    TREES,
+    AnnotatedLine,
+    Word,
+    annotate,
+    kinds_of,
+    letters_of,
+    tree_arcs,
+)
 from mtgraph.errors import UserError, require
 from mtgraph.tokenizers.tagging import is_same_language
 
@@ -67,7 +75,7 @@ def _as_one_sentence(line: str, pipeline: Any) -> Any:
 def _with_tree(line: str, document: Any) -> AnnotatedLine:
     words, start = [], 0
     for token in document:
-        stop = start + len("".join(token.text.split()))
+        stop = start + len(letters_of(token.text))
         words.append(Word(start, stop, token.head.i, token.dep_))
         start = stop
     return annotate(line, TREES, tree_arcs(words, line))

@@ -114,11 +114,13 @@ class Split:
 
     def windows(self, spans: np.ndarray) -> list[Window]:
         """spans: [windows, 3], as `window_spans` gives them."""
+        arcs = self.annotations
         return [
             Window(
                 [self.source[i] for i in range(first, stop)],
                 [self.target[i] for i in range(first, stop)],
                 context=start - first,
+                annotations=[arcs[i] for i in range(first, stop)] if arcs else None,
             )
             for first, start, stop in np.asarray(spans).tolist()
         ]

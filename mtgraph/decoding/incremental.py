@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mtgraph.data.annotations import Annotation
 from mtgraph.graphs.batching import BatchedGraph, with_token_edges
 from mtgraph.graphs.edges import Edges, bounds, int32, ranges
 from mtgraph.graphs.sequence import DecodingOrder
@@ -101,10 +102,13 @@ class IncrementalDecoder:
         windows: Sequence[Sentences],
         beam: int = 1,
         framing: Framing = OUR_FRAMING,
+        annotations: Sequence[Sequence[Annotation]] | None = None,
     ) -> None:
         self.network, self.framing, self.config = network, framing, network.config
         self.prefix = [framing.start, *framing.target_prefix]
-        self.source = source = make_side(windows, network.topology, False, framing, self.config)
+        self.source = source = make_side(
+            windows, network.topology, False, framing, self.config, annotations
+        )
         self.encoded = network.encode(source.to(network.device))
         for own in self.encoded:
             own[:] = [_empty_by_head(tensor, len(tensor)).copy_(tensor) for tensor in own]

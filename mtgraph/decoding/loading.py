@@ -18,7 +18,11 @@ log = logging.getLogger(__name__)
 
 
 def load_translator(
-    runs: Sequence[str | PathLike[str]], device: str | None, int8: bool, trust: Collection[str]
+    runs: Sequence[str | PathLike[str]],
+    device: str | None,
+    int8: bool,
+    trust: Collection[str],
+    parser: str | None = None,
 ) -> Translator:
     place = _device(device or ("cuda" if torch.cuda.is_available() and not int8 else "cpu"))
     if int8 and place.type != "cpu":
@@ -27,6 +31,7 @@ def load_translator(
     models = [load_model(Path(run).expanduser(), trusted) for run in runs]
     for model in models:
         model.network.to(place)
+        model.parser = parser or model.parser
         if int8:
             if model.origin:
                 log.warning(

@@ -7,14 +7,19 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from functools import cached_property
 from itertools import chain, islice
+from os import PathLike
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
+from mtgraph.data.annotations import Annotation
+from mtgraph.data.formats.readers import Text, read_side
 from mtgraph.data.languages import is_unspaced
 from mtgraph.data.windows import Window, window_spans
 from mtgraph.decoding import pieces
+from mtgraph.decoding.annotator import Annotator
 from mtgraph.decoding.batches import cost_batches
 from mtgraph.decoding.characters import familiarity, has_letters, in_known_characters
 from mtgraph.decoding.incremental import Ensemble, IncrementalDecoder
@@ -57,6 +62,20 @@ class Translator:
         self.model = model
         self.networks = [member.network for member in (model, *others)]
         self._knows = familiarity(model.subwords.source)
+        self.annotator = Annotator.of((model, *others), self._knows)
+
+    def read(self, path: str | PathLike[str], *annotations: str | PathLike[str]) -> Text:
+        """A source file in any format. Its lines carry the trees and edges of `annotations`."""
+        files = self.annotation_files(Path(path), list(map(Path, annotations)))
+        return read_side(
+            Path(path), self.model.source_lang, "source", self.model.target_lang, files
+        )
+
+    def annotation_files(self, source: Path, given: Sequence[Path]) -> list[Path]:
+        """Those that were given, and those beside `source` that the graph needs too."""
+        if given and not self.annotator:
+            log.warning(f"{given[0]} has no effect: this model's graph reads no annotations.")
+        return self.annotator.files(source, given) if self.annotator else list(given)
 
     def translate(self, lines: Sequence[str], **options: Any) -> list[str]:
         """Translate each line on its own."""
@@ -84,11 +103,12 @@ class Translator:
         given.setdefault("sentence_tokens", self.model.sentence_tokens)
         settings = Options(**asdict(self.model.decoding) | given)
         lines = [line for document in documents for line in _as_lines(document)]
-        line_pieces = self._encode(lines, line_numbers or range(1, len(lines) + 1), settings)
+        numbers = line_numbers or range(1, len(lines) + 1)
+        line_pieces, annotations = self._encode(self.annotated(lines), numbers, settings)
         sizes = [len(document) for document in documents]
         sentences = [list(chain(*document)) for document in _split(line_pieces, sizes)]
         with self._inference():
-            in_order = self._search_documents(sentences, settings)
+            in_order = self._search_documents(sentences, annotations, settings)
         by_line = _split(in_order, [len(line) for line in line_pieces])
         joined = [
             self._join(parts) if parts else [_copy(line)]
@@ -116,9 +136,10 @@ class Translator:
             [np.array(ids, dtype=np.int64) for ids in side]
             for side in (chain(*documents), target_ids)
         )
+        arcs = self.source_annotations([line for line in chain(*sources) if line.strip()])
         windows = [
-            Window(source[first:stop], target[first:stop], context=start - first)
-            for first, start, stop in self._spans(documents)
+            Window(source[a:b], target[a:b], context=start - a, annotations=arcs and arcs[a:b])
+            for a, start, b in self._spans(documents)
         ]
         with self._inference():
             tokens = self.model.decoding.batch_tokens
@@ -130,13 +151,27 @@ class Translator:
         plain = [in_known_characters(line, self._knows) for line in lines]
         return self.model.subwords.source.encode(plain)
 
+    def annotated(self, lines: Sequence[str]) -> list[str]:
+        """The lines with all the annotations that the graph reads."""
+        return self.annotator.complete(lines) if self.annotator else list(lines)
+
+    def source_annotations(self, lines: Sequence[str]) -> list[Annotation] | None:
+        """Each line's arcs over its `source_ids`. None if the graph reads none."""
+        if not self.annotator:
+            return None
+        encoded = zip(self.annotated(lines), self.source_ids(lines), strict=True)
+        return [self.annotator.place(line, [line], [ids]) for line, ids in encoded]
+
     def _encode(
         self, lines: list[str], line_numbers: Sequence[int], options: Options
-    ) -> list[list[list[int]]]:
-        """Each line's pieces: none for a line to copy, several for an over-long one."""
+    ) -> tuple[list[list[list[int]]], list[Annotation]]:
+        """Each line's pieces: none for a line to copy, several for an over-long one.
+
+        If the graph reads annotations, also those of all the pieces.
+        """
         tokenizer, limit = self.model.subwords.source, options.max_source_tokens
         encoded: list[list[list[int]]] = []
-        paragraphs = []
+        annotations, paragraphs = [], []
         for number, line, ids in zip(line_numbers, lines, self.source_ids(lines), strict=True):
             if not ids or not (has_letters(line) or self._reads_letterless):
                 encoded.append([])
@@ -144,6 +179,9 @@ class Translator:
             texts = pieces.for_model(line, len(ids), options.sentence_tokens)
             sentences = [ids] if len(texts) == 1 else self.source_ids(texts)
             encoded.append([p for s in sentences if s for p in pieces.cut(s, limit, tokenizer)])
+            if self.annotator and encoded[-1]:
+                whole = self.annotator.place(line, texts, sentences)
+                annotations += whole.cut([len(piece) for piece in encoded[-1]])
             if len(encoded[-1]) > len(sentences):
                 log.warning(
                     f"Line {number} has {len(ids)} tokens, more than {limit}, and is translated "
@@ -157,7 +195,7 @@ class Translator:
                 f"Line {min(paragraphs)} has several sentences and is too long for this model, so "
                 f"it is translated sentence by sentence.{more}"
             )
-        return encoded
+        return encoded, annotations
 
     @cached_property
     def _reads_letterless(self) -> bool:
@@ -173,7 +211,7 @@ class Translator:
         return window_spans(lengths, starts, self.model.context, self.model.overlap).tolist()
 
     def _search_documents(
-        self, documents: list[list[list[int]]], options: Options
+        self, documents: list[list[list[int]]], annotations: list[Annotation], options: Options
     ) -> list[list[Hypothesis]]:
         """Each sentence's hypotheses. A window waits for the translations that it reads."""
         sentences, waves, wave = list(chain(*documents)), defaultdict(list), 0
@@ -186,20 +224,24 @@ class Translator:
         for spans in waves.values():
             costs = [_search_cost(sentences[first:stop], options.width) for first, _, stop in spans]
             for batch in cost_batches(costs, options.batch_tokens):
-                self._search([spans[index] for index in batch], sentences, found, options)
+                self._search(
+                    [spans[index] for index in batch], sentences, annotations, found, options
+                )
         return found
 
     def _search(
         self,
         spans: list[Span],
         sentences: list[list[int]],
+        annotations: list[Annotation],
         found: list[list[Hypothesis]],
         options: Options,
     ) -> None:
         """Fill `found`: the first own sentences of all windows together, then the second ones."""
         framing, windows = self.model.subwords.framing, [sentences[a:b] for a, _, b in spans]
+        arcs = [annotations[a:b] for a, _, b in spans] if annotations else None
         decoder = Ensemble(
-            [IncrementalDecoder(n, windows, options.width, framing) for n in self.networks]
+            [IncrementalDecoder(n, windows, options.width, framing, arcs) for n in self.networks]
         )
         vocabulary = self.model.subwords.target
         forbidden = torch.zeros(len(vocabulary), dtype=torch.bool, device=self.networks[0].device)
@@ -278,7 +320,8 @@ def _as_lines(lines: Sequence[str]) -> Sequence[str]:
     if isinstance(lines, str):
         raise TypeError(f"Expected a list of lines, but got the string {lines[:40]!r}.")
     # As from `file.readlines()`. No model has seen a line end.
-    return [line.removesuffix("\r\n").removesuffix("\n") for line in lines]
+    # Other lines stay the objects that they are, since they may carry annotations.
+    return [line[:-1].removesuffix("\r") if line.endswith("\n") else line for line in lines]
 
 
 def _copy(line: str) -> Candidate:

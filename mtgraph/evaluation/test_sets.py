@@ -36,6 +36,7 @@ def read_test_set(
     languages: tuple[str, str],
     translator: str | None = None,
     blank_lines_separate: bool = False,
+    annotations: Sequence[Path] = (),
 ) -> TestSet:
     """`translator` chooses among the references of one file: names, or "all"."""
     if source.resolve() in map(Path.resolve, references) and is_plain_text(source):
@@ -43,7 +44,7 @@ def read_test_set(
             f"{source} is both source and reference, and is read as plain text. Name two files, "
             "or end a table's name with .tsv or .csv."
         )
-    text = read_side(source, languages[0], "source", languages[1])
+    text = read_side(source, languages[0], "source", languages[1], annotations)
     files = [read_references(path, languages[1], translator, languages[0]) for path in references]
     for file in files:
         text = file.matching(text)

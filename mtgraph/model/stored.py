@@ -24,7 +24,7 @@ from mtgraph.tokenizers.subwords import Subwords
 
 log = logging.getLogger(__name__)
 # Fields of a TranslationModel that format 1 lacks.
-OPTIONAL_FACTS = ("sentence_tokens", "origin", "reads_letterless")
+OPTIONAL_FACTS = ("sentence_tokens", "origin", "reads_letterless", "annotations", "parser")
 
 
 @dataclass
@@ -35,6 +35,7 @@ class TranslationModel:
     origin: the pretrained model that it was imported from, with its name and revision.
     reads_letterless: whether many training sources had no letters, as in a task on numbers.
     context, overlap: how documents are cut into windows, as by the keys of `dataset`.
+    annotations, parser: the kinds that its graph read in training, and the `dataset.parser`.
     """
 
     network: Transformer
@@ -47,6 +48,8 @@ class TranslationModel:
     origin: dict[str, Any] | None = None
     reads_letterless: bool = False
     overlap: float = 0.0
+    annotations: list[str] | None = None
+    parser: str | None = None
 
 
 def save_model(

@@ -72,7 +72,7 @@ def check_resumable(run_dir: Path, stored: dict[str, Any], wanted: dict[str, Any
         changed = [key for key in changed if key != "init_from"]
     if changed:
         differences = "\n".join(
-            "  the dataset's files hold other text"
+            "  the dataset's files hold other text or annotations"
             if key in (FINGERPRINT, FILES)
             else f"  {key} was {stored.get(key)}, and is now {wanted.get(key)}"
             for key in changed

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -90,6 +90,11 @@ class Loader:
             for window, first in zip(windows, bounds[:, 0], strict=True):
                 random = np.random.default_rng([self.plan.seed, epoch, first])
                 window.source = [self.sampler.sample(ids, random) for ids in window.source]
+                if window.annotations:
+                    window.annotations = [
+                        replace(annotation, offsets=self.sampler.offsets(ids))
+                        for annotation, ids in zip(window.annotations, window.source, strict=True)
+                    ]
         batch = self.network.batch(windows, self.framing, self.config.context_weight > 0)
         if self.config.word_masking:
             random = np.random.default_rng([self.plan.seed, epoch, *bounds.ravel()])

@@ -116,7 +116,7 @@ def _begin(config: RunConfig, world: World, job: Job) -> Start:
     frozen = fine_tuning.frozen_names(config.finetune, network, fresh)
     _freeze(network.to(world.device), frozen)
     world.broadcast(network.state_dict().values())
-    facts = _facts(data, initial.description if initial else None)
+    facts = _facts(config, data, initial.description if initial else None)
     return Start(
         data, TrainingState(config, network, world), resume.identity_of(config, data), facts
     )
@@ -161,7 +161,7 @@ def _freeze(network: Transformer, names: set[str]) -> None:
         network.get_parameter(name).requires_grad_(False)
 
 
-def _facts(data: PreparedData, parent: dict[str, Any] | None) -> dict[str, Any]:
+def _facts(config: RunConfig, data: PreparedData, parent: dict[str, Any] | None) -> dict[str, Any]:
     """What the training lines are like, which decides how the model reads unusual input."""
     source = data.train.source
     sample = range(0, len(source), -(-len(source) // SAMPLED_LINES))
@@ -175,12 +175,15 @@ def _facts(data: PreparedData, parent: dict[str, Any] | None) -> dict[str, Any]:
         "sentence_tokens": longest,
         "reads_letterless": letterless,
         "origin": parent and parent.get("origin"),
+        "annotations": data.train.annotation_kinds or None,
+        "parser": config.dataset.parser if data.train.annotations else None,
     }
 
 
 def _prepare(config: RunConfig, world: World, subwords: Subwords | None) -> PreparedData:
+    annotated = Topology(config.graph).reads_annotations
     data = _rank_zero_first(
-        world, lambda: prepare(config.dataset, Path(config.cache_dir), subwords)
+        world, lambda: prepare(config.dataset, Path(config.cache_dir), subwords, annotated)
     )
     if data.fingerprint != world.on_rank_zero(lambda: data.fingerprint):
         raise UserError(

@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -64,18 +65,17 @@ def with_edges(rows: Iterator[Row], source: object, path: Path) -> Iterator[Row]
 
 
 def _edge(edge: Any, path: Path, line: int) -> tuple[_Mention, _Mention, str]:
-    try:
-        head, dependent = (
-            _Mention(end["line"], end["start"], end["text"], line)
-            for end in (edge["head"], edge["dependent"])
-        )
-        if isinstance(edge["label"], str) and _is_whole(head) and _is_whole(dependent):
-            return head, dependent, edge["label"]
-    except (KeyError, TypeError):
-        pass
+    with suppress(KeyError, TypeError, AttributeError):
+        ends = edge["head"], edge["dependent"]
+        are_counts = all(_is_count(end[key]) for end in ends for key in ("line", "start"))
+        if are_counts and all(end["text"].strip() for end in ends):
+            head, dependent = (
+                _Mention(int(end["line"]), int(end["start"]), end["text"], line) for end in ends
+            )
+            return head, dependent, edge["label"].strip()
     raise UserError(f"{path}, line {line}: write each edge like this: {json.dumps(_EXAMPLE)}")
 
 
-def _is_whole(mention: _Mention) -> bool:
-    are_numbers = all(type(n) is int and 0 <= n < 2**31 for n in (mention.line, mention.start))
-    return are_numbers and isinstance(mention.text, str) and bool(mention.text.strip())
+def _is_count(value: Any) -> bool:
+    # pandas writes 3.0 once a column has had a gap.
+    return type(value) in (int, float) and 0 <= value < 2**31 and value % 1 == 0

@@ -201,10 +201,8 @@ def annotations_beside(source: Path, lang: str) -> list[Path]:
     return found
 
 
-def annotation_kinds(source: Path, annotations: Sequence[Path]) -> set[str]:
-    """What the lines of `source` will have."""
-    own = {TREES} if file_format(source) == "conllu" else set()
-    return own | {TREES if file_format(path) == "conllu" else EDGES for path in annotations}
+def annotation_kind(path: Path) -> str:
+    return TREES if file_format(path) == "conllu" else EDGES
 
 
 def with_annotations(
@@ -212,7 +210,7 @@ def with_annotations(
 ) -> Iterator[Row]:
     """The rows, each with the arcs of these files on its first text."""
     for path in annotations:
-        is_conllu = file_format(path) == "conllu"
+        is_conllu = annotation_kind(path) == TREES
         rows = (
             with_trees(rows, source, path, layout) if is_conllu else with_edges(rows, source, path)
         )

@@ -9,23 +9,22 @@ from typing import Any
 from conllu.exceptions import ParseException
 from conllu.parser import DEFAULT_FIELDS, parse_comment_line, parse_line
 
-from mtgraph.data.annotations import TREES, Word, annotate, tree_arcs
+from mtgraph.data.annotations import TREES, Word, annotate, letter_places, letters_of, tree_arcs
 from mtgraph.data.formats.lines import read_lines
 from mtgraph.data.formats.rows import DEFAULT_MARKER, Layout, Row
 from mtgraph.errors import UserError
-from mtgraph.tokenizers.offsets import written
 
 _REMEDY = "Mend the line, or parse the text again."
 
 
 @dataclass
 class _Sentence:
-    """A block of CoNLL-U. `letters` is its text without spaces, in which `words` are placed."""
+    """A block of CoNLL-U. `spelt` is its words, joined. `text` is its # text, or else the same."""
 
     line: int
     comments: dict[str, Any] = field(default_factory=dict)
     text: str = ""
-    letters: str = ""
+    spelt: str = ""
     words: list[Word] = field(default_factory=list)
 
 
@@ -41,10 +40,10 @@ def conllu_rows(path: Path, layout: Layout) -> Iterator[Row]:
         number += 1
         arcs = []
         if needs_trees:
-            if sentence.letters != _without_spaces(sentence.text):
+            if letters_of(sentence.spelt) != letters_of(sentence.text):
                 raise UserError(
                     f"{path}, line {sentence.line}: the words do not spell the sentence's # text. "
-                    f"{_difference(sentence.letters, sentence.text)} Mend one of the two."
+                    f"{_difference(sentence.spelt, sentence.text)} Mend one of the two."
                 )
             arcs = tree_arcs(sentence.words, sentence.text)
         line = annotate(sentence.text, TREES, arcs, number)
@@ -58,24 +57,25 @@ def with_trees(rows: Iterator[Row], source: object, path: Path, layout: Layout) 
     coming, marker = next(sentences, None), layout.marker or DEFAULT_MARKER
     remedy = "Parse this very text again, line by line, or remove the trees."
     for number, (line, texts, document) in enumerate(rows, 1):
-        letters, done = _without_spaces(texts[0]) if texts else "", 0
-        if letters == marker and not (coming and coming.letters == marker):
+        letters, done = letters_of(texts[0]) if texts else "", 0
+        if letters == letters_of(marker) and not (coming and coming.spelt == marker):
             letters = ""
         words: list[Word] = []
         while done < len(letters):
             if coming is None:
                 raise UserError(f"{path} ends, and {source}, line {line} has no tree. {remedy}")
-            if not letters.startswith(coming.letters, done):
+            if not letters.startswith(own := letters_of(coming.spelt), done):
+                rest = texts[0][letter_places(texts[0])[done] :]
                 raise UserError(
                     f"{path}, line {coming.line} does not match {source}, line {line}. "
-                    f"{_difference(letters[:done] + coming.letters, texts[0])} {remedy}"
+                    f"{_difference(coming.spelt, rest)} {remedy}"
                 )
             before = len(words)
             words += [
                 Word(done + start, done + stop, before + head, label)
                 for start, stop, head, label in coming.words
             ]
-            done, coming = done + len(coming.letters), next(sentences, None)
+            done, coming = done + len(own), next(sentences, None)
         if texts:
             texts = (annotate(texts[0], TREES, tree_arcs(words, texts[0]), number), *texts[1:])
         yield line, texts, document
@@ -102,9 +102,9 @@ def _sentence(block: list[tuple[int, str]], path: Path, needs_trees: bool) -> _S
 
     spelt, start, remaining = [], 0, iter(entries)
     for token in remaining:
-        first, last, form = token["id"][0], token["id"][-1], _without_spaces(token["form"])
+        first, last, form = token["id"][0], token["id"][-1], letters_of(token["form"])
         words = list(islice(remaining, last - first + 1)) if "-" in token["id"] else [token]
-        forms = [_without_spaces(word["form"]) for word in words]
+        forms = [letters_of(word["form"]) for word in words]
         if "".join(forms) == form:  # "do" and "n't" each have their part of "don't"
             spans = list(pairwise(accumulate(map(len, forms), initial=start)))
         else:  # "zu" and "dem" share "zum"
@@ -113,8 +113,8 @@ def _sentence(block: list[tuple[int, str]], path: Path, needs_trees: bool) -> _S
             sentence.words.append(Word(*span, (word["head"] or word["id"][0]) - 1, word["deprel"]))
         spelt.append(token["form"] + " " * ((token["misc"] or {}).get("SpaceAfter") != "No"))
         start += len(form)
-    sentence.letters = _without_spaces("".join(spelt))
-    sentence.text = sentence.comments.get("text") or "".join(spelt).rstrip()
+    sentence.spelt = "".join(spelt).rstrip()
+    sentence.text = sentence.comments.get("text") or sentence.spelt
     return sentence
 
 
@@ -151,12 +151,11 @@ def _entry(text: str, path: Path, line: int) -> dict[str, Any]:
     return entry | {"id": numbers, "line": line}
 
 
-def _without_spaces(text: str) -> str:
-    return "".join(text.split())
+def _difference(words: str, text: str) -> str:
+    same = len(list(takewhile(bool, map(str.__eq__, letters_of(words), letters_of(text)))))
 
+    def rest(side: str) -> str:
+        place = [*letter_places(side), len(side)][same]
+        return repr(side[max(side.rfind(" ", 0, place) + 1, place - 20) :][:40])
 
-def _difference(letters: str, text: str) -> str:
-    same = len(list(takewhile(bool, map(str.__eq__, letters, _without_spaces(text)))))
-    rest = text[[*written(text), len(text)][same] :]
-    found = repr(rest[:30]) if rest else "ended"
-    return f"The words have {letters[same : same + 30]!r} where the text has {found}."
+    return f"The words have {rest(words)} where the text has {rest(text)}."

@@ -9,7 +9,7 @@ SHE = edge((2, 0, "Zoë"), (3, 5, "she"))
 
 
 def test_an_edge_goes_with_the_line_of_its_dependent(folder):
-    forwards = edge((3, 8, " left"), (2, 4, "came"), "before")
+    forwards = edge((3.0, 8, " left"), (2, 4, "came"), "before ")
     (first, _), (second, _) = folder.write(TEXT | {"train.en.edges": SHE + forwards}).pairs()
     assert (first.number, first.arcs) == (2, (Arc(1, 9, 13, 4, 8, "before"),))
     assert (second.number, second.arcs) == (3, (Arc(-1, 0, 3, 5, 8, "coref"),))

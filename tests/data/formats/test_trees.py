@@ -58,7 +58,7 @@ def test_newdoc_starts_a_document_also_without_an_id_or_a_sentence(folder):
     [
         (
             DOGS.replace("Dogs bark.", "Dogs bite."),
-            "line 1: the words do not spell.*'ark.'.*'ite.'",
+            "line 1: the words do not spell.*'bark.'.*'bite.'",
         ),
         (DOGS.replace("\t2\tnsubj", "\t4\tnsubj"), "line 4: the head must be 0 or .* up to 3"),
         (DOGS.replace("\t2\tpunct", "\t_\tpunct"), "line 6: the head must be"),
@@ -111,7 +111,10 @@ def test_trees_beside_text_follow_its_spaces_markers_and_lines(folder):
 @pytest.mark.parametrize(
     ("trees", "message"),
     [
-        (CATS + DOGS, r"conllu, line 1 does not match .*train.en, line 1\. .*'Catssleep'.*'Dogs b"),
+        (
+            CATS + DOGS,
+            r"conllu, line 1 does not match .*train.en, line 1\. .*'Cats sleep'.*'Dogs b",
+        ),
         (DOGS, r"conllu ends, and .*train.en, line 2 has no tree"),
         (DOGS + CATS + CATS, "conllu, line 12: a tree after the end"),
     ],
@@ -121,6 +124,14 @@ def test_trees_of_another_text_are_refused_by_both_lines(folder, trees, message)
     with pytest.raises(UserError, match=message):
         folder.write(files).pairs()
     assert len(folder.pairs(train={"file": "train", "annotations": []})) == 2
+
+
+def test_accents_match_whether_composed_or_not(folder):
+    files = {"train.en": "Zoe\u0308 caf\u00e9", "train.de": "x"}
+    ((line, _),) = folder.write(
+        files | {"train.en.conllu": chain_tree("Zo\u00eb cafe\u0301")}
+    ).pairs()
+    assert linked(line)[1] == ("Zoe\u0308", "caf\u00e9", "dep")
 
 
 def test_two_treebanks_in_different_orders_are_refused(folder):

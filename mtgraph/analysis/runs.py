@@ -19,7 +19,7 @@ from mtgraph.model import folder as stored
 
 if TYPE_CHECKING:
     from mtgraph.evaluation.test_sets import TestSet
-    from mtgraph.tokenizers.subwords import Subwords
+    from mtgraph.model.stored import TranslationModel
 
 
 class ScoredSet(NamedTuple):
@@ -107,14 +107,14 @@ def read_run(folder: Path) -> Run:
     return Run(folder, settings, status, results)
 
 
-def read_dev_set(path: Path, subwords: "Subwords") -> "TestSet":
+def read_dev_set(path: Path, model: "TranslationModel") -> "TestSet":
     """The dev set of a run, or of the run that a model or checkpoint lies in, from its cache."""
     # Here, as a table of runs needs neither torch nor the readers.
     from mtgraph.data.prepare import prepare
     from mtgraph.evaluation.test_sets import TestSet
 
-    model = stored.find_model(path).resolve()
-    run = model.parents[1] if model.parent.name == "checkpoints" else model.parent
+    folder = stored.find_model(path).resolve()
+    run = folder.parents[1] if folder.parent.name == "checkpoints" else folder.parent
     try:
         config = yaml.safe_load((run / stored.RUN_CONFIG).read_bytes())
         dataset, cache_dir = DatasetConfig(**config["dataset"]), Path(config["cache_dir"])
@@ -123,7 +123,8 @@ def read_dev_set(path: Path, subwords: "Subwords") -> "TestSet":
             f"{path} has no run's {stored.RUN_CONFIG} to name a dev set. Give --source and "
             "--reference."
         ) from None
-    dev = prepare(dataset, cache_dir, subwords if config.get("init_from") else None).dev
+    subwords = model.subwords if config.get("init_from") else None
+    dev = prepare(dataset, cache_dir, subwords, model.network.topology.reads_annotations).dev
     starts = dev.document_starts.tolist() if dev.has_documents else None
     return TestSet(dev.source_text(), dev.reference_texts(), [], starts)
 

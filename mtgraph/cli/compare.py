@@ -46,6 +46,7 @@ def main(arguments: list[str]) -> None:
     add_context_files(add)
     add("--context", choices=["own", "all"], help="all adds columns for none and for another's")
     add("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+    add("--parser", metavar="NAME", help="the spaCy pipeline, for graphs that read trees")
     add_trust(parser)
     flags = parser.parse_intermixed_args(arguments)
     if flags.context and not flags.contrastive:
@@ -94,7 +95,9 @@ def _with_hits(runs: list["Run"], flags: argparse.Namespace) -> list["Run"]:
     hits: dict[Path, dict[str, list[bool]]] = {run.folder: {} for run in runs}
     for run in finished:
         log.info("Testing %s.", run.folder)
-        translator = mtgraph.load(run.folder, device=flags.device, trust=flags.trust)
+        translator = mtgraph.load(
+            run.folder, device=flags.device, trust=flags.trust, parser=flags.parser
+        )
         for name, items in sets.items():
             for context in CONTEXTS if flags.context == "all" else ["own"]:
                 answers = answer(translator, items, context, cache)

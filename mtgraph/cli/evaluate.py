@@ -185,7 +185,7 @@ def _score_cxmi(translator: "Translator", flags: argparse.Namespace) -> dict[str
     if flags.source:
         test = _read_test_set(translator, flags, blank_lines_separate=True)
     else:
-        test = read_dev_set(Path(flags.runs[0]).expanduser(), translator.model.subwords)
+        test = read_dev_set(Path(flags.runs[0]).expanduser(), translator.model)
     if test.document_starts is None:
         raise UserError(
             f"The dev set of {flags.runs[0]} has no documents. Give --source and --reference."

@@ -24,9 +24,11 @@ def last_scores(
     translator: Translator, pairs: Sequence[Pair], cache_dir: Path | None
 ) -> list[float]:
     """The log-probability of each pair's last sentence."""
-    # Code from outside mtgraph may have changed without our seeing it.
-    is_ours = not any(outside_targets(n.config, n.topology.config) for n in translator.networks)
-    if not (cache_dir and is_ours):
+    # Code from outside mtgraph, or a parser, may have changed without our seeing it.
+    if not cache_dir or any(
+        outside_targets(n.config, n.topology.config) or n.topology.reads_annotations
+        for n in translator.networks
+    ):
         return _score(translator, pairs)
     path = cache_dir / "scores" / f"{_key(translator, pairs)}.json"
     with suppress(storage.DamagedError, OSError):

@@ -6,11 +6,13 @@ from pathlib import Path
 
 import pytest
 import yaml
+from annotated_text import chain_tree
 from command_line import call
-from small_models import LINES, saved_model
+from small_models import GRAPHS, LINES, saved_model
 
 import mtgraph
 from mtgraph.evaluation.significance import mcnemar
+from mtgraph.graphs.topology import BUILT_IN
 from mtgraph.model.stored import save_model
 
 TALKS = [LINES[:3], LINES[3:] + LINES[:1]]
@@ -82,6 +84,21 @@ def test_cxmi_is_the_references_gain_in_log_probability_for_each_token(capfd):
     config = {"dataset": dataset, "cache_dir": "cache", "init_from": "plain"}
     Path("run/config.yaml").write_text(yaml.safe_dump(config))
     assert evaluate(capfd, "run/model", "--cxmi")["cxmi"] == pytest.approx(result["cxmi"], abs=1e-6)
+
+
+def test_a_graph_gets_the_trees_of_its_runs_dev_set(capfd, monkeypatch):
+    monkeypatch.setitem(GRAPHS, "dependency", {"_target_": BUILT_IN["dependency"]})
+    save_model(Path("run/model"), saved_model("dependency", context=999))
+    trees = [chain_tree(x, ["newdoc"] * (not n)) for talk in TALKS for n, x in enumerate(talk)]
+    Path("trees.conllu").write_text("".join(trees))
+    Path("lines.de").write_text("\n".join(TALKS[0] + TALKS[1]))
+    files = {"source": "trees.conllu", "target": "lines.de"}
+    dataset = {"path": str(Path.cwd()), "train": files, "dev": files}
+    config = {"dataset": dataset, "cache_dir": "cache", "init_from": "plain"}
+    Path("run/config.yaml").write_text(yaml.safe_dump(config))
+    command = ["run", "--cxmi", "--context=all"]
+    named = evaluate(capfd, *command, "--source=trees.conllu", "--reference=lines.de")
+    assert evaluate(capfd, *command) == named
 
 
 def test_a_test_set_is_translated_under_each_condition(capfd):

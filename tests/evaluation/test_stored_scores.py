@@ -44,3 +44,10 @@ def test_damaged_scores_are_made_again(is_scored, tmp_path, damage):
     (path,) = tmp_path.glob("scores/*")
     path.write_text(damage(path.read_text()))
     assert is_scored(saved_model()) and not is_scored(saved_model())
+
+
+def test_scores_that_depend_on_a_parser_are_not_kept(tmp_path):
+    translator = Translator(saved_model())
+    translator.networks[0].topology.reads_annotations = True
+    translator.score_documents = lambda *_: [[0.0, -1.0]]
+    assert (last_scores(translator, PAIRS, tmp_path), list(tmp_path.iterdir())) == ([-1], [])

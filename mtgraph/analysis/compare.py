@@ -188,9 +188,14 @@ def _test_against(row: Row, baseline: Row) -> None:
 def _shown_settings(run: Run) -> dict[str, str]:
     # A run that is older than a key counts as having its default. A graph has its own keys.
     defaults = dotted(asdict(RunConfig()) | {"graph": {}}) if run.settings else {}
+    settings = defaults | run.settings
+    if settings.get("graph._target_") == "mtgraph.graphs.union":  # As typed: graph=bpt+repeats.
+        settings["graph._target_"] = "+".join(settings.pop("graph.of"))
+        for key in [key for key in settings if key.startswith("graph.")]:
+            settings |= dotted({key: settings.pop(key)})
     return {
         key.removesuffix("._target_"): _as_typed(value).removeprefix("mtgraph.graphs.")
-        for key, value in (defaults | run.settings).items()
+        for key, value in settings.items()
         if key not in NEVER_SHOWN and role_of(key) is not Role.BOOKKEEPING
     }
 

@@ -1,12 +1,17 @@
 import numpy as np
 import pytest
-from small_models import subwords
+import torch
+from small_models import LIKE_T5, shaken, subwords
 from small_texts import CATS, DOG, edges_of, encoded, source_side, topology, tree
 
+from mtgraph.config.model import ModelConfig
 from mtgraph.data.annotations import AnnotatedLine, Arc
+from mtgraph.data.windows import Window
 from mtgraph.errors import UserError
 from mtgraph.graphs import linked
+from mtgraph.graphs.dgl_import import REFERENCE
 from mtgraph.model.batch import make_side
+from mtgraph.model.transformer import Transformer
 from mtgraph.tokenizers.protocol import Framing
 from mtgraph.tokenizers.sampling import SubwordSampler
 
@@ -141,3 +146,17 @@ def test_a_batch_has_the_edges_that_each_sequence_has_alone(name):
 def test_a_wrong_setting_is_named(name, setting):
     with pytest.raises(UserError, match=rf"graph\.{next(iter(setting))}=.* is not possible"):
         topology(name, **setting).check()
+
+
+@pytest.mark.parametrize("model", [{}, {**LIKE_T5, "spans": "pooled", "running_text": True}])
+def test_the_fused_kernel_equals_the_reference_on_two_edges_between_two_tokens(model):
+    graph, results = topology("bpt+dependency+repeats", bpt={"k": 1}), []
+    sources, annotations = encoded([DOG, CATS])
+    window = Window(sources, sources, annotations=annotations)
+    for backend in "numba", REFERENCE:
+        torch.manual_seed(0)
+        config, size = ModelConfig(2, 1, 32, 48, 2, **model), len(subwords().source)
+        network = shaken(Transformer(config, graph, size, size, backend).eval())
+        loss = network(network.batch([window])).total
+        results.append((loss, torch.autograd.grad(loss, [*network.parameters()])))
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)

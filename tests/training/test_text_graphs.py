@@ -9,6 +9,8 @@ from command_line import call
 from small_runs import checkpoint, end, losses, outcome, small, start, weights
 
 import mtgraph
+from mtgraph.analysis.compare import compare
+from mtgraph.analysis.runs import find_runs
 from mtgraph.errors import UserError
 
 OWN = "small_texts.same_id"
@@ -63,6 +65,9 @@ def test_a_union_keeps_what_its_first_graph_has_learnt_and_is_inherited(train):
     expected = graph_of(joined)
     expected["repeats"]["common"] = 0.5
     assert graph_of(tuned) == expected
+    rows = compare(find_runs([plain, joined, tuned]))[0].rows
+    shown = {(row.settings["graph"], row.settings["graph.repeats.common"]) for row in rows}
+    assert shown == {("bpt", ""), ("bpt+repeats", "0.1"), ("bpt+repeats", "0.5")}
 
 
 @pytest.mark.slow

@@ -2,3 +2,5 @@
 _target_: mtgraph.graphs.dependency
 window: 4 # tokens read on each side, besides the arcs
 decoder_window: 32 # the decoder has no tree
+labels: [] # further labels that get edge types of their own
+local: true # false leaves out both windows

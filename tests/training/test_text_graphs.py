@@ -33,9 +33,16 @@ def graph_of(run):
 
 
 @pytest.mark.slow
-def test_a_union_that_reads_the_text_trains_resumes_and_translates(train):
+def test_a_union_that_reads_the_text_trains_resumes_and_translates(
+    train, cache, tmp_path, monkeypatch
+):
     settings = *UNION, "trainer.eval_every=2"
+    monkeypatch.setenv("PYTHONPATH", ":".join(sys.path))
+    two = start(tmp_path / "two", cache, *settings, "trainer.max_steps=4", "trainer.nproc=2")
     whole = train("whole", 4, *settings)
+    code, messages = end(two)
+    assert code == 0, messages
+    assert losses(tmp_path / "two") == pytest.approx(losses(whole), rel=1e-4)
     train("stopped", 2, *settings)
     assert outcome(train("stopped", 4, *settings)) == outcome(whole)
 
@@ -51,6 +58,7 @@ def test_a_union_that_reads_the_text_trains_resumes_and_translates(train):
     assert f"To keep it, add graph=bpt+repeats+{OWN}." in train.messages
 
 
+@pytest.mark.slow
 def test_a_union_keeps_what_its_first_graph_has_learnt_and_is_inherited(train):
     plain = train("plain", 1)
     joined = train("joined", 1, f"init_from={plain}", "graph=bpt+repeats", "graph.repeats.reach=1")
@@ -68,14 +76,3 @@ def test_a_union_keeps_what_its_first_graph_has_learnt_and_is_inherited(train):
     rows = compare(find_runs([plain, joined, tuned]))[0].rows
     shown = {(row.settings["graph"], row.settings["graph.repeats.common"]) for row in rows}
     assert shown == {("bpt", ""), ("bpt+repeats", "0.1"), ("bpt+repeats", "0.5")}
-
-
-@pytest.mark.slow
-def test_two_processes_train_the_same_model_on_documents(train, cache, tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", ":".join(sys.path))
-    settings = ["dataset=toy_documents", *UNION]
-    two = start(tmp_path / "two", cache, *settings, "trainer.max_steps=3", "trainer.nproc=2")
-    one = train("one", 3, *settings)
-    code, messages = end(two)
-    assert code == 0, messages
-    assert losses(tmp_path / "two") == pytest.approx(losses(one), rel=1e-4)

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import chain, pairwise, zip_longest
 from pathlib import Path
+from typing import cast
 
-from mtgraph.data.annotations import TREES
+from mtgraph.data.annotations import TREES, AnnotatedLine
 from mtgraph.data.formats.lines import read_lines, without_compression
 from mtgraph.data.formats.names import language_pair, words
 from mtgraph.data.formats.readers import (
@@ -99,23 +100,16 @@ def _side_by_side(rows: Iterator[Row], source: Path, target: Path, layout: Layou
     """The rows of `source`, each with the texts of `target` added."""
     sides = [rows, read_rows(target, _one_side(layout, 1))]
     differs = source != target
-    strays: tuple[set[str], set[str]] = set(), set()  # each side's sent_ids that met another one
+    are_treebanks = file_format(source) == file_format(target) == "conllu"
+    strays: tuple[set[str], set[str]] = set(), set()
     for count, (left, right) in enumerate(zip_longest(*sides)):
         if left is None or right is None:
             rest = chain([left or right], sides[left is None])
             shorter, longer = (source, target) if left is None else (target, source)
             _check_rest_is_blank(rest, count, shorter, longer, layout)
             break
-        ours, theirs = (getattr(row[1] and row[1][0], "sent_id", None) for row in (left, right))
-        if ours and theirs and ours != theirs:
-            # The two files may name their sentences in ways of their own.
-            if ours in strays[1] or theirs in strays[0]:
-                raise UserError(
-                    f"{source}, line {left[0]} is sentence {ours}, but its partner, {target}, "
-                    f"line {right[0]}, is {theirs}. Put both files in the same order."
-                )
-            strays[0].add(ours)
-            strays[1].add(theirs)
+        if are_treebanks:
+            _check_order(left, right, source, target, strays)
         if left[2] != right[2] and None not in (left[2], right[2]) and layout.documents != "none":
             raise UserError(
                 f"{source}, line {left[0]} is in document {left[2]}, but its partner, {target}, "
@@ -127,6 +121,24 @@ def _side_by_side(rows: Iterator[Row], source: Path, target: Path, layout: Layou
         yield left[0], texts, right[2] if left[2] is None else left[2]
     if not differs:
         raise UserError(f"{source} holds one side only. Give a file for each language.")
+
+
+def _check_order(
+    left: Row, right: Row, source: Path, target: Path, strays: tuple[set[str], set[str]]
+) -> None:
+    """`strays` gathers each side's sent_ids that differ from their partner's.
+
+    That alone is no fault, as two files may name their sentences in ways of their own.
+    """
+    ours, theirs = (cast(AnnotatedLine, row[1][0]).sent_id for row in (left, right))
+    if ours and theirs and ours != theirs:
+        if ours in strays[1] or theirs in strays[0]:
+            raise UserError(
+                f"{source}, line {left[0]} is sentence {ours}, but its partner, {target}, "
+                f"line {right[0]}, is {theirs}. Put both files in the same order."
+            )
+        strays[0].add(ours)
+        strays[1].add(theirs)
 
 
 def _one_side(layout: Layout, side: int) -> Layout:

@@ -61,7 +61,10 @@ class Annotations:
 
     def line(self, index: int, text: str, kinds: Collection[str]) -> AnnotatedLine:
         own = self[index]
-        arcs = (Arc(*row, label) for row, label in zip(own.arcs.tolist(), own.labels, strict=True))
+        arcs = (
+            Arc._make([*row, label])
+            for row, label in zip(own.arcs.tolist(), own.labels, strict=True)
+        )
         return AnnotatedLine(text, arcs, own.number, kinds)
 
 
@@ -173,7 +176,7 @@ class SplitWriter:
         self._arcs[ACROSS] += int(np.count_nonzero(rows[:, 0]))
 
     def finish(self, text: dict[str, Any] | None = None) -> Split:
-        content = {"pairs": self.pairs, "documents": self.documents, "text": text}
+        content: dict[str, Any] = {"pairs": self.pairs, "documents": self.documents, "text": text}
         if self._arcs is not None:
             content |= {"labels": list(self._labels), "arcs": self._arcs}
         storage.write_json(self.folder / "split.json", content, FORMAT_VERSION)

@@ -81,6 +81,11 @@ def test_splits_that_are_annotated_differently_are_refused(folder, files, messag
     assert not (folder.cache / "prepared").exists()
 
 
+def test_an_empty_file_of_edges_gives_windows_without_arcs(folder):
+    data = annotated(folder.write(FILES | {"train.en.edges": ""}))
+    assert arcs_of(data.train, [range(3)], data.subwords.source) == []
+
+
 def test_the_pieces_of_a_cut_line_share_its_arcs_only_within_a_window():
     offsets, arcs = np.array([[0, 1], [1, 2], [3, 5]]), np.array([[0, 3, 5, 0, 2], [0, 0, 2, 3, 5]])
     first, second = Annotation(1, offsets, arcs, ["left", "right"]).cut([2, 1])

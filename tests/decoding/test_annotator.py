@@ -138,5 +138,9 @@ def test_a_model_remembers_its_parser(tmp_path, cache, capfd):
     assert json.loads((run / "model/config.json").read_text())["parser"] == "en_core_web_sm"
     translated = call(capfd, "translate", run, "-i", corpus / "test.en").out
     assert translated == (run / "test.hyp").read_text()
+    items = tmp_path / "items.json"
+    item = {"src": "The dog _eos It sees", "dst": ["A _eos B", "A _eos C"], "true_ind": 0}
+    items.write_text(json.dumps([item]))
+    assert "1 item" in call(capfd, "evaluate", run, "--contrastive", items).out
     (annotation,) = mtgraph.load(run).source_annotations(["The dog barks"])
     assert annotation.labels == ["det", "nsubj", "root"]

@@ -24,7 +24,7 @@ FREE_EXPANSION = 2**26  # bytes that may be unpacked at any ratio
 READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
 XML_OPENING = re.compile(r"\s*(<\?xml\s|<!doctype\s|<(tmx|xliff)\s+(version|xmlns))", re.IGNORECASE)
 CONLLU_OPENING = re.compile(
-    r"\s*(# ?(newdoc|newpar|sent_id ?=|text ?=|generator ?=|global\.columns ?=)"
+    r"\s*(# ?(newdoc\b|newpar\b|sent_id ?=|text ?=|generator ?=|global\.columns ?=)"
     r"|1(-\d)?(\t[^\t\n]+){5}\t(\d+|_)(\t[^\t\n]+){3}(\n|$))"
 )
 

@@ -29,6 +29,7 @@ __all__ = ["BUILT_IN", "Topology"]
 
 CACHED_EDGES = 20_000_000
 TYPE_PROBE_LENGTH = 1024
+LEAST_TEXT_TYPES = 32  # Real text may bring out types that the made-up one does not.
 CHECK_LENGTH = 70
 CHECK_STARTS = [(0,), (0, 1, 4, 9, 16, 18, 33, 50, 64)]
 
@@ -206,7 +207,7 @@ class Topology:
                 if not self.is_union:  # A part need not be a whole graph.
                     types = self._live(edges, length, causal).types
                 highest = max(highest, int(types.max(initial=0)))
-        return highest + 1
+        return max(highest + 1, LEAST_TEXT_TYPES if part.arguments else 1)
 
     def _relevant(self, starts: Sequence[int]) -> tuple[int, ...]:
         return tuple(map(int, starts)) if self.reads_sentences else (0,)

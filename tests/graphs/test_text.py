@@ -76,8 +76,12 @@ def test_sentences_of_one_length_get_their_own_graphs_and_fill_no_cache(own, nam
     assert not graph._cache
 
 
-def test_undeclared_types_are_counted_on_a_text_with_repeats(own):
-    assert own(same_id).type_count == 3
+def test_undeclared_types_are_counted_on_a_text_with_repeats_and_with_room_to_spare(own):
+    def spread(length, causal, tokens):
+        sources, readers, types = same_id(length, causal, tokens)
+        return sources, readers, 50 * types
+
+    assert (own(spread).type_count, own(same_id).type_count) == (101, 32)
 
 
 def test_the_made_up_text_stays_as_stored_models_know_it():

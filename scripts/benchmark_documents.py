@@ -1,6 +1,7 @@
 """How time and memory grow with the length of documents. Each case gets a process of its own.
 
 training: one whole step on 8,192 tokens a side, as one window or as sixteen.
+context: the same as one window, for t5-small on the graph of experiment=context and on `dense`.
 decoding RUN: one document of 200 and of 2,000 sentences from a finished run's test set.
 """
 
@@ -9,6 +10,7 @@ import multiprocessing
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import cycle, islice
 from pathlib import Path
 
@@ -18,11 +20,12 @@ from measuring import matmul_flops, ratios, spread
 
 import mtgraph
 from mtgraph.cli.hydra.compose import compose
+from mtgraph.config.run import RunConfig
+from mtgraph.convert.importing import import_model
 from mtgraph.data.windows import Window
 from mtgraph.distributed.world import World
 from mtgraph.graphs.topology import Topology
 from mtgraph.memory import peak_memory, reuse_freed_memory
-from mtgraph.model.batch import make_batch
 from mtgraph.model.transformer import Transformer
 from mtgraph.training.optimizers import build_optimizer, take_step
 
@@ -33,16 +36,28 @@ def peak_gib() -> float:
     return peak_memory()["cpu"] / 2**30
 
 
+def build(config: RunConfig) -> Transformer:
+    if not config.init_from:
+        return Transformer(config.model, Topology(config.graph), VOCABULARY, VOCABULARY)
+    start = import_model(config.init_from.removeprefix("hf:"), "en", "de").network
+    topology = Topology(config.graph)
+    shape = replace(start.config, spans=config.model.spans, running_text=config.model.running_text)
+    size = len(start.target_embedding)
+    network = Transformer(shape, start.topology if topology.is_complete else topology, size, size)
+    network.load_state_dict(start.state_dict(), strict=False)
+    return network
+
+
 def training_step(overrides: list[str], window: int) -> tuple[float, float]:
     """Seconds, and the memory that the step needs beyond the model and its optimizer."""
     reuse_freed_memory()
     config, random = compose(overrides), np.random.default_rng(0)
-    network = Transformer(config.model, Topology(config.graph), VOCABULARY, VOCABULARY)
+    network = build(config)
     optimizer = build_optimizer(config.optimizer, network, World())
 
     def step(windows: int, length: int) -> None:
         ids = random.integers(4, VOCABULARY, (windows, 2, length // SENTENCE, SENTENCE - 1))
-        batch = make_batch([Window(list(s), list(t)) for s, t in ids], network.topology)
+        batch = network.batch([Window(list(s), list(t)) for s, t in ids])
         network.zero_grad(set_to_none=False)
         (network(batch, 0.1).total / batch.target_tokens).backward()
         take_step(optimizer, 1e-4)
@@ -82,7 +97,7 @@ def measure(function: Callable, cases: dict[str, tuple], rounds: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["training", "decoding"])
+    parser.add_argument("what", choices=["training", "context", "decoding"])
     parser.add_argument("run", type=Path, nargs="?")
     parser.add_argument("--model", default="base")
     parser.add_argument("--rounds", type=int, default=2)
@@ -93,6 +108,11 @@ def main() -> None:
     matmul_flops()
     if flags.what == "decoding":
         measure(decoding, {f"{n} sentences": (flags.run, n) for n in (200, 2000)}, flags.rounds)
+        return
+    if flags.what == "context":
+        recipe = ["experiment=context", "init_from=hf:google-t5/t5-small", "optimizer=noam"]
+        cases = {"bpt_k32": (recipe, TOKENS), "dense": ([*recipe, "graph=dense"], TOKENS)}
+        measure(training_step, cases, flags.rounds)
         return
     model = [f"model={flags.model}", "optimizer=noam"]
     cases = {

@@ -208,7 +208,8 @@ class Translator:
         """The windows, with the sentences numbered through all documents."""
         lengths = np.array([len(ids) for document in documents for ids in document])
         starts = np.cumsum([0, *(len(document) for document in documents if document)])[:-1]
-        return window_spans(lengths, starts, self.model.context, self.model.overlap).tolist()
+        spans = window_spans(lengths, starts, self.model.context, self.model.overlap)
+        return [(first, start, stop) for first, start, stop in spans.tolist()]
 
     def _search_documents(
         self, documents: list[list[list[int]]], annotations: list[Annotation], options: Options

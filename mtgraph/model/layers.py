@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from mtgraph.attention import attend
 from mtgraph.config.model import ModelConfig
@@ -131,20 +132,31 @@ class SelfAttention(Sublayer):
         else:
             projected = self.qkv(self.pre_norm(states))
         projected = projected.unflatten(1, (3, self.config.heads, -1))
-        queries, keys, values = projected.unbind(1)
-        if context.caches:
-            cache = context.caches[self.slot]
-            stored = cache(projected[:, 1:])
-            keys, values = (cache(means(stored, graph.pools)) if graph.pools else stored).unbind(1)
-        elif graph.pools:
-            stored = projected[:, 1:]
-            keys, values = torch.cat([stored, means(stored, graph.pools)]).unbind(1)
         edges = graph.edges
         if context.drops_spans and graph.nodes > graph.tokens:
-            states, queries = states[: graph.tokens], queries[: graph.tokens]
-            edges = graph.token_edges
-        mixed = self.attention(queries, keys, values, edges, self.relative, context.position_bias)
-        return self.add(states, self.output(mixed))
+            states, edges = states[: graph.tokens], graph.token_edges
+        mix = partial(self._attend, rows=len(states), edges=edges, context=context)
+        # In a long window, the spans and the edges' weights would take more memory than all else.
+        weights = len(edges.sources) * self.config.heads if isinstance(edges, Edges) else 0
+        if graph.pools and projected.requires_grad and weights > projected.numel():
+            mix = partial(checkpoint, mix, use_reentrant=False)
+        return self.add(states, self.output(mix(projected)))
+
+    def _attend(
+        self, projected: Tensor, rows: int, edges: Edges | Blocks, context: LayerContext
+    ) -> Tensor:
+        """projected: [nodes, 3, heads, head size]. The first `rows` nodes attend."""
+        queries, keys, values = projected.unbind(1)
+        pools, stored = context.graph.pools, projected[:, 1:]
+        if context.caches:
+            cache = context.caches[self.slot]
+            stored = cache(stored)
+            keys, values = (cache(means(stored, pools)) if pools else stored).unbind(1)
+        elif pools:
+            keys, values = torch.cat([stored, means(stored, pools)]).unbind(1)
+        if rows < len(queries):
+            queries = queries[:rows]
+        return self.attention(queries, keys, values, edges, self.relative, context.position_bias)
 
 
 class CrossAttention(Sublayer):

@@ -71,8 +71,8 @@ def set_up(config: RunConfig, world: World, signals: Signals, job: Job | None = 
     )
     model.overlap = dataset.overlap
     sizes, rate = (trainer.batch_tokens, trainer.micro_batch_tokens), trainer.subword_sampling
-    windows = dataset.overlap, trainer.min_context, trainer.sentence_share
-    plan = BatchPlan(data.train, dataset.context, *sizes, config.seed, *windows)
+    drawn = trainer.min_context, trainer.sentence_share
+    plan = BatchPlan(data.train, dataset.context, *sizes, config.seed, dataset.overlap, *drawn)
     sampler = SubwordSampler(data.subwords.source, rate) if rate else None
     loader = Loader(data.train, plan, network, data.subwords.framing, world, trainer, sampler)
     record = {"identity": identity, "inherited": job.inherited}

@@ -1,9 +1,11 @@
 from dataclasses import replace
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 from sacrebleu.metrics import CHRF
-from small_models import GRAPHS, LIKE_BART, LINES, network, saved_model, windows
+from small_models import GRAPHS, LIKE_BART, LINES, network, saved_model, shaken, windows
 
 import mtgraph
 from mtgraph.config.model import DECODING_LIMITS
@@ -83,6 +85,37 @@ def test_context_reaches_a_sentence_only_within_its_window():
         targets = [[first, last], [first, last], [other, last]]
         base, *changed = (scores[1] for scores in translator.score_documents(sources, targets))
         assert [abs(score - base) > 1e-4 for score in changed] == [is_reached] * 2
+
+
+@pytest.mark.parametrize("target_context", [True, False])
+@pytest.mark.parametrize("overlap", [0.3, 1.0])
+def test_overlapping_windows_are_searched_as_they_are_scored(overlap, target_context):
+    settings = {"spans": "pooled", "running_text": True, "target_context": target_context}
+    model = replace(saved_model(context=45), overlap=overlap)
+    model.network = shaken(network("bpt", len(model.subwords.target), tie="none", **settings))
+    # Ids as text, since a random model's pieces would not be cut the same way again.
+    encode, words = (
+        model.subwords.source.encode,
+        SimpleNamespace(source=model.subwords.source, framing=model.subwords.framing),
+    )
+    words.target = mock.MagicMock(
+        decode=lambda sentences: [" ".join(map(str, ids)) for ids in sentences],
+        encode=lambda lines: [list(map(int, line.split())) for line in lines],
+        forbidden=model.subwords.target.forbidden,
+    )
+    words.target.__len__.return_value = len(model.subwords.target)
+    model.subwords, documents = words, [LINES * 2, LINES[:1], LINES[::-1]]
+    translator = Translator(model)
+    assert len(translator._spans([encode(document) for document in documents])) > 5
+
+    found = translator.candidates(documents, length_penalty=0, batch_tokens=30)
+    texts = [[candidates[0].text for candidates in document] for document in found]
+    scores = [[candidates[0].score for candidates in document] for document in found]
+    expected = translator.score_documents(documents, texts)
+    assert scores == [pytest.approx(document, abs=1e-3) for document in expected]
+    assert texts == translator.translate_documents(documents, length_penalty=0)
+    # The same lines, at the start of a document and inside one.
+    assert all(abs(a - b) > 1e-4 for a, b in zip(scores[0][:5], scores[0][5:], strict=True))
 
 
 def test_n_best_scores_are_those_of_scoring_the_pairs(toy_run):

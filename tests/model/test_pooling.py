@@ -1,4 +1,5 @@
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from torch.testing import assert_close
 from mtgraph.graphs.edge_list import EdgeList
 from mtgraph.graphs.sequence import live_graph
 from mtgraph.graphs.topology import Topology
+from mtgraph.model import layers
 from mtgraph.model.layers import BIAS_GAIN, LayerContext
 from mtgraph.model.positions import edge_buckets
 from mtgraph.model.transformer import Transformer
@@ -70,6 +72,21 @@ def test_pooled_attention_equals_its_definition(graph, settings, causal):
         torch.autograd.grad(out, inputs, grad, materialize_grads=True) for out in (ours, plain)
     )
     assert_close(*grads, atol=1e-3, rtol=1e-4)
+
+
+def test_a_long_window_recomputes_attention_and_keeps_the_gradient(monkeypatch):
+    model = network(
+        "bpt4", spans="pooled", dim=16, heads=4, backend="torch", attention_dropout=0.2
+    ).train()
+    batch, calls = model.batch(windows([(90, 90)])), mock.Mock(wraps=layers.checkpoint)
+
+    def gradients(checkpoint):
+        monkeypatch.setattr(layers, "checkpoint", checkpoint)
+        torch.manual_seed(0)
+        return torch.autograd.grad(model(batch).total, list(model.parameters()))
+
+    assert_close(gradients(calls), gradients(lambda function, x, **_: function(x)))
+    assert calls.call_count == 6
 
 
 def untyped(length, causal):

@@ -89,7 +89,9 @@ def test_the_start_stays_the_model_if_training_makes_it_worse(tune, start):
 
 
 def test_another_graph_keeps_every_weight_and_starts_its_own_tables_at_zero(tune, start):
-    first = weights(checkpoint(tune("graph=window", "model.positions=both"), 0))
+    first = weights(
+        checkpoint(tune("graph=window", "model.positions=both", "model.spans=learned"), 0)
+    )
     assert "2 tables start afresh" in tune.messages
     for name, before in weights(start / "model").items():
         assert (
@@ -97,6 +99,13 @@ def test_another_graph_keeps_every_weight_and_starts_its_own_tables_at_zero(tune
             if name.endswith(".relative")
             else torch.equal(first[name], before)
         )
+
+
+def test_a_dense_model_starts_on_bpt_as_good_as_it_was(tune, start):
+    run = tune("graph=bpt", "graph.k=32")
+    assert config_of(run)["model"]["spans"] == "pooled"
+    assert "afresh" not in tune.messages
+    assert rows(run, "dev")[0]["nll"] == pytest.approx(results(start)["dev"]["nll"], abs=1e-4)
 
 
 @pytest.mark.slow

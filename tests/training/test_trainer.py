@@ -13,6 +13,7 @@ from small_runs import (
     checkpoint,
     limit_memory,
     losses,
+    outcome,
     rows,
     saved_steps,
     train,
@@ -24,6 +25,7 @@ import mtgraph
 from mtgraph.distributed.world import World
 from mtgraph.errors import UserError
 from mtgraph.model.batch import make_batch
+from mtgraph.model.stored import load_model
 from mtgraph.model.transformer import Transformer
 from mtgraph.training.validation import Validator
 
@@ -200,6 +202,32 @@ def test_checkpoint_holds_the_running_average_beside_the_raw_weights(tmp_path, c
         after, {k: v.lerp(raw[f"raw/{k}"], 10 / 12) for k, v in before.items()}
     )
     assert not torch.equal(after["target_embedding"], raw["raw/target_embedding"])
+
+
+def test_the_context_recipe_takes_both_phases_and_resumes_in_either(tmp_path, cache, messages):
+    corpus = tmp_path / "talks"
+    corpus.mkdir()
+    for file in (cache / "corpus").iterdir():
+        lines = file.read_text("utf-8").splitlines(keepends=True)
+        marked = ["<d>\n" * (n % 7 == 0) + line for n, line in enumerate(lines)]
+        (corpus / file.name).write_text("".join(marked), "utf-8")
+    recipe = "experiment=context", f"dataset.path={corpus}", "graph.k=2", "dataset.context=48"
+    settings = {"max_steps": 8, "save_every": 1, "eval_every": 2, "keep_last": 9}
+    settings |= {"min_context": 24, "sentence_share": 0.2, "word_masking": 0.1}
+    results = train(tmp_path / "whole", cache, *recipe, **settings)
+    assert "sentence phase ends at step 4" in messages.text
+    assert max(results["model_steps"]) > 4
+    models = [load_model(checkpoint(tmp_path / "whole", step)) for step in (4, 5)]
+    assert [model.context for model in models] == [0, 48]
+    assert mtgraph.load(tmp_path / "whole").model.overlap == 0.25
+
+    for last in 4, 6:
+        run = shutil.copytree(tmp_path / "whole", tmp_path / str(last))
+        (run / "results.json").unlink()
+        for step in range(last + 1, 9):
+            shutil.rmtree(checkpoint(run, step))
+        train(run, cache, *recipe, **settings)
+        assert outcome(run) == outcome(tmp_path / "whole")
 
 
 @pytest.mark.slow

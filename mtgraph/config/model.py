@@ -123,6 +123,11 @@ class ModelConfig:
         return self.spans == "pooled" and self.relative_positions == "buckets"
 
     @property
+    def is_anchored(self) -> bool:
+        """Whether each token of a listed graph also reads the special tokens of its window."""
+        return self.types_by_distance and self.running_text
+
+    @property
     def targets(self) -> list[str]:
         """The users' code that building this model would import."""
         layers = self.encoder_layer, self.decoder_layer
@@ -144,7 +149,7 @@ class ModelConfig:
         side = norm * (self.embedding_norm + (self.norm == "pre"))
         side += (self.absolute_positions == "learned") * self.max_positions * dim
         side += (self.relative_positions == "buckets") * self.buckets * self.heads
-        side += self.types_by_distance * edge_types * self.heads
+        side += (self.types_by_distance * edge_types + self.is_anchored) * self.heads
         return layers + rows * dim + 2 * side + self.output_bias * target_vocab
 
 

@@ -60,6 +60,11 @@ class RunConfig:
             # Two vocabularies cannot share a table, so tie all that can be tied.
             self.model = replace(self.model, tie="target" if self.model.tie == "all" else "none")
 
+    @property
+    def has_sentence_phase(self) -> bool:
+        """A run from scratch may first learn from single sentences, and only then from windows."""
+        return bool(self.trainer.sentence_phase and self.dataset.context and not self.init_from)
+
 
 @dataclass
 class Job:

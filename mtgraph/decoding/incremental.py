@@ -18,7 +18,7 @@ from mtgraph.graphs.edges import Edges, bounds, int32, ranges
 from mtgraph.graphs.sequence import DecodingOrder
 from mtgraph.model.batch import OUR_FRAMING, Sentences, Side, cross_edges, make_side
 from mtgraph.model.layers import SelfAttention
-from mtgraph.model.pooling import Extents, empty_extents, pool
+from mtgraph.model.pooling import Extents, Frame, empty_extents, pool
 from mtgraph.model.transformer import Transformer, sublayers
 from mtgraph.tokenizers.protocol import Framing
 
@@ -90,10 +90,11 @@ class IncrementalDecoder:
     translation if the window goes on.
     """
 
-    # For each hypothesis: its next position in the step table, its source sentence, and the cache
-    # slot of each node of its graph.
+    # For each hypothesis: its next position in the step table, its source sentence, the position at
+    # which its sentence starts, and the cache slot of each node of its graph.
     cursors: np.ndarray
     sentences: np.ndarray
+    starts: np.ndarray
     slots: np.ndarray
 
     def __init__(
@@ -148,7 +149,7 @@ class IncrementalDecoder:
     def select(self, rows: np.ndarray) -> None:
         """Go on with these hypotheses, in this order. They may repeat."""
         self.cursors, self.sentences = self.cursors[rows], self.sentences[rows]
-        self.slots = self.slots[rows]
+        self.starts, self.slots = self.starts[rows], self.slots[rows]
 
     def commit(self, windows: Sequence[int], translations: Sequence[Sequence[int]]) -> None:
         """Make these translations the context of what follows, and free the losers' slots."""
@@ -185,6 +186,7 @@ class IncrementalDecoder:
 
         first_cursors = dict(zip(steps, bounds(list(steps.values())), strict=False))
         self.cursors = np.array([first_cursors[key] for key in starts])
+        self.starts = np.array([key[-1] for key in starts])
         self.sentences = self.next_sentences[list(windows)]
         self.slots = np.zeros((len(windows), self.table.columns.max() + 1), dtype=np.int32)
         for row, window in enumerate(windows):
@@ -199,11 +201,18 @@ class IncrementalDecoder:
         positions = self.table.positions[ranges(self.cursors, counts)]
         graph, longest = self._add_nodes(counts), int(positions.max()) + 1
         if self.is_pooled:
-            graph = pool(graph, positions, self.config, True, self._used_extents())
+            frame = self._frame(positions, counts) if self.config.is_anchored else None
+            graph = pool(graph, positions, self.config, True, self._used_extents(), frame)
         target = Side(int32(tokens), int32(positions), graph, bounds(counts), longest).to(device)
         cross = cross_edges(self.source, np.repeat(self.sentences, counts), self.config).to(device)
         self.cursors = self.cursors + counts
         return self.network.run_decoder(target, self.encoded, cross, self.caches)
+
+    def _frame(self, positions: np.ndarray, counts: np.ndarray) -> Frame:
+        """The anchor is the window's start token, which is node 0 of its graph."""
+        starts = np.repeat(self.starts, counts)
+        anchors = np.repeat(self.slots[:, :1], counts, axis=0)
+        return Frame(np.stack([starts, positions], axis=1), anchors, (positions - starts)[:, None])
 
     def _used_extents(self) -> Extents:
         """A row for each slot in use."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from mtgraph.errors import UserError
 from mtgraph.graphs.edge_list import EdgeList, InvalidGraphError
 from mtgraph.graphs.edges import bounds
 
@@ -85,8 +86,9 @@ class Graph:
         ends = self.destinations[into_span], self.sources[into_span]
         reads = csr_array((np.ones(len(ends[0]), bool), ends), (self.nodes, self.nodes))
         members = reads[:, : self.tokens]
-        while (inherited := (reads @ members).multiply(members.sum(1)[:, None] == 0)).sum():
-            members = csr_array(members + inherited)
+        has_none, count = members.sum(1)[:, None] == 0, 0
+        while count < (count := members.count_nonzero()):
+            members = csr_array(members + (reads @ members).multiply(has_none))
         spans, tokens = members.nonzero()
         edges = EdgeList(
             np.append(self.sources[~into_span], tokens),
@@ -94,7 +96,13 @@ class Graph:
             np.append(self.types[~into_span], np.zeros_like(spans)),
             self.nodes,
         )
-        return live_graph(edges, self.tokens, causal=False)
+        try:
+            return live_graph(edges, self.tokens, causal=False)
+        except InvalidGraphError:
+            raise UserError(
+                "The graph has a span that reads no token, so it cannot be the mean of its tokens. "
+                "Give it edges from tokens, or set model.spans=learned."
+            ) from None
 
     @cached_property
     def dgl_graph(self) -> Any:

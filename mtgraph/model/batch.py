@@ -14,7 +14,7 @@ from mtgraph.graphs.batching import BatchedGraph, pack
 from mtgraph.graphs.edges import Blocks, Edges, bounds, int32, moved, ranges
 from mtgraph.graphs.limits import check_batch_edges
 from mtgraph.graphs.topology import Topology
-from mtgraph.model.pooling import empty_extents, pool
+from mtgraph.model.pooling import Frame, empty_extents, pool
 from mtgraph.tokenizers.protocol import Framing
 
 Sentences = Sequence[np.ndarray] | Sequence[list[int]]
@@ -139,7 +139,11 @@ def make_side(
         text = topology.read(ids, sentence_bounds[window_bounds], words, annotations)
     graph = pack(topology, lengths, causal, is_pooled, text)
     if is_pooled:
-        graph = pool(graph, positions, config, causal, empty_extents(graph.nodes))
+        frame = None
+        if config.is_anchored:
+            specials = (1, 0) if causal else (len(prefix), len(suffix))
+            frame = _frame(sentence_bounds, window_bounds, words, *specials)
+        graph = pool(graph, positions, config, causal, empty_extents(graph.nodes), frame)
     return Side(
         torch.from_numpy(ids),
         torch.from_numpy(positions),
@@ -187,6 +191,22 @@ def mask_words(batch: Batch, rate: float, random: np.random.Generator) -> Batch:
     rows, masked = ranges(firsts, stops - firsts), np.zeros(len(batch.source.ids), dtype=bool)
     masked[rows] = random.random(len(rows)) < rate
     return replace(batch, source=replace(batch.source, masked=torch.from_numpy(masked)))
+
+
+def _frame(
+    sentence_bounds: np.ndarray, window_bounds: np.ndarray, words: np.ndarray, head: int, tail: int
+) -> Frame:
+    """The anchors are the first `head` tokens of each window, and its last `tail`."""
+    sentences = np.repeat(np.arange(len(words)), np.diff(sentence_bounds))
+    windows = np.searchsorted(window_bounds, sentences, side="right") - 1
+    opening, closing = (sentence_bounds[window_bounds[windows + n], None] for n in (0, 1))
+    own = np.stack([sentence_bounds[sentences], sentence_bounds[sentences + 1] - 1], axis=1)
+    firsts, stops = words[sentences].T[..., None]
+    before, after = np.arange(head), np.arange(tail)
+    # Where they would lie around this sentence. A decoder's start token is the sentence's first.
+    places = np.hstack([np.minimum(own[:, :1], firsts - head) + before, stops + after])
+    anchors = np.hstack([opening + before, closing - tail + after])
+    return Frame(own - opening, anchors, np.arange(len(sentences))[:, None] - places)
 
 
 def _cross_graph(

@@ -22,8 +22,9 @@ from mtgraph.model.pooling import means
 # A bias that is new to a trained model must move by whole units within a few hundred small steps.
 # So it is stored divided by this.
 BIAS_GAIN = 16
-# Added to the scores of other source sentences at first, so that they start as good as unread.
-CLOSED = -6.0
+# Where the biases on context start: spans of other sentences count little, and in cross-attention
+# other sentences are all but unread. A pretrained model has seen neither.
+SPAN_BIAS, CROSS_BIAS = -3.0, -6.0
 
 # Stores new keys and values, [nodes, 2, heads, head size], and returns all stored so far.
 Cache = Callable[[Tensor], Tensor]
@@ -187,7 +188,7 @@ class CrossAttention(Sublayer):
         keys, values = context.sources[self.slot].unbind(1)
         bias = None
         if self.context_bias is not None:
-            bias = functional.pad(CLOSED + BIAS_GAIN * self.context_bias[None], (0, 0, 1, 0))
+            bias = functional.pad(CROSS_BIAS + BIAS_GAIN * self.context_bias[None], (0, 0, 1, 0))
         mixed = self.attention(queries, keys, values, context.cross_edges, None, bias)
         tokens = self.add(tokens, self.output(mixed))
         return tokens if spans is None else torch.cat([tokens, spans])

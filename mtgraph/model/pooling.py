@@ -25,8 +25,28 @@ class Extents(NamedTuple):
     log_sizes: np.ndarray
 
 
+class Frame(NamedTuple):
+    """Where each token of running text would stand if its sentence were alone.
+
+    T5 finds its place in a sentence by its distance from the special tokens, and much of its
+    attention rests on them. So every token reads those of its window, at the distances it knows.
+
+    sentence: [tokens, 2], the first and the last position of the token's own sentence.
+    anchors, leftwards: [tokens, special tokens], the key of each and its distance.
+    """
+
+    sentence: np.ndarray
+    anchors: np.ndarray
+    leftwards: np.ndarray
+
+
 def pool(
-    graph: BatchedGraph, positions: np.ndarray, config: ModelConfig, causal: bool, keys: Extents
+    graph: BatchedGraph,
+    positions: np.ndarray,
+    config: ModelConfig,
+    causal: bool,
+    keys: Extents,
+    frame: Frame | None = None,
 ) -> BatchedGraph:
     """Turn the edges into spans into `pools`, and give each other edge its size and distance.
 
@@ -36,30 +56,76 @@ def pool(
     edges, into_tokens = graph.edges, graph.token_edges
     assert isinstance(edges, Edges)
     assert isinstance(into_tokens, Edges)
-    sources, tokens = into_tokens.sources.numpy(), graph.tokens
+    count, tokens = len(into_tokens.sources), graph.tokens
     centres, log_sizes = (column[-graph.nodes :] for column in keys)
     centres[:tokens], log_sizes[:tokens] = positions, 0
 
     pools = None
     if graph.nodes > tokens:
-        pools = Edges(edges.offsets[tokens:] - len(sources), edges.sources[len(sources) :])
+        # A copy, which lets the other edges' memory go.
+        pools = Edges(edges.offsets[tokens:] - count, edges.sources[count:].clone())
         offsets = pools.offsets.numpy()
-        sums = np.add.reduceat(keys.centres[pools.sources.numpy()], offsets[:-1])
+        sums = np.add.reduceat(keys.centres[pools.sources.numpy()], offsets[:-1], dtype=np.float64)
         centres[tokens:], log_sizes[tokens:] = sums / np.diff(offsets), np.log(np.diff(offsets))
 
-    into_tokens = replace(into_tokens, log_sizes=torch.from_numpy(keys.log_sizes[sources]))
-    if config.types_by_distance and into_tokens.types is not None:
-        leftwards = -keys.centres[sources]
-        leftwards += np.repeat(positions, np.diff(into_tokens.offsets.numpy()))
-        buckets = edge_buckets(config, leftwards.astype(np.int32), causal)
-        # One number for both, so that a single table can hold the sum of their biases.
-        types = into_tokens.types.numpy() * config.buckets + buckets
-        into_tokens = replace(into_tokens, types=int32(types))
+    if config.types_by_distance:
+        into_tokens = _by_distance(into_tokens, positions, config, causal, keys, frame)
+    sizes = torch.from_numpy(keys.log_sizes[into_tokens.sources.numpy()])
+    into_tokens = replace(into_tokens, log_sizes=sizes)
     return BatchedGraph(tokens, tokens, into_tokens, into_tokens, pools)
 
 
+def bias_table(by_bucket: Tensor, by_type: Tensor, of_context: Tensor | None) -> Tensor:
+    """The bias of each type that `_by_distance` gives: [types * buckets, heads], or twice as many.
+
+    by_bucket: [buckets, heads]. by_type: [types, heads]. of_context: [heads], in running text.
+    """
+    if of_context is not None:
+        by_bucket = torch.cat([by_bucket, by_bucket + of_context])
+    return (by_type[:, None] + by_bucket).flatten(0, 1)
+
+
+def _by_distance(
+    edges: Edges,
+    positions: np.ndarray,
+    config: ModelConfig,
+    causal: bool,
+    keys: Extents,
+    frame: Frame | None,
+) -> Edges:
+    """Make one number of each edge's type and bucket, so that one table holds both their biases.
+
+    In running text, the spans of other sentences have a second set of buckets.
+    """
+    assert edges.types is not None
+    offsets, sources = edges.offsets.numpy(), edges.sources.numpy()
+    degrees, centres = np.diff(offsets), keys.centres[sources]
+    leftwards = np.repeat(positions.astype(np.float32), degrees) - centres
+    types = edge_buckets(config, leftwards.astype(np.int32), causal)
+    types += edges.types.numpy() * (config.buckets * (1 if frame is None else 2))
+    if frame is None:
+        return replace(edges, types=int32(types))
+
+    first, last = (np.repeat(end.astype(np.float32), degrees) for end in frame.sentence.T)
+    types[((centres < first) | (centres > last)) & (keys.log_sizes[sources] > 0)] += config.buckets
+
+    # The anchors take the place of the graph's own edges from the special tokens.
+    is_anchor = np.zeros(len(keys.centres), dtype=bool)
+    is_anchor[frame.anchors] = True
+    replaced = np.flatnonzero(is_anchor[sources])
+    offsets = offsets - np.searchsorted(replaced, offsets)
+    places = np.repeat(offsets[:-1], frame.anchors.shape[1])
+    anchor_types = edge_buckets(config, frame.leftwards.ravel(), causal)
+    return replace(
+        edges,
+        offsets=int32(offsets + frame.anchors.shape[1] * np.arange(len(offsets))),
+        sources=int32(np.insert(np.delete(sources, replaced), places, frame.anchors.ravel())),
+        types=int32(np.insert(np.delete(types, replaced), places, anchor_types)),
+    )
+
+
 def empty_extents(keys: int) -> Extents:
-    return Extents(np.empty(keys), np.empty(keys, np.float32))
+    return Extents(np.empty(keys, np.float32), np.empty(keys, np.float32))
 
 
 def means(keys_values: Tensor, pools: Edges) -> Tensor:

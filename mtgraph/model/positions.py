@@ -69,12 +69,20 @@ def _buckets(config: ModelConfig, leftwards: Tensor, causal: bool) -> Tensor:
     share = (distances.clamp(min=exact) / exact).log() / math.log(config.bucket_distance / exact)
     coarse = (exact + (share * (count - exact)).long()).clamp(max=count - 1)
     buckets = torch.where(distances < exact, distances, coarse)
-    return buckets if causal else buckets + count * (leftwards < 0)
+    if not causal:
+        return buckets + count * (leftwards < 0)
+    # T5 has hardly learnt from targets that reach the last bucket. In t5-small it holds biases of
+    # up to 48, against 5 in the others, so any token that far back would take all attention.
+    return buckets.clamp(max=count - 2) if config.running_text else buckets
 
 
 def matching_types(old: Topology, new: Topology, causal: bool) -> Tensor:
     """For each edge type of `new`, the type of `old` that lies at the nearest distance, or -1."""
     known, wanted = (_type_distances(graph, causal, MATCH_LENGTH) for graph in (old, new))
+    if not old.is_complete:  # A type that no edge has was never trained.
+        known = np.where(
+            np.isin(range(len(known)), old.graph(MATCH_LENGTH, causal).types), known, np.nan
+        )
     nearest = [-1 if np.isnan(d) else np.nanargmin(np.abs(known - d)) for d in wanted]
     return torch.tensor(nearest)
 

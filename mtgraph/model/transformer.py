@@ -18,6 +18,7 @@ from mtgraph.kernels.cpu.dropout import dropout
 from mtgraph.model.batch import OUR_FRAMING, Batch, Side, make_batch
 from mtgraph.model.layers import (
     BIAS_GAIN,
+    SPAN_BIAS,
     Cache,
     CrossAttention,
     DecoderLayer,
@@ -28,6 +29,7 @@ from mtgraph.model.layers import (
     make_norm,
 )
 from mtgraph.model.loss import Loss, projected_loss
+from mtgraph.model.pooling import bias_table
 from mtgraph.model.positions import learned_positions, sinusoids, type_buckets
 from mtgraph.model.r_drop import r_drop_loss
 from mtgraph.targets import Target, locate
@@ -80,6 +82,8 @@ class Transformer(nn.Module):
                 if config.types_by_distance and not topology.is_complete:
                     by_type = nn.Parameter(torch.zeros(topology.type_count, config.heads))
                     self.register_parameter(f"{stack}_type_bias", by_type)
+                    gate = nn.Parameter(torch.zeros(config.heads)) if config.is_anchored else None
+                    self.register_parameter(f"{stack}_context_bias", gate)
                 else:
                     buckets = type_buckets(config, topology, causal)
                     self.register_buffer(f"{stack}_buckets", buckets, persistent=False)
@@ -169,10 +173,12 @@ class Transformer(nn.Module):
         return states * self.config.dim**-0.5 if self.config.scale_output else states
 
     def _position_bias(self, stack: str) -> Tensor | None:
-        """[edge types, heads]. With pooled spans, `pool` has made a type of each (type, bucket)."""
+        """[edge types, heads]"""
         by_bucket = getattr(self, f"{stack}_position_bias")
         if (by_type := getattr(self, f"{stack}_type_bias", None)) is not None:
-            return (BIAS_GAIN * by_type[:, None] + by_bucket).flatten(0, 1)
+            gate = getattr(self, f"{stack}_context_bias")
+            of_context = None if gate is None else SPAN_BIAS + BIAS_GAIN * gate
+            return bias_table(by_bucket, BIAS_GAIN * by_type, of_context)
         return None if by_bucket is None else by_bucket[getattr(self, f"{stack}_buckets")]
 
     def _embed(self, side: Side, words: Tensor, places: Tensor | None, norm: nn.Module) -> Tensor:

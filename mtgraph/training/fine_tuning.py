@@ -20,8 +20,8 @@ from mtgraph.data.corpus import read_pairs
 from mtgraph.data.prepare import prepare
 from mtgraph.data.sources.resolve import find_sources
 from mtgraph.errors import UserError
-from mtgraph.graphs.parts import targets_of
-from mtgraph.graphs.topology import BUILT_IN, Topology
+from mtgraph.graphs.parts import outside_functions, targets_of
+from mtgraph.graphs.topology import Topology
 from mtgraph.model import lora
 from mtgraph.model.folder import find_model
 from mtgraph.model.positions import matching_types
@@ -86,14 +86,16 @@ def copy_weights(initial: InitialModel, network: Transformer) -> set[str]:
     # A table of the same size still means other edges in another kind of graph.
     is_same_graph = targets_of(graph) == targets_of(topology.config)
     kept_types = topology.types_shared_with(graph)
+    carried = {}
     if network.config.spans == "pooled" and not kept_types:
-        is_same_graph |= _carry_positions(initial, topology, weights)
+        carried = _carried_positions(initial, topology)
+    weights |= carried
     fresh = {
         name
         for name, tensor in own.items()
         if name not in weights
         or weights[name].shape != tensor.shape
-        or (name.endswith(TYPE_TABLES) and not is_same_graph)
+        or (name.endswith(TYPE_TABLES) and not is_same_graph and name not in carried)
     }
     for name in fresh:
         # Zero, or the new positions would drown what the model knows.
@@ -106,7 +108,7 @@ def copy_weights(initial: InitialModel, network: Transformer) -> set[str]:
     for name in grown:
         weights[name][:kept_types] = initial.weights[name][:kept_types]
     # A new bias starts where it changes nothing, which needs no warning.
-    lost = {name for name in fresh - grown if not name.endswith(("_type_bias", ".context_bias"))}
+    lost = {name for name in fresh - grown if not name.endswith(("_type_bias", "context_bias"))}
     for names, fate in (lost, "start afresh"), (weights.keys() - own.keys(), "are left out"):
         if names:
             log.warning(
@@ -114,20 +116,22 @@ def copy_weights(initial: InitialModel, network: Transformer) -> set[str]:
                 f"tables {fate}, such as {min(names)}."
             )
     network.load_state_dict({name: weights[name] for name in own})
-    return fresh | set(TOKEN_TABLES if initial.has_new_tokens else ())
+    return fresh | set(carried) | set(TOKEN_TABLES if initial.has_new_tokens else ())
 
 
-def _carry_positions(initial: InitialModel, topology: Topology, weights: dict[str, Tensor]) -> bool:
-    """Give each new edge type the vectors of the old type at its distance, if those are known."""
-    graph, names = initial.description["graph"], [n for n in weights if n.endswith(".relative")]
-    by_distance = [BUILT_IN[name] for name in ("bpt", "dense", "window", "strided")]
-    if not names or graph == topology.config or graph["_target_"] not in by_distance:
-        return False
-    rows = [matching_types(Topology(graph), topology, causal) for causal in (False, True)]
-    for name in names:
-        with_zeros = functional.pad(weights[name], (0, 0, 0, 1))
-        weights[name] = with_zeros[rows[name.startswith("decoder")]]
-    return True
+def _carried_positions(initial: InitialModel, topology: Topology) -> dict[str, Tensor]:
+    """Tables in which each new edge type has the vector of the old type at its distance."""
+    graph, weights = initial.description["graph"], initial.weights
+    names = [name for name in weights if name.endswith(".relative")]
+    if not names or graph == topology.config or outside_functions(graph):
+        return {}
+    old = Topology(graph, initial.subwords.source)
+    rows = [matching_types(old, topology, causal) for causal in (False, True)]
+    # Row -1 is the zeros that are added, for the types that have no distance.
+    return {
+        name: functional.pad(weights[name], (0, 0, 0, 1))[rows[name.startswith("decoder")]]
+        for name in names
+    }
 
 
 def add_lora(config: FinetuneConfig, network: Transformer) -> None:

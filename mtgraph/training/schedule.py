@@ -56,8 +56,7 @@ def learning_rate(config: OptimizerConfig, dim: int, step: int, last: float) -> 
     return peak * (steps_left / (steps_left + step - decay_start)) ** config.decay_power
 
 
-def last_step(config: RunConfig, steps_per_epoch: int) -> float:
+def last_step(config: RunConfig, steps_in_all_epochs: int | None) -> float:
     """Where the limits on steps and epochs end the run; infinite if there are none."""
-    trainer, optimizer = config.trainer, config.optimizer
-    limits = trainer.max_steps, (trainer.max_epochs or 0) * steps_per_epoch, optimizer.decay_steps
+    limits = config.trainer.max_steps, steps_in_all_epochs, config.optimizer.decay_steps
     return min(limit or math.inf for limit in limits)

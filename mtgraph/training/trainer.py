@@ -56,7 +56,7 @@ class Trainer:
         self.run_dir = Path(self.config.run_dir)
         self.world, self.progress = self.loader.world, self.state.progress
         self.steps_per_epoch = len(self.loader.plan.epoch(0))
-        self.last_step = last_step(self.config, self.steps_per_epoch)
+        self.last_step = last_step(self.config, self._steps_in_all_epochs())
         if self.in_sentence_phase:
             self._set_context(0)
         self.learning_rate = build_schedule(self.config, self.last_step)
@@ -73,10 +73,7 @@ class Trainer:
         with self.signals.deferred(), self.metrics.progress_bar():
             self._between_steps()  # Scores an init_from model, or an evaluation that was cut short.
             if self.in_sentence_phase:
-                self._take_steps()
-                log.info("The sentence phase ends at step %d. Windows follow.", progress.step)
-                progress.end_sentence_phase()
-                self._set_context(self.config.dataset.context)
+                self._take_sentence_phase()
             self._take_steps()
             self.state.stability.check_finished(progress.step)
             if self.saved_step != progress.step:
@@ -143,24 +140,22 @@ class Trainer:
 
     @property
     def in_sentence_phase(self) -> bool:
-        """A run from scratch may first learn from single sentences, and only then from windows."""
-        config = self.config
-        is_asked = config.trainer.sentence_phase and config.dataset.context and not config.init_from
-        return bool(is_asked) and self.progress.sentence_steps is None
+        return self.config.has_sentence_phase and self.progress.sentence_steps is None
 
-    def limit_reached(self) -> str | None:
-        """The key that ends training now, if any. The sentence phase gets its share of each."""
+    def limit_reached(self, share: float = 1) -> str | None:
+        """The key that ends training now, if any; or that ends this `share` of it."""
         progress, trainer = self.progress, self.config.trainer
-        share = trainer.sentence_phase if self.in_sentence_phase else 1
-        epochs = self.epochs if self.in_sentence_phase else progress.epoch
         limits = {
-            "trainer.max_steps": (progress.step / share, trainer.max_steps),
-            "trainer.max_epochs": (epochs / share, trainer.max_epochs),
-            "trainer.max_minutes": (progress.seconds / 60 / share, trainer.max_minutes),
-            "trainer.patience": (progress.stale_evaluations, trainer.patience),
-            "optimizer.decay_steps": (progress.step / share, self.config.optimizer.decay_steps),
+            "trainer.max_steps": (progress.step, trainer.max_steps),
+            "trainer.max_epochs": (progress.epoch, trainer.max_epochs),
+            "trainer.max_minutes": (progress.seconds, 60 * (trainer.max_minutes or 0)),
+            "optimizer.decay_steps": (progress.step, self.config.optimizer.decay_steps),
         }
-        return next((key for key, (now, limit) in limits.items() if limit and now >= limit), None)
+        for key, (now, limit) in limits.items():
+            if limit and now >= (limit if share == 1 else int(limit * share)):
+                return key
+        is_stale = progress.stale_evaluations >= (trainer.patience or math.inf)
+        return "trainer.patience" if is_stale else None
 
     def load_eval_weights(self, weights: dict[str, Tensor] | None = None) -> None:
         """By default the weights of this moment, shared and not copied where that is possible."""
@@ -186,10 +181,19 @@ class Trainer:
             with storage.atomic_folder(folder) as partial:
                 save_model(partial, self.eval_model)
 
-    def _take_steps(self) -> None:
+    def _take_sentence_phase(self) -> None:
+        self._take_steps(self.config.trainer.sentence_phase)
+        if (limit := self.limit_reached()) not in (None, "trainer.patience"):
+            log.warning(f"The run ends before its windows, as a sentence model. Raise {limit}.")
+            return
+        log.info("The sentence phase ends at step %d. Windows follow.", self.progress.step)
+        self.progress.end_sentence_phase()
+        self._set_context(self.config.dataset.context)
+
+    def _take_steps(self, share: float = 1) -> None:
         progress = self.progress
         with closing(self.loader.shards(progress.epoch, progress.step_in_epoch)) as shards:
-            while not self.limit_reached():
+            while not self.limit_reached(share):
                 started, shard = time.monotonic(), next(shards)
                 sums = self.step(shard, self.learning_rate(progress.step + 1))
                 sums.seconds = time.monotonic() - started
@@ -201,6 +205,13 @@ class Trainer:
                     progress.unlogged = StepSums()
                     progress.metrics_rows += 1
                 self._between_steps()
+
+    def _steps_in_all_epochs(self) -> int | None:
+        if not (epochs := self.config.trainer.max_epochs):
+            return None
+        first = int(epochs * self.config.trainer.sentence_phase * self.config.has_sentence_phase)
+        of_sentences = first and first * len(replace(self.loader.plan, context=0).epoch(0))
+        return of_sentences + (epochs - first) * self.steps_per_epoch
 
     def _set_context(self, tokens: int) -> None:
         self.loader.plan = replace(self.loader.plan, context=tokens)

@@ -126,7 +126,7 @@ def test_polynomial_schedule_warms_up_holds_and_decays_to_the_last_step():
 
 def test_decay_ends_at_the_first_limit_and_needs_one():
     optimizer = OptimizerConfig(decay_power=1)
-    assert last_step(RunConfig(optimizer=optimizer, trainer=TrainerConfig(max_epochs=3)), 7) == 21
+    assert last_step(RunConfig(optimizer=optimizer, trainer=TrainerConfig(max_epochs=3)), 21) == 21
     with pytest.raises(UserError, match="needs an end"):
         endless = RunConfig(optimizer=optimizer, trainer=TrainerConfig(max_steps=None))
-        build_schedule(endless, last_step(endless, 7))
+        build_schedule(endless, last_step(endless, None))

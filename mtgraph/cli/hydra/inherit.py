@@ -26,10 +26,8 @@ OWN_RATE_SHARE = 0.2
 T5_RATE, PRETRAINED_RATE, LORA_RATE_FACTOR = 3e-4, 5e-5, 4
 WARMUP_STEPS, HOLD_STEPS, PRETRAINED_EPOCHS = 20, 480, 5
 # These may differ from those of init_from, as may every dropout.
-CHANGEABLE = (
-    *("positions", "absolute", "relative", "encoder_layer", "decoder_layer"),
-    *("spans", "running_text", "target_context", "cross_context"),
-)
+READING = ("spans", "running_text", "target_context", "cross_context")
+CHANGEABLE = ("positions", "absolute", "relative", "encoder_layer", "decoder_layer", *READING)
 DENSE = "mtgraph.graphs.dense"
 WITHOUT_SPANS = (DENSE, "mtgraph.graphs.window", "mtgraph.graphs.strided")
 
@@ -108,14 +106,24 @@ def inherited_defaults(
         defaults |= languages
     graph = _graph(start["graph"], config, explicit)
     before, now = start["graph"]["_target_"], graph.get("graph._target_", config.graph["_target_"])
-    if before in WITHOUT_SPANS and now != before:
-        defaults["model.spans"] = "pooled"  # The model has never learnt what a span's state means.
+    is_t5 = start["model"]["relative"] == "buckets"
+    # Such a model has never learnt what a span's state means. A user's graph may want it to.
+    if (
+        before in WITHOUT_SPANS
+        and now != before
+        and (start.get("origin") or now.startswith("mtgraph."))
+    ):
+        defaults["model.spans"] = "pooled"
+    if is_t5 and now == DENSE != before:
+        graph = {"graph._target_": DENSE, "graph.max_distance": start["model"]["bucket_distance"]}
     return defaults | graph | _schedule(start, config, explicit)
 
 
 def apply_defaults(settings: dict[str, Any], defaults: dict[str, Any], explicit: set[str]) -> None:
     """Write into a composed config those of `defaults` that the user did not choose."""
-    chosen = ["model."] * ("model" in explicit)
+    # model=tiny names a shape, and says nothing of how spans and windows are read.
+    shape = [key for key in defaults if key.startswith("model.") and key[6:] not in READING]
+    chosen = shape * ("model" in explicit)
     chosen += ["optimizer.name", "optimizer.weight_decay"] * ("optimizer" in explicit)
     graph, inherited = settings["graph"], defaults.get("graph._target_")
     if "graph._target_" in explicit:

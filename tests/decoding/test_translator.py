@@ -114,8 +114,8 @@ def test_overlapping_windows_are_searched_as_they_are_scored(overlap, target_con
     expected = translator.score_documents(documents, texts)
     assert scores == [pytest.approx(document, abs=1e-3) for document in expected]
     assert texts == translator.translate_documents(documents, length_penalty=0)
-    # The same lines, at the start of a document and inside one.
-    assert all(abs(a - b) > 1e-4 for a, b in zip(scores[0][:5], scores[0][5:], strict=True))
+    # The same line, at the start of a document and inside one.
+    assert abs(scores[0][0] - scores[0][5]) > 1e-4
 
 
 def test_n_best_scores_are_those_of_scoring_the_pairs(toy_run):

@@ -5,15 +5,19 @@ import numpy as np
 import pytest
 import torch
 from small_models import GRAPHS, LIKE_BART, LIKE_T5, network, shaken, windows
+from torch.nn import functional
 from torch.testing import assert_close
 
+from mtgraph.data.windows import Window
+from mtgraph.errors import UserError
 from mtgraph.graphs.edge_list import EdgeList
 from mtgraph.graphs.sequence import live_graph
 from mtgraph.graphs.topology import Topology
 from mtgraph.model import layers
-from mtgraph.model.layers import BIAS_GAIN, LayerContext
+from mtgraph.model.layers import BIAS_GAIN, SPAN_BIAS, LayerContext
 from mtgraph.model.positions import edge_buckets
 from mtgraph.model.transformer import Transformer
+from mtgraph.tokenizers.protocol import Framing
 
 SHAPES = [(5, 7), (19, 14), (2, 13)], [(1, 1)], [(30, 3)]
 
@@ -111,10 +115,59 @@ def test_a_dense_model_is_unchanged_on_a_graph_that_reads_every_token(settings, 
     )
 
 
+@pytest.mark.parametrize("side", ["source", "target"])
+def test_in_running_text_t5_reads_the_special_tokens_as_around_a_lone_sentence(side):
+    config = LIKE_T5 | {"buckets": 32, "bucket_distance": 40, "running_text": True}
+    model, framing = (
+        network("bpt", spans="pooled", **config),
+        Framing(source_prefix=(1, 2), start=0),
+    )
+    (window,) = windows([(30, 30), (4, 5), (30, 30)])
+
+    def special_edges(window, sentence):
+        """The id and the bucket of each special token that the sentence's words read."""
+        own = getattr(model.batch([window], framing), side)
+        edges, (first, stop) = own.graph.edges, own.words[sentence]
+        rows = slice(edges.offsets[first], edges.offsets[stop])
+        ids = functional.pad(own.ids, (0, 500), value=4)[edges.sources[rows]]
+        return ids[ids < 4].tolist(), (edges.types[rows][ids < 4] % 64).tolist()
+
+    inside = special_edges(window, 1)
+    assert inside == special_edges(Window(window.source[1:2], window.target[1:2]), 0)
+    assert inside[0] == ([1, 2, 3] * 4 if side == "source" else [0] * 5)
+    assert len(set(inside[1])) > 4
+
+
+def test_in_running_text_only_other_sentences_spans_are_damped():
+    model = network("bpt", spans="pooled", running_text=True, **LIKE_T5)
+    lone, joined = (model.batch(windows(s)).source.graph.edges for s in ([(40, 1)], [(20, 1)] * 2))
+    is_damped = [edges.types // 8 % 2 == 1 for edges in (lone, joined)]
+    assert lone.log_sizes.any()
+    assert not is_damped[0].any()
+    assert 0 < is_damped[1].sum() < joined.log_sizes.count_nonzero()
+    assert joined.log_sizes[is_damped[1]].all()
+    table = model._position_bias("encoder")
+    assert_close(table[8:16], table[:8] + SPAN_BIAS)
+
+
+@pytest.mark.parametrize("graph", ["dense", "bpt"])
+@pytest.mark.parametrize("running_text", [False, True])
+def test_running_text_leaves_out_the_decoders_last_bucket(graph, running_text):
+    model = network(graph, spans="pooled", running_text=running_text, **LIKE_T5)
+    model(model.batch(windows([(9, 9), (9, 9)]))).total.backward()
+    assert model.decoder_position_bias.grad[-1].any() != running_text
+
+
+def test_a_span_that_reads_no_token_is_refused():
+    sources, destinations = np.array([(0, 0), (1, 1), (1, 0)]).T
+    with pytest.raises(UserError, match=r"model\.spans=learned"):
+        live_graph(EdgeList(sources, destinations, 0 * sources, 2), 1, False).pooled()
+
+
 def test_a_span_that_reads_only_spans_takes_their_tokens():
-    # Spans 4 and 5 are pairs of tokens, 6 joins them, and 5 also reads 4. Token 0 reads 5 and 6.
-    edges = [(0, 4), (1, 4), (2, 5), (3, 5), (4, 5), (4, 6), (5, 6), (5, 0), (6, 0)]
+    # Spans 4 and 5 are pairs of tokens, and 5 also reads 4. Span 6 joins 5 and, through 7, span 4.
+    edges = [(0, 4), (1, 4), (2, 5), (3, 5), (4, 5), (4, 7), (7, 6), (5, 6), (5, 0), (6, 0)]
     sources, destinations = np.array(edges + [(token, token) for token in range(4)]).T
-    graph = live_graph(EdgeList(sources, destinations, 0 * sources, 7), 4, False).pooled()
+    graph = live_graph(EdgeList(sources, destinations, 0 * sources, 8), 4, False).pooled()
     members = [sorted(graph.sources[graph.destinations == span]) for span in range(4, graph.nodes)]
     assert members == [[2, 3], [0, 1, 2, 3]]

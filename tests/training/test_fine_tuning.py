@@ -8,6 +8,7 @@ from command_line import call
 from small_runs import checkpoint, losses, outcome, results, rows, train, weights
 
 import mtgraph
+from mtgraph.cli.hydra.inherit import apply_defaults
 from mtgraph.model.lora import add_adapter, merge_adapters
 from mtgraph.model.stored import read_weights
 
@@ -106,6 +107,12 @@ def test_a_dense_model_starts_on_bpt_as_good_as_it_was(tune, start):
     assert config_of(run)["model"]["spans"] == "pooled"
     assert "afresh" not in tune.messages
     assert rows(run, "dev")[0]["nll"] == pytest.approx(results(start)["dev"]["nll"], abs=1e-4)
+
+
+def test_naming_a_shape_keeps_how_spans_and_windows_are_read():
+    settings = {"model": {"dim": 128, "spans": "learned"}, "graph": {}}
+    apply_defaults(settings, {"model.dim": 16, "model.spans": "pooled"}, {"model"})
+    assert settings["model"] == {"dim": 128, "spans": "pooled"}
 
 
 @pytest.mark.slow

@@ -229,6 +229,12 @@ def test_the_context_recipe_takes_both_phases_and_resumes_in_either(tmp_path, ca
         train(run, cache, *recipe, **settings)
         assert outcome(run) == outcome(tmp_path / "whole")
 
+    for step in range(4, 9):
+        shutil.rmtree(checkpoint(run, step))
+    train(run, cache, *recipe, **settings | {"max_steps": 3})
+    assert "ends before its windows" in messages.text
+    assert mtgraph.load(run).model.context == 0
+
 
 @pytest.mark.slow
 def test_documents_are_translated_in_windows_and_their_contrastive_set_scored(

@@ -251,7 +251,9 @@ class Translator:
 
         def commit(are_done: np.ndarray) -> None:
             # With source context alone, the window before may come later, and nothing reads it.
-            chosen = [found[n][0].ids if found[n] else [] for n in current[are_done]]
+            chosen: list[list[int]] = [
+                found[n][0].ids if found[n] else [] for n in current[are_done]
+            ]
             decoder.commit(np.flatnonzero(are_done).tolist(), chosen)
 
         while (is_context := current < starts).any():

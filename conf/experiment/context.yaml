@@ -5,14 +5,15 @@ defaults:
 
 dataset:
   context: 2048
-  overlap: 0.25
+  overlap: 0.1
 
 model:
   spans: pooled
   running_text: true
 
 trainer:
-  min_context: 64
+  min_context: 128
+  word_masking: 0.1
   context_weight: 0.5
   sentence_phase: 0.5
 

@@ -212,7 +212,8 @@ class IncrementalDecoder:
         """The anchor is the window's start token, which is node 0 of its graph."""
         starts = np.repeat(self.starts, counts)
         anchors = np.repeat(self.slots[:, :1], counts, axis=0)
-        return Frame(np.stack([starts, positions], axis=1), anchors, (positions - starts)[:, None])
+        leftwards = positions - starts + (starts > 0)
+        return Frame(np.stack([starts, positions], axis=1), anchors, leftwards[:, None])
 
     def _used_extents(self) -> Extents:
         """A row for each slot in use."""

@@ -201,10 +201,10 @@ def _frame(
     windows = np.searchsorted(window_bounds, sentences, side="right") - 1
     opening, closing = (sentence_bounds[window_bounds[windows + n], None] for n in (0, 1))
     own = np.stack([sentence_bounds[sentences], sentence_bounds[sentences + 1] - 1], axis=1)
-    firsts, stops = words[sentences].T[..., None]
+    starts, stops = own[:, :1], words[sentences, 1:]
     before, after = np.arange(head), np.arange(tail)
-    # Where they would lie around this sentence. A decoder's start token is the sentence's first.
-    places = np.hstack([np.minimum(own[:, :1], firsts - head) + before, stops + after])
+    # Where they would lie around this sentence. The first sentence begins with them.
+    places = np.hstack([starts - head * (starts > opening) + before, stops + after])
     anchors = np.hstack([opening + before, closing - tail + after])
     return Frame(own - opening, anchors, np.arange(len(sentences))[:, None] - places)
 

@@ -133,7 +133,9 @@ def test_in_running_text_t5_reads_the_special_tokens_as_around_a_lone_sentence(s
         return ids[ids < 4].tolist(), (edges.types[rows][ids < 4] % 64).tolist()
 
     inside = special_edges(window, 1)
-    assert inside == special_edges(Window(window.source[1:2], window.target[1:2]), 0)
+    # A later target sentence has the copy of a token between the start token and its words.
+    alone = special_edges(Window(window.source[1:2], [np.append(4, window.target[1])]), 0)
+    assert inside == (alone if side == "source" else (alone[0][1:], alone[1][1:]))
     assert inside[0] == ([1, 2, 3] * 4 if side == "source" else [0] * 5)
     assert len(set(inside[1])) > 4
 

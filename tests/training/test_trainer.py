@@ -213,13 +213,13 @@ def test_the_context_recipe_takes_both_phases_and_resumes_in_either(tmp_path, ca
         (corpus / file.name).write_text("".join(marked), "utf-8")
     recipe = "experiment=context", f"dataset.path={corpus}", "graph.k=2", "dataset.context=48"
     settings = {"max_steps": 8, "save_every": 1, "eval_every": 2, "keep_last": 9}
-    settings |= {"min_context": 24, "sentence_share": 0.2, "word_masking": 0.1}
+    settings |= {"min_context": 24, "sentence_share": 0.2}
     results = train(tmp_path / "whole", cache, *recipe, **settings)
     assert "sentence phase ends at step 4" in messages.text
     assert max(results["model_steps"]) > 4
     models = [load_model(checkpoint(tmp_path / "whole", step)) for step in (4, 5)]
     assert [model.context for model in models] == [0, 48]
-    assert mtgraph.load(tmp_path / "whole").model.overlap == 0.25
+    assert mtgraph.load(tmp_path / "whole").model.overlap == 0.1
 
     for last in 4, 6:
         run = shutil.copytree(tmp_path / "whole", tmp_path / str(last))

@@ -13,7 +13,7 @@ WORDS = "the café “ old ” house , 12 दिन 你 好 naïve ."
 def byte_level():
     """As BART's, with merges that cut through characters."""
     # Without the library, the bare name would find the folder tests/tokenizers.
-        library = pytest.importorskip("tokenizers.implementations")
+    library = pytest.importorskip("tokenizers.implementations")
     tokenizer = library.ByteLevelBPETokenizer()
     tokenizer.train_from_iterator([LINE], 275, 1, False, ["<unk>", "</s>"])
     return JsonTokenizer(tokenizer.to_str().encode(), tokenizer.get_vocab_size(), ["</s>"], [])

@@ -148,8 +148,9 @@ def test_a_graph_from_outside_the_package_trains_and_translates(tmp_path, capfd,
 
 
 @pytest.mark.slow
-def test_the_script_chains_two_phases(tmp_path):
-    first = "dataset=toy_documents trainer.max_steps=3 decoding.beam=1 decoding.max_length_ratio=0"
+def test_the_script_chains_two_phases(tmp_path, cache):
+    first = f"dataset.name=custom dataset.path={cache}/corpus dataset.vocab_size=500"
+    first += f" cache_dir={cache} trainer.max_steps=3"
     run_shell(
         f"{ROOT}/scripts/two-phases runs {first} -- graph=window dataset.context=64", tmp_path
     )
@@ -159,4 +160,4 @@ def test_the_script_chains_two_phases(tmp_path):
     ]
     assert [config["dataset"]["context"] for config in configs] == [0, 64]
     assert configs[1]["init_from"] == str(tmp_path / "runs/sentences")
-    assert "contrastive" in json.loads((tmp_path / "runs/documents/results.json").read_text())
+    assert json.loads((tmp_path / "runs/documents/results.json").read_text())["steps"] == 3

@@ -81,10 +81,10 @@ def triton_passes(device: torch.device, dtype: torch.dtype, heads: int, size: in
     """Whether the Triton kernel equals the plain back end here, on a small graph."""
     try:
         for typed in (False, True):
-            runs = (trial(name, device, dtype, heads, size, typed) for name in ("triton", "torch"))
-            for ours, plain in zip(*runs, strict=True):
-                margin = TOLERANCE[dtype] * float(plain.abs().max())
-                torch.testing.assert_close(ours, plain, rtol=0, atol=margin)
+            ours, plain = (trial(n, device, dtype, heads, size, typed) for n in ("triton", "torch"))
+            # One margin for all: a table's gradient is a small sum, with its large terms' errors.
+            margin = TOLERANCE[dtype] * max(float(x.abs().max()) for x in plain)
+            torch.testing.assert_close(ours, plain, rtol=0, atol=margin)
     except Exception as error:  # Missing, unable to compile or wrong: the remedy is the same.
         problem = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
         logger.warning(

@@ -116,7 +116,7 @@ def load_model(path: Path | str, trust: Collection[str] = ()) -> TranslationMode
             **optional_facts(description),
             overlap=description.get("overlap", 0.0),
         )
-    except (KeyError, TypeError, RuntimeError) as error:
+    except (AttributeError, KeyError, TypeError, RuntimeError) as error:
         raise storage.DamagedError(
             f"{folder / CONFIG} does not describe the weights and subwords beside it. "
             "Copy the whole folder again."

@@ -141,10 +141,11 @@ def test_the_folder_follows_what_defines_the_run():
 
 @pytest.mark.slow
 def test_a_failing_job_loses_no_other_and_a_second_sweep_does_what_is_left(
-    tmp_path, toy_run, capfd
+    tmp_path, toy_run, cache, capfd
 ):
     late = tmp_path / "late"
     sweep = ["-m", f"init_from={late},{toy_run}", "trainer.max_steps=2", "wandb.mode=disabled"]
+    sweep += ["dataset.name=custom", f"dataset.path={cache}/corpus", f"cache_dir={cache}"]
     first = run(*sweep, "run_dir=sweep", cwd=tmp_path, expect=1)
     assert "does not exist" in first.stderr and "leaked" not in first.stderr
     assert "BLEU" in first.stdout and "failed" not in first.stdout

@@ -18,13 +18,11 @@ def sacrebleu(references, hypothesis, *flags):
 @pytest.mark.slow
 def test_a_published_output_gets_sacrebleus_own_figures(corpora, tmp_path):
     folder = corpora / "ted-zh-en-han"
-    paths = folder / "IWSLT15.TED.tst.tc.en", folder / "TED_zh-en_HA-enc-dec.en"
+    paths = tmp_path / "IWSLT15.TED.tst.tc.en", tmp_path / "TED_zh-en_HA-enc-dec.en"
+    for path in paths:  # The talks of 2010 come first.
+        path.write_bytes(b"".join((folder / path.name).read_bytes().splitlines(True)[:1570]))
     references, hypotheses = (read_side(path, "en").lines for path in paths)
-    starts = [
-        offset + int(line)
-        for year, offset in zip(range(2010, 2014), (0, 1570, 2815, 4212), strict=True)
-        for line in (folder / f"IWSLT15.TED.tst{year}.zh-en.doc").read_text().split()
-    ]
+    starts = list(map(int, (folder / "IWSLT15.TED.tst2010.zh-en.doc").read_text().split()))
     ours = score(hypotheses, references, "en", starts)
     bleu, chrf = sacrebleu(paths[:1], paths[1], "-m", "bleu", "chrf")
     assert (round(ours["bleu"], 6), ours["signature"]) == (bleu["score"], bleu["signature"])

@@ -184,7 +184,7 @@ def test_corpus_may_move_but_not_change(tmp_path, cache, monkeypatch):
     train(tmp_path / "toy", cache, max_steps=1)
     other = Subwords.load(tmp_path / "toy/model")
     with monkeypatch.context() as patch:
-        patch.setattr(setup, "prepare", lambda c, d, given: prepare(c, d, given or other))
+        patch.setattr(setup, "prepare", lambda c, d, given, _: prepare(c, d, given or other))
         assert run("new", 3)["steps"] == 3
     assert Subwords.load(tmp_path / "run/model").fingerprint == own.fingerprint
 

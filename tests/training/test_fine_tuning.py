@@ -134,7 +134,7 @@ def test_another_language_pair_may_keep_the_vocabulary_or_learn_its_own(tune, st
 def test_a_resume_notices_a_choice_that_differs_from_what_was_inherited(tune):
     tune("finetune.new_vocabulary=true", "dataset.vocab_size=400")
     for change, message in [
-        ("graph=dense", "graph.max_distance was 3, and is now 16"),
+        ("graph=window", "graph.max_distance was 3, and is now 16"),
         ("optimizer=lamb", "optimizer.name was muon"),
         ("dataset.vocab_size=390", "vocab_size was 400"),
     ]:

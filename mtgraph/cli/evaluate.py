@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from mtgraph.cli import flags as model_flags
 from mtgraph.errors import UserError
 from mtgraph.evaluation import metrics
-from mtgraph.evaluation.tokenization import TOKENIZERS, bleu_metric
+from mtgraph.metrics.tokenization import TOKENIZERS, bleu_metric
 
 if TYPE_CHECKING:
     from mtgraph.decoding.translator import Translator

@@ -5,9 +5,17 @@ from typing import Any
 
 from mtgraph.config.checks import Checks
 from mtgraph.config.roles import Role, setting
+from mtgraph.errors import suggest
 
 BACKENDS = ("auto", "dgl", "torch", "sdpa", "numba", "triton")
 MAX_PROCESSES, MAX_NODES, MAX_LORA_RANK = 1024, 10_000, 4096
+METRICS = ("bleu", "chrf", "chrf++", "ter", "comet")
+
+
+def metric_problem(name: str) -> str | None:
+    """The remedy, if this cannot be a metric's name."""
+    is_possible = name in METRICS or name.startswith("comet:") or "." in name
+    return None if is_possible else f"{suggest(name, METRICS)} Your own is named module.function."
 
 
 @dataclass
@@ -78,6 +86,7 @@ class TrainerConfig:
 
     log_every: int = setting(100, Role.BOOKKEEPING)
     eval_every: int = setting(1000, Role.RESOURCES)
+    best_metric: str = "bleu"
     save_every: int = setting(1000, Role.RESOURCES)
     save_minutes: float | None = setting(15.0, Role.RESOURCES)
     average_last: int = setting(5, Role.SCORING)
@@ -108,6 +117,8 @@ class TrainerConfig:
         check.at_least(0, "r_drop")
         check.one_of("precision", ("fp32", "bf16", "fp16"))
         check.one_of("attention", BACKENDS)
+        problem = metric_problem(self.best_metric)
+        check.that("best_metric", not problem, str(problem))
 
 
 @dataclass

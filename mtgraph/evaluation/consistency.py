@@ -9,7 +9,7 @@ from typing import Any
 
 from mtgraph.data.languages import is_unspaced
 from mtgraph.errors import UserError
-from mtgraph.evaluation.tokenization import bleu_metric
+from mtgraph.metrics.tokenization import bleu_metric
 
 # The commonest words, which together make up this share of the source, are not terms. They are
 # mostly function words, in any language and for any size of text.

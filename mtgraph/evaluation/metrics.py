@@ -8,7 +8,7 @@ from sacrebleu.metrics import CHRF
 
 from mtgraph.errors import UserError
 from mtgraph.evaluation.significance import describe_p
-from mtgraph.evaluation.tokenization import bleu_metric, default_tokenizer
+from mtgraph.metrics.tokenization import bleu_metric, default_tokenizer
 
 Streams = Sequence[Sequence[str]]
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sacrebleu.significance import PairedTest
 
-from mtgraph.evaluation.tokenization import bleu_metric, tokenizer_in
+from mtgraph.metrics.tokenization import bleu_metric, tokenizer_in
 
 SIGNIFICANCE_LEVEL = 0.05
 RESAMPLES = 1000

@@ -98,10 +98,11 @@ class MetricsLog:
 
 
 def describe(scores: dict[str, Any]) -> str:
+    other = scores.get("best_metric")
     return (
         "dev loss {loss:.3f}  perplexity {perplexity:.5g}  accuracy {accuracy:.1%}  "
         "greedy BLEU {bleu:.2f}".format(**scores)
-    )
+    ) + (f"  {other} {scores[other]:.4g}" if other else "")
 
 
 def _status(progress: Progress, seconds_left: float) -> str:

@@ -75,5 +75,5 @@ class Progress:
 
 
 def selection_key(scores: dict[str, Any]) -> tuple[float, float]:
-    """Orders dev scores: by BLEU, then by the loss, which decides while BLEU is still 0."""
-    return scores["bleu"], -scores["nll"]
+    """Orders dev scores: by trainer.best_metric, then by the loss, which breaks early ties."""
+    return scores.get("selection", scores["bleu"]), -scores["nll"]

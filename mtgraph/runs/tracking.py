@@ -59,7 +59,7 @@ class WandbTracker:
 
 def by_split(row: dict[str, Any]) -> dict[str, float]:
     """A row of metrics.jsonl under names such as dev/bleu."""
-    values = {k: v for k, v in row.items() if k not in ("step", "split") and v is not None}
+    values = {k: v for k, v in row.items() if k != "step" and not isinstance(v, str | None)}
     return {f"{row['split']}/{key}": value for key, value in values.items()}
 
 

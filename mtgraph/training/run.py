@@ -18,6 +18,7 @@ from mtgraph.model import folder as files
 from mtgraph.model.stored import read_weights
 from mtgraph.runs import folder as run_folder
 from mtgraph.runs import provenance
+from mtgraph.runs.progress import selection_key
 from mtgraph.runs.tracking import WandbTracker, tensorboard_writer
 from mtgraph.tokenizers.subwords import Subwords
 from mtgraph.training import gpu
@@ -35,7 +36,7 @@ log = logging.getLogger(__name__)
 
 
 def run_rank(config: RunConfig, job: Job, me: Rank, signals: Signals) -> float:
-    """Returns the dev BLEU of the final model."""
+    """Returns the final model's trainer.best_metric on the dev set, negated if lower is better."""
     run_dir = Path(config.run_dir)
     memory.reuse_freed_memory()
     with ExitStack() as stack:
@@ -59,7 +60,7 @@ def run_rank(config: RunConfig, job: Job, me: Rank, signals: Signals) -> float:
         else:
             results = _train(trainer, job)
         announce(results, trainer)
-        return results["dev"]["bleu"]
+        return selection_key(results["dev"])[0]
 
 
 def _train(trainer: Trainer, job: Job) -> dict[str, Any]:

@@ -15,6 +15,8 @@ from mtgraph.data.store import Split
 from mtgraph.decoding.translator import Translator
 from mtgraph.distributed.world import World
 from mtgraph.evaluation.metrics import score
+from mtgraph.metrics import metric_named
+from mtgraph.metrics.metric import Metric
 from mtgraph.model.stored import TranslationModel
 
 
@@ -29,6 +31,10 @@ class Validator:
     model: TranslationModel
     config: TrainerConfig
     world: World
+
+    def __post_init__(self) -> None:
+        if self.config.best_metric != "bleu":  # If it cannot be had, say so before training.
+            self.world.on_rank_zero(lambda: self._best_metric([]).name)
 
     def evaluate(
         self, split: Split, interrupted: Callable[[], bool] = lambda: False
@@ -48,6 +54,8 @@ class Validator:
         if math.isfinite(loss):
             everyones = self._gather(lines)
             scores["bleu"] = self.world.on_rank_zero(lambda: self.score(split, everyones)["bleu"])
+            if self.config.best_metric != "bleu":
+                scores |= self.world.on_rank_zero(lambda: self._selection(split, everyones))
         return scores
 
     def translate(self, split: Split) -> list[str]:
@@ -67,6 +75,17 @@ class Validator:
             documents = starts if len(starts) < len(part.lines) else None
             scores[part.name] = score(lines[own], references, self.model.target_lang, documents)
         return scores
+
+    def _selection(self, split: Split, lines: list[str]) -> dict[str, Any]:
+        """The score by trainer.best_metric, and as `selection` so signed that more is better."""
+        references = split.reference_texts()
+        metric = self._best_metric(references[0])
+        value = metric.score(metric.statistics(split.source_text(), lines, references))
+        return {"best_metric": metric.name, metric.name: value, "selection": metric.sign * value}
+
+    def _best_metric(self, references: list[str]) -> Metric:
+        name, device = self.config.best_metric, str(self.world.device)
+        return metric_named(name, self.model.target_lang, references, device=device)
 
     @torch.no_grad()
     def _own_loss_sums(self, split: Split) -> torch.Tensor:

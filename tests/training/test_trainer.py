@@ -174,6 +174,22 @@ def test_patience_stops_and_the_best_checkpoint_is_kept_and_chosen(tmp_path, cac
     torch.testing.assert_close(weights(tmp_path / "model"), weights(checkpoint(tmp_path, 2)))
 
 
+def test_any_metric_picks_the_best_checkpoint(tmp_path, cache, monkeypatch, messages):
+    wrong_words = iter([2, 0, 1, 3])
+
+    def translations(_validator, split, beam):
+        added = " x" * next(wrong_words, 0)
+        return [(n, line + added) for n, line in enumerate(split.reference_texts()[0])]
+
+    monkeypatch.setattr(Validator, "_own_translations", translations)
+    script_bleu(monkeypatch, [1, 2, 3, 4])
+    results = train(tmp_path, cache, eval_every=1, patience=2, average_last=1, best_metric="ter")
+    assert (results["steps"], results["model_steps"], results["dev"]["ter"]) == (4, [2], 0)
+    assert "  ter 0  (best)" in messages.text
+    with pytest.raises(UserError, match="best_metric was ter, and is now bleu"):
+        train(tmp_path, cache, max_steps=9)
+
+
 def test_average_of_the_scheduled_checkpoints_is_chosen_if_better(tmp_path, cache, monkeypatch):
     script_bleu(monkeypatch, [1, 2])
     settings = {"max_steps": 7, "save_every": 2, "average_last": 3, "save_minutes": 1e-9}

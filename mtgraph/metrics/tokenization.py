@@ -33,11 +33,16 @@ EXTRAS = {"ja-mecab": "sacrebleu[ja]", "ko-mecab": "sacrebleu[ko]"}
 
 
 def default_tokenizer(lang: str, references: Sequence[str]) -> str:
-    """By the script that `lang` names, or else by the script that the references are in."""
-    name = BY_SCRIPT.get(script_of(lang) or "") or (
-        "char" if is_unspaced(lang) else _by_letters(references)
-    )
+    """The `script_tokenizer`, if it is installed."""
+    name = script_tokenizer(lang, references)
     return _or_characters(name) if name in EXTRAS else name
+
+
+def script_tokenizer(lang: str, lines: Sequence[str]) -> str:
+    """By the script that `lang` names, or else by the script that the lines are in."""
+    return BY_SCRIPT.get(script_of(lang) or "") or (
+        "char" if is_unspaced(lang) else _by_letters(lines)
+    )
 
 
 def tokenizer_in(signature: str) -> str:

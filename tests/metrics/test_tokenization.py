@@ -3,9 +3,9 @@ from sacrebleu.tokenizers import tokenizer_ja_mecab, tokenizer_ko_mecab, tokeniz
 from small_models import subwords
 
 from mtgraph.errors import UserError
-from mtgraph.evaluation import tokenization
 from mtgraph.evaluation.metrics import score
-from mtgraph.evaluation.tokenization import bleu_metric, default_tokenizer, tokenizer_in
+from mtgraph.metrics import tokenization
+from mtgraph.metrics.tokenization import bleu_metric, default_tokenizer, tokenizer_in
 
 MECAB = {"ja": tokenizer_ja_mecab, "ko": tokenizer_ko_mecab}
 

@@ -1,0 +1,134 @@
+"""A metric as figures for each sentence, whose sums give the score of any set of sentences.
+
+So a text is measured once, for its score, for a bootstrap and for the scores of its parts.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from copy import copy
+from typing import Any
+
+import numpy as np
+
+from mtgraph.errors import UserError
+from mtgraph.targets import Target, reported
+
+Lines = Sequence[str]
+Streams = Sequence[Lines]  # [references, lines], as sacreBLEU takes them
+
+
+class Metric(ABC):
+    """name: as users type it. title: as tables print it. sign: 1, or -1 if lower is better."""
+
+    name: str
+    title: str
+    sign = 1
+    style = ".2f"
+
+    @abstractmethod
+    def statistics(self, sources: Lines, hypotheses: Lines, references: Streams) -> np.ndarray:
+        """[lines, figures]"""
+
+    @abstractmethod
+    def of_sums(self, sums: Any) -> float:
+        """The score of the sentences whose statistics add up to `sums`."""
+
+    @abstractmethod
+    def signature(self, references: int) -> str: ...
+
+    @property
+    def fingerprint(self) -> Any:
+        """All that decides the statistics besides the text. None if that cannot be known."""
+        return None
+
+    def score(self, statistics: np.ndarray) -> float:
+        return self.of_sums(statistics.sum(0).tolist())
+
+    def sentence_scores(self, statistics: np.ndarray) -> np.ndarray:
+        return np.array([self.of_sums(own) for own in statistics.tolist()])
+
+
+class SacreMetric(Metric):
+    """One of sacreBLEU's, through the two methods that its own significance tests call."""
+
+    def __init__(self, name: str, title: str, scorer: Any, sign: int = 1) -> None:
+        self.name, self.title, self.scorer, self.sign = name, title, scorer, sign
+
+    def statistics(self, sources: Lines, hypotheses: Lines, references: Streams) -> np.ndarray:
+        return np.array(self.scorer._extract_corpus_statistics(hypotheses, references), float)
+
+    def of_sums(self, sums: Any) -> float:
+        return self.scorer._compute_score_from_stats(sums).score
+
+    def signature(self, references: int) -> str:
+        self.scorer.num_refs = references
+        return str(self.scorer.get_signature())
+
+    @property
+    def fingerprint(self) -> Any:
+        return self.title, self.signature(1)
+
+    def sentence_scores(self, statistics: np.ndarray) -> np.ndarray:
+        # As in `sentence_bleu`: a sentence of three words has no 4-grams to miss.
+        lenient = copy(self.scorer)
+        lenient.effective_order = True
+        return np.array([lenient._compute_score_from_stats(s).score for s in statistics.tolist()])
+
+
+class SentenceMean(Metric):
+    """The mean of a score for each sentence. Of several references, the closest one counts."""
+
+    style = ".4f"
+
+    @abstractmethod
+    def measure(self, sources: Lines, hypotheses: Lines, references: Lines) -> list[float]: ...
+
+    def statistics(self, sources: Lines, hypotheses: Lines, references: Streams) -> np.ndarray:
+        lines, texts = [], []
+        for line, own in enumerate(zip(*references, strict=True)):
+            # A blank stands where a sentence has fewer references than others.
+            for text in list(filter(str.strip, own)) or own[:1]:
+                lines.append(line)
+                texts.append(text)
+        scores = self.measure([sources[n] for n in lines], [hypotheses[n] for n in lines], texts)
+        best = np.full(len(hypotheses), -np.inf)
+        np.maximum.at(best, lines, self.sign * np.array(scores))
+        return np.stack([self.sign * best, np.ones_like(best)], 1)
+
+    def of_sums(self, sums: Any) -> float:
+        return float(sums[0] / sums[1])
+
+
+class OwnFunction(SentenceMean):
+    """A user's `module.function(sources, hypotheses, references)`."""
+
+    def __init__(self, name: str) -> None:
+        self.name = self.title = name
+        arguments = "sources", "hypotheses", "references"
+        self.target = _Function("metric", {"_target_": name}, arguments)
+        self.sign = -1 if getattr(self.target.function, "lower_is_better", False) else 1
+
+    def measure(self, sources: Lines, hypotheses: Lines, references: Lines) -> list[float]:
+        with reported(self.target):
+            returned = self.target(sources=sources, hypotheses=hypotheses, references=references)
+            is_one_number = isinstance(returned, str) or not np.iterable(returned)
+            values = [] if is_one_number else list(returned)
+        try:
+            scores = [float(value) for value in values]
+        except (TypeError, ValueError):
+            scores = []
+        if len(scores) != len(hypotheses) or not all(map(math.isfinite, scores)):
+            raise UserError(
+                f"{self.target} must return a finite number for each of its {len(hypotheses)} "
+                f"hypotheses, in a list. It returned {str(returned)[:60]}"
+            )
+        return scores
+
+    def signature(self, references: int) -> str:
+        return f"nrefs:{references}|function:{self.name}"
+
+
+class _Function(Target):
+    def __str__(self) -> str:
+        return f"The metric {self.name}"

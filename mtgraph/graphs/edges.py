@@ -5,7 +5,7 @@ A batch falls into blocks (sequences, or sentence pairs) with no edge between tw
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -27,6 +27,7 @@ class Edges:
         rows bounds[0, b] : bounds[0, b + 1], and its spans bounds[1, b] : bounds[1, b + 1]. None
         while decoding, where queries read scattered rows of a cache and need no gradient.
     log_sizes: float32 [edges], added to the scores. A key that stands for n tokens weighs n times.
+    plan: how a GPU walks these very edges, if `attention.planned` has worked that out.
     """
 
     offsets: Tensor
@@ -35,6 +36,7 @@ class Edges:
     query_bounds: np.ndarray | None = None
     key_bounds: np.ndarray | None = None
     log_sizes: Tensor | None = None
+    plan: Any = None
 
     def destinations(self) -> Tensor:
         """The query that each edge leads to, int64 [edges]."""
@@ -54,6 +56,7 @@ class Blocks:
         query_bounds[b] : query_bounds[b + 1] to the keys key_bounds[b] : key_bounds[b + 1].
     causal: the i-th query of a block reads only its keys 0 to i.
     max_distance: edges have the type `distance_types` gives them, or none if this is None.
+    plan: as for `Edges`.
     """
 
     query_bounds: np.ndarray
@@ -61,9 +64,10 @@ class Blocks:
     causal: bool = False
     max_distance: int | None = None
     device: torch.device = torch.device("cpu")  # noqa: RUF009 (a device is immutable)
+    plan: Any = None
 
     def to(self, device: torch.device) -> "Blocks":
-        return replace(self, device=device)
+        return replace(self, device=device, plan=self.plan and self.plan.to(device))
 
     @cached_property
     def listed(self) -> Edges:

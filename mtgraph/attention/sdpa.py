@@ -10,8 +10,9 @@ from torch.autograd.function import once_differentiable
 from torch.nn.functional import scaled_dot_product_attention
 
 from mtgraph.attention.scatter import widened
-from mtgraph.graphs.edges import Blocks, ranges
+from mtgraph.graphs.edges import Blocks
 from mtgraph.kernels.dropout_mask import DropoutMask
+from mtgraph.kernels.plans import plan_of
 
 # One more call costs about as much as this many more pairs of a query and a key.
 CPU_CALL, DEVICE_CALL = 48**2, 512**2
@@ -56,18 +57,14 @@ def attend(
         sizes = widths.tolist()
         parts = queries.split(heights.tolist()), keys.split(sizes), values.split(sizes)
         return torch.cat([run(q[None], k[None], v[None]) for q, k, v in zip(*parts, strict=True)])
-    query_slots, key_slots = slots(heights, queries.device), slots(widths, queries.device)
-    real_keys = None
-    if not blocks.causal:  # Where it is causal, padding comes after all that a query reads.
-        real_keys = padded(keys.new_ones(len(keys), dtype=torch.bool), key_slots, widths)
+    plan = plan_of(blocks)
+    assert plan is not None
+    assert plan.padding is not None
+    query_slots, key_slots, real_keys = plan.padding
+    q = padded(queries, query_slots, heights)
     k, v = padded(keys, key_slots, widths), padded(values, key_slots, widths)
-    return run(padded(queries, query_slots, heights), k, v, real_keys).index_select(0, query_slots)
-
-
-def slots(sizes: np.ndarray, device: torch.device) -> Tensor:
-    """Where each row lies once every block is padded to the longest."""
-    rows = ranges(np.arange(len(sizes)) * sizes.max(), sizes)
-    return torch.from_numpy(rows).to(device, non_blocking=True)
+    # Where it is causal, padding comes after all that a query reads.
+    return run(q, k, v, None if blocks.causal else real_keys).index_select(0, query_slots)
 
 
 def padded(x: Tensor, rows: Tensor, sizes: np.ndarray) -> Tensor:

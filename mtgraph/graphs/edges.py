@@ -3,7 +3,8 @@
 A batch falls into blocks (sequences, or sentence pairs) with no edge between two of them.
 """
 
-from dataclasses import dataclass, replace
+from copy import copy
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -28,6 +29,7 @@ class Edges:
         while decoding, where queries read scattered rows of a cache and need no gradient.
     log_sizes: float32 [edges], added to the scores. A key that stands for n tokens weighs n times.
     plan: how a GPU walks these very edges, if `attention.planned` has worked that out.
+        `replace` drops it, since it would not fit other edges.
     """
 
     offsets: Tensor
@@ -36,7 +38,7 @@ class Edges:
     query_bounds: np.ndarray | None = None
     key_bounds: np.ndarray | None = None
     log_sizes: Tensor | None = None
-    plan: Any = None
+    plan: Any = field(default=None, init=False)
 
     def destinations(self) -> Tensor:
         """The query that each edge leads to, int64 [edges]."""
@@ -64,10 +66,10 @@ class Blocks:
     causal: bool = False
     max_distance: int | None = None
     device: torch.device = torch.device("cpu")  # noqa: RUF009 (a device is immutable)
-    plan: Any = None
+    plan: Any = field(default=None, init=False)
 
     def to(self, device: torch.device) -> "Blocks":
-        return replace(self, device=device, plan=self.plan and self.plan.to(device))
+        return with_plan(replace(self, device=device), self.plan and self.plan.to(device))
 
     @cached_property
     def listed(self) -> Edges:
@@ -113,16 +115,18 @@ def ranges(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 
 def moved(record: Record, device: torch.device) -> Record:
     """A copy of a dataclass, with each field that has a `to` method on `device`."""
-    return replace(
-        record,  # type: ignore[type-var]
-        **{
-            name: value.to(device, non_blocking=True)
-            if torch.is_tensor(value)
-            else value.to(device)
-            for name, value in vars(record).items()
-            if hasattr(value, "to")
-        },
-    )
+    result = copy(record)
+    for name, value in vars(record).items():
+        if hasattr(value, "to"):
+            options = {"non_blocking": True} if torch.is_tensor(value) else {}
+            vars(result)[name] = value.to(device, **options)
+    return result
+
+
+def with_plan(edges: Record, plan: Any) -> Record:
+    result = copy(edges)
+    vars(result)["plan"] = plan
+    return result
 
 
 def int32(array: np.ndarray) -> Tensor:

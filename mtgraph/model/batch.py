@@ -14,6 +14,7 @@ from mtgraph.graphs.batching import BatchedGraph, pack
 from mtgraph.graphs.edges import Blocks, Edges, bounds, int32, moved, ranges
 from mtgraph.graphs.limits import check_batch_edges
 from mtgraph.graphs.topology import Topology
+from mtgraph.kernels.plans import planned, planned_graph
 from mtgraph.model.pooling import Frame, empty_extents, pool
 from mtgraph.tokenizers.protocol import Framing
 
@@ -44,6 +45,9 @@ class Side:
     def to(self, device: torch.device) -> "Side":
         return moved(self, device)
 
+    def planned(self) -> "Side":
+        return replace(self, graph=planned_graph(self.graph))
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -65,6 +69,11 @@ class Batch:
 
     def to(self, device: torch.device) -> "Batch":
         return moved(self, device)
+
+    def planned(self) -> "Batch":
+        """With the plans by which a GPU walks its graphs, so that no layer has to make one."""
+        source, target = self.source.planned(), self.target.planned()
+        return replace(self, source=source, target=target, cross=planned(self.cross))
 
 
 def make_batch(

@@ -101,7 +101,8 @@ class Transformer(nn.Module):
         self, windows: Sequence[Window], framing: Framing = OUR_FRAMING, label_context: bool = False
     ) -> Batch:
         """The windows as this model reads them, on the CPU."""
-        return make_batch(windows, self.topology, framing, self.config, label_context)
+        batch = make_batch(windows, self.topology, framing, self.config, label_context)
+        return batch.planned() if self.device.type == "cuda" else batch
 
     def forward(
         self,

@@ -3,12 +3,14 @@
 import torch
 from torch import Tensor
 
-from mtgraph.attention.dispatch import BACKENDS, choose, load
+from mtgraph.attention.dispatch import BACKENDS, backends_used, choose, load
 from mtgraph.attention.scatter import edge_weights, rescaled
+from mtgraph.attention.trial import Call
 from mtgraph.graphs.edges import Blocks, Edges
 from mtgraph.kernels.dropout_mask import DropoutMask
+from mtgraph.kernels.plans import planned
 
-__all__ = ["BACKENDS", "attend", "edge_weights"]
+__all__ = ["BACKENDS", "attend", "backends_used", "edge_weights", "planned"]
 
 
 def attend(
@@ -38,11 +40,13 @@ def attend(
     check_shapes(queries, keys, values, edges, relative, bias)
     if (edges.types if isinstance(edges, Edges) else edges.max_distance) is None:
         relative = bias = None
+    if isinstance(edges, Blocks) and edges.device.type != queries.device.type:
+        edges = edges.to(queries.device)
     queries = rescaled(queries, scale)
     with torch.autocast(queries.device.type, enabled=False):
-        unfused = relative is not None or bias is not None or dropout > 0
-        name = choose(backend, queries, edges, unfused)
-        if name != "sdpa" and isinstance(edges, Blocks):
+        call = Call.of(queries, edges, relative is not None, bias is not None, dropout > 0)
+        name = choose(backend if len(queries) else "torch", edges, call)
+        if name not in ("sdpa", "tiles") and isinstance(edges, Blocks):
             edges = edges.listed
         result = load(name)(queries, keys, values, edges, relative, bias, DropoutMask.draw(dropout))
     return result.to(queries.dtype)

@@ -2,8 +2,8 @@
 
 import logging
 import os
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 
@@ -11,10 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mtgraph.attention import trial
+from mtgraph.attention.trial import Call
 from mtgraph.config.training import BACKENDS
 from mtgraph.errors import UserError, suggest
-from mtgraph.graphs.edges import Blocks, Edges, bounds
-from mtgraph.kernels.dropout_mask import DropoutMask
+from mtgraph.graphs.edges import Blocks, Edges
+from mtgraph.kernels.plans import plan_of
 
 MODULES = {
     "dgl": "mtgraph.attention.reference",
@@ -22,14 +24,19 @@ MODULES = {
     "sdpa": "mtgraph.attention.sdpa",
     "numba": "mtgraph.kernels.cpu.attention",
     "triton": "mtgraph.kernels.triton.attention",
+    "tiles": "mtgraph.kernels.triton.tiles",
 }
-# Up to this many keys a query, the CPU kernel beats matmuls on complete blocks. It holds out
-# longer where torch has no fused form of them.
+# Up to this many keys a query, our kernels beat padded matmuls on complete blocks. The CPU's holds
+# out longer where torch has no fused form of them.
 SHORT_DEGREE, UNFUSED_SHORT_DEGREE = 80, 192
-# Of the largest value compared: the error allowed to the Triton kernel on trial.
-TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+MAX_TILE_HEAD_SIZE = 128  # Beyond it, a program's sums no longer fit in registers.
+# `tiles` loses the race only if it takes this many times as long, so that noise does not decide.
+RACE_MARGIN = 1.25
 
 logger = logging.getLogger(__name__)
+# For each kernel that has failed a trial in this process, the first error.
+failures: dict[str, str] = {}
+_records: list[set[str]] = []
 
 
 @cache
@@ -37,78 +44,103 @@ def load(name: str) -> Callable[..., Tensor]:
     return import_module(MODULES[name]).attend
 
 
-def choose(wish: str, queries: Tensor, edges: Edges | Blocks, unfused: bool) -> str:
-    """The back end wished for if it can take the call, or else the fastest that can.
+@contextmanager
+def backends_used() -> Iterator[set[str]]:
+    """Collects the names of the back ends that really take the calls made meanwhile."""
+    _records.append(set())
+    try:
+        yield _records[-1]
+    finally:
+        _records.pop()
 
-    unfused: the call has relative positions, a bias or dropout.
-    """
+
+def choose(wish: str, edges: Edges | Blocks, call: Call) -> str:
+    """The back end wished for if it can take the call, or else the fastest that can."""
     if wish not in BACKENDS:
         raise UserError(f"There is no attention back end {wish!r}. {suggest(wish, BACKENDS)}")
-    if not len(queries):
-        return "torch"
-    if wish != "auto" and is_able(wish, queries, edges):
-        return wish
-    if is_able("numba", queries, edges):
-        return "numba" if isinstance(edges, Edges) or is_short(edges, unfused) else "sdpa"
+    name = wish if wish != "auto" and is_able(wish, edges, call) else fastest(edges, call)
+    for record in _records:
+        record.add(name)
+    return name
+
+
+def fastest(edges: Edges | Blocks, call: Call) -> str:
+    typed, is_cuda = call.relative or call.bias, call.device.type == "cuda"
+    if is_able("numba", edges, call):
+        is_light = isinstance(edges, Edges) or is_short(edges, typed or call.dropout)
+        return "numba" if is_light else "sdpa"
     if isinstance(edges, Blocks):
-        return "sdpa"
-    if queries.is_cuda and is_able("triton", queries, edges):
-        return "triton"
-    return "torch"
+        # No race decides here, because the two draw different dropout masks.
+        wants_tiles = is_cuda and (typed or is_short(edges, unfused=False))
+        return "tiles" if wants_tiles and is_able("tiles", edges, call) else "sdpa"
+    if is_cuda and is_able("tiles", edges, call) and tiles_win(call):
+        return "tiles"
+    return "triton" if is_cuda and is_able("triton", edges, call) else "torch"
 
 
-def is_able(name: str, queries: Tensor, edges: Edges | Blocks) -> bool:
+def is_able(name: str, edges: Edges | Blocks, call: Call) -> bool:
     if name == "sdpa":
         return isinstance(edges, Blocks)
     if name == "numba":
-        return queries.is_cpu and queries.dtype != torch.float64
-    if name == "triton":
-        runs_here = queries.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"
-        kind = queries.device, queries.dtype, *queries.shape[1:]
-        return runs_here and queries.dtype in TOLERANCE and triton_passes(*kind)
-    return name == "torch" or queries.is_cpu  # The DGL on PyPI has no GPU code.
+        return call.device.type == "cpu" and call.dtype != torch.float64
+    if name in ("triton", "tiles"):
+        if not (call.device.type == "cuda" or is_interpreted()) or call.dtype == torch.float64:
+            return False
+        if name == "triton":
+            return passes(name, call._replace(complete=False))
+        return suits_tiles(edges, call) and passes(name, call)
+    return name == "torch" or call.device.type == "cpu"  # The DGL on PyPI has no GPU code.
+
+
+def is_interpreted() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
 
 
 def is_short(blocks: Blocks, unfused: bool) -> bool:
     heights, widths = np.diff(blocks.query_bounds), np.diff(blocks.key_bounds)
     degree = heights @ widths / heights.sum() / (2 if blocks.causal else 1)
-
     return degree <= (UNFUSED_SHORT_DEGREE if unfused else SHORT_DEGREE)
 
 
+def suits_tiles(edges: Edges | Blocks, call: Call) -> bool:
+    if call.size > MAX_TILE_HEAD_SIZE:
+        return False
+    if isinstance(edges, Edges):
+        return plan_of(edges) is not None
+    # In a block, the kernel takes the distance between two rows for that of their tokens.
+    return not (call.relative or call.bias) or np.array_equal(edges.query_bounds, edges.key_bounds)
+
+
 @cache
-def triton_passes(device: torch.device, dtype: torch.dtype, heads: int, size: int) -> bool:
-    """Whether the Triton kernel equals the plain back end here, on a small graph."""
+def passes(name: str, call: Call) -> bool:
+    """Whether a Triton kernel is there, compiles and is right."""
     try:
-        for typed in (False, True):
-            ours, plain = (trial(n, device, dtype, heads, size, typed) for n in ("triton", "torch"))
-            # One margin for all: a table's gradient is a small sum, with its large terms' errors.
-            margin = TOLERANCE[dtype] * max(float(x.abs().max()) for x in plain)
-            torch.testing.assert_close(ours, plain, rtol=0, atol=margin)
-    except Exception as error:  # Missing, unable to compile or wrong: the remedy is the same.
-        problem = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
-        logger.warning(
-            f"The Triton attention kernel failed its trial on {device} in {dtype} ({problem}). "
-            "Plain torch takes its place, with the same results at a lower speed."
-        )
+        with trial.apart():
+            trial.check(load(name), call, tiled=name == "tiles")
+    except torch.OutOfMemoryError:  # Not the kernel's fault, so the next call tries again.
+        raise
+    except Exception as error:
+        if name not in failures:
+            failures[name] = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+            logger.warning(
+                f"The attention kernel `{name}` failed its trial on {call.device} in {call.dtype} "
+                f"({failures[name]}). A slower back end takes its place."
+            )
         return False
     return True
 
 
-def trial(
-    name: str, device: torch.device, dtype: torch.dtype, heads: int, size: int, typed: bool
-) -> list[Tensor]:
-    """A result and its gradients, whatever the caller's modes, and leaving its generators alone."""
-    # These hooks replace those of activation checkpointing, which counts what is saved.
-    hooks = torch.autograd.graph.saved_tensors_hooks(torch.detach, torch.detach)
-    with torch.inference_mode(False), torch.enable_grad(), hooks:
-        edges = Blocks(bounds([2, 3]), bounds([3, 37]), False, 2, device).listed
-        if typed:
-            edges = replace(edges, log_sizes=(edges.sources % 3).float())
-        generator = torch.Generator().manual_seed(0)
-        shapes = [(rows, heads, size) for rows in (5, 5, 40, 40)] + [(5, size), (5, heads)] * typed
-        grad, *inputs = (torch.randn(s, generator=generator).to(device, dtype) for s in shapes)
-        q, k, v, *tables = (x.requires_grad_() for x in inputs)
-        dropout_mask = DropoutMask(seed=12345, threshold=2**29, scale=4 / 3)
-        out = load(name)(q, k, v, edges, *(tables or (None, None)), dropout_mask).to(dtype)
-        return [out.detach(), *torch.autograd.grad(out, inputs, grad)]
+def tiles_win(call: Call) -> bool:
+    # The two kernels round differently, so a run that must repeat exactly cannot ask a clock.
+    return torch.are_deterministic_algorithms_enabled() or is_interpreted() or wins_race(call)
+
+
+@cache
+def wins_race(call: Call) -> bool:
+    if not passes("triton", call):
+        return True
+    with trial.apart():
+        tiles, rows = trial.race([load("tiles"), load("triton")], call)
+    if tiles > RACE_MARGIN * rows:
+        logger.info(f"Attention uses `triton`: `tiles` took {tiles / rows:.1f} times as long here.")
+    return tiles <= RACE_MARGIN * rows

@@ -7,7 +7,7 @@ from mtgraph.config.checks import Checks
 from mtgraph.config.roles import Role, setting
 from mtgraph.errors import suggest
 
-BACKENDS = ("auto", "dgl", "torch", "sdpa", "numba", "triton")
+BACKENDS = ("auto", "dgl", "torch", "sdpa", "numba", "triton", "tiles")
 MAX_PROCESSES, MAX_NODES, MAX_LORA_RANK = 1024, 10_000, 4096
 METRICS = ("bleu", "chrf", "chrf++", "ter", "comet")
 

@@ -1,15 +1,17 @@
 """Graphs to attend over, and the comparison of two back ends on them."""
 
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
 import torch
 
-from mtgraph.attention import attend
+from mtgraph.attention import attend, backends_used, planned
 from mtgraph.graphs.batching import pack
 from mtgraph.graphs.dgl_import import REFERENCE
 from mtgraph.graphs.edges import Blocks, Edges, bounds, int32
 from mtgraph.graphs.topology import Topology
+from mtgraph.kernels.tf32 import allows_tf32
 
 TYPES = 33
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
@@ -26,6 +28,12 @@ def scattered(queries=150, keys=400, most=20):
     offsets = bounds(random.integers(1, most, queries))
     sources = np.append(random.integers(keys // 2, size=offsets[-1] - 1), keys - 1)
     return Edges(int32(offsets), int32(sources), int32(random.integers(TYPES, size=len(sources))))
+
+
+def bounded(edges):
+    """As one block, which lets it have a plan."""
+    sizes = len(edges.offsets) - 1, int(edges.sources.max()) + 1
+    return replace(edges, query_bounds=bounds(sizes[:1])[None], key_bounds=bounds(sizes[1:])[None])
 
 
 def sized(edges):
@@ -78,11 +86,20 @@ def results(backend, edges, typed=True, dropout=0.0, device="cpu", function=atte
     tables = [
         x if typed in (True, name) else None for name, x in (("relative", relative), ("bias", bias))
     ]
-    edges = edges.to(torch.device(device))
+    edges = (planned(edges) if device == "cuda" else edges).to(torch.device(device))
     out = function(q, k, v, edges, tables[0], dropout, backend, tables[1])
     assert out.dtype == q.dtype
     grads = torch.autograd.grad(out, (q, k, v, relative, bias), grad, materialize_grads=True)
     return [x.detach().cpu() for x in (out, *grads)]
+
+
+@contextmanager
+def tf32():
+    before, torch.backends.cuda.matmul.allow_tf32 = allows_tf32(), True
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = before
 
 
 def assert_close(ours, reference):
@@ -96,3 +113,10 @@ def assert_equals_dgl(backend, edges, device="cpu", **options):
     assert_close(
         results(backend, edges, device=device, **options), results(REFERENCE, edges, **options)
     )
+
+
+def assert_runs_and_equals_dgl(backend, edges, device="cpu", **options):
+    """Or a kernel that failed its trial would pass on its fallback."""
+    with backends_used() as names:
+        assert_equals_dgl(backend, edges, device, **options)
+    assert names == {backend, REFERENCE}

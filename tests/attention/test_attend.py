@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from mtgraph.attention import attend, dispatch, edge_weights, scatter, sdpa
+from mtgraph.attention.trial import Call
 from mtgraph.errors import UserError
 from mtgraph.graphs.dgl_import import REFERENCE
 from mtgraph.graphs.edges import Edges, int32
@@ -167,11 +168,13 @@ def test_other_devices_are_never_asked_for_a_value(graph, monkeypatch):
         ("auto", cases.blocks([2048] + [5] * 100), True, torch.float32, "sdpa"),
         ("sdpa", cases.scattered(), False, torch.float32, "numba"),
         ("triton", cases.scattered(), False, torch.float32, "numba"),
+        ("tiles", cases.blocks([9]), False, torch.float32, "numba"),
         *[(n, cases.blocks([9]), False, torch.float32, n) for n in (REFERENCE, "torch", "sdpa")],
     ],
 )
 def test_choice_of_back_end(wish, edges, unfused, dtype, expected):
-    assert dispatch.choose(wish, torch.empty(1, 2, 16, dtype=dtype), edges, unfused) == expected
+    call = Call(torch.device("cpu"), dtype, 2, 16, dropout=unfused)
+    assert dispatch.choose(wish, edges, call) == expected
 
 
 def test_misspelt_back_end_is_refused_with_the_nearest_name():

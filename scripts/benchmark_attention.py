@@ -3,6 +3,9 @@
 The graph is the encoder's bpt with k = 4, with its span nodes and its relative term. Dense SDPA
 has the same tokens and neither. The cases take turns, so each ratio compares neighbouring calls.
 What the layers of a stack share (the graph, and a back end's index of it) is made beforehand.
+
+On a GPU in half precision, dense SDPA is torch's FlashAttention, and the last lines hold bpt
+against our targets for an H100. To rehearse on a CPU: --lengths 32 64 --tokens 64 --seconds 0
 """
 
 import argparse
@@ -12,29 +15,56 @@ import platform
 import re
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import median
 
 import torch
 from measuring import matmul_flops, ratios, spread
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from mtgraph.attention import attend
+from mtgraph.attention import attend, backends_used, planned
 from mtgraph.graphs.batching import pack
 from mtgraph.graphs.dgl_import import HAS_DGL
+from mtgraph.graphs.edges import Blocks, Edges
 from mtgraph.graphs.topology import Topology
+from mtgraph.kernels.plans import ROWS
 from mtgraph.memory import reuse_freed_memory
 
-HEADS, SIZE, TOKENS = 8, 64, 4096
-OURS, DENSE = "bpt", "dense SDPA"
+HEADS, SIZE = 8, 64
+DEFAULTS = {
+    "cpu": {"dtype": "float32", "tokens": 4096},
+    "cuda": {"dtype": "bfloat16", "tokens": 32768},
+}
+TARGETS = {2048: 1, 8192: 4}  # From this length, bpt is to be this many times as fast on an H100.
+GPU_CALLS = 5  # In a row, so that the host runs ahead of the GPU as it does in training.
+OURS, DENSE, CUDNN = "bpt", "dense SDPA", "dense cuDNN"
 GRAPHS = {  # The topology and the back end.
     OURS: ("bpt", "auto"),
     "bpt, DGL": ("bpt", "dgl"),
     "bpt, plain torch": ("bpt", "torch"),
+    "bpt, tiles": ("bpt", "tiles"),
+    "bpt, triton": ("bpt", "triton"),
     "dense, relative": ("dense", "auto"),
+    "dense, relative, sdpa": ("dense", "sdpa"),
 }
 Call = Callable[[], object]
 Figures = dict[int, dict[str, float]]
+
+
+def graph_edges(kind: str, length: int, tokens: int) -> tuple[Edges | Blocks, int, int]:
+    """A batch's edges, its number of nodes and that of edge types."""
+    topology = Topology({"_target_": f"mtgraph.graphs.{kind}"})
+    graph = pack(topology, [[length]] * max(1, tokens // length), causal=False)
+    return graph.edges, graph.nodes, topology.type_count
+
+
+def sdpa_choice(case: str, device: torch.device, dtype: torch.dtype) -> SDPBackend:
+    if case == CUDNN:
+        return SDPBackend.CUDNN_ATTENTION
+    has_flash = device.type == "cpu" or dtype != torch.float32
+    return SDPBackend.FLASH_ATTENTION if has_flash else SDPBackend.EFFICIENT_ATTENTION
 
 
 def make_call(
@@ -43,27 +73,34 @@ def make_call(
     def random(*shape: int) -> torch.Tensor:
         return torch.randn(shape, device=device, dtype=dtype, requires_grad=True)
 
-    sequences = max(1, tokens // length)
-    if case == DENSE:
-        grad, *inputs = (random(sequences, HEADS, length, SIZE) for _ in range(4))
-        return lambda: torch.autograd.grad(scaled_dot_product_attention(*inputs), inputs, grad)
+    if case in (DENSE, CUDNN):
+        grad, *inputs = (random(max(1, tokens // length), HEADS, length, SIZE) for _ in range(4))
+
+        @sdpa_kernel(sdpa_choice(case, device, dtype))
+        def dense() -> object:
+            return torch.autograd.grad(scaled_dot_product_attention(*inputs), inputs, grad)
+
+        return dense
     kind, backend = GRAPHS[case]
-    topology = Topology({"_target_": f"mtgraph.graphs.{kind}"})
-    graph = pack(topology, [[length]] * sequences, causal=False).to(device)
-    grad, q, k, v = (random(graph.nodes, HEADS, SIZE) for _ in range(4))
-    table = random(topology.type_count, SIZE)
+    edges, nodes, types = graph_edges(kind, length, tokens)
+    if device.type == "cuda":
+        edges = planned(edges).to(device)
+    grad, q, k, v = (random(nodes, HEADS, SIZE) for _ in range(4))
+    table = random(types, SIZE)
     return lambda: torch.autograd.grad(
-        attend(q, k, v, graph.edges, table, backend=backend), (q, k, v, table), grad
+        attend(q, k, v, edges, table, backend=backend), (q, k, v, table), grad
     )
 
 
 def milliseconds(call: Call, device: torch.device) -> float:
     wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+    count = GPU_CALLS if device.type == "cuda" else 1
     wait()
     started = time.perf_counter()
-    call()
+    for _ in range(count):
+        call()
     wait()
-    return 1000 * (time.perf_counter() - started)
+    return 1000 * (time.perf_counter() - started) / count
 
 
 def peak_mib(call: Call, device: torch.device) -> float:
@@ -113,43 +150,104 @@ def plot(times: Figures, memory: Figures, tokens: int, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def main() -> None:
+def print_plans(lengths: list[int], tokens: int) -> None:
+    """What share of the tiles' cells hold an edge, and what it costs the host to plan them."""
+    print("\n| Length | Full by query | Full by key | ms to plan | ms to batch the graphs |")
+    print("|" + " --- |" * 5)
+    cpu = torch.device("cpu")
+    for length in lengths:
+        topology = Topology({"_target_": "mtgraph.graphs.bpt"})
+        batch = partial(pack, topology, [[length]] * max(1, tokens // length), causal=False)
+        edges = batch().edges
+        plan = planned(edges).plan
+        cells = [len(tiling.columns) * ROWS for tiling in (plan.by_query, plan.by_key)]
+        shares = [f"{len(edges.sources) / count:.0%}" for count in cells]
+        costs = [f"{milliseconds(call, cpu):.1f}" for call in (partial(planned, edges), batch)]
+        print("|", " | ".join([str(length), *shares, *costs]), "|")
+
+
+def print_speedups(speedups: dict[int, float], rival: str, has_targets: bool) -> None:
+    print()
+    for length, speedup in speedups.items():
+        line = f"At {length:,} tokens, bpt is {speedup:.2f} times as fast as {rival}."
+        target = max((times for start, times in TARGETS.items() if length >= start), default=0)
+        if target and has_targets:
+            verdict = "met" if speedup >= target else "missed"
+            line += f" The target on an H100 is {target}: {verdict} here."
+        print(line)
+
+
+def default_cases(device: torch.device, dtype: torch.dtype) -> list[str]:
+    if device.type == "cpu":
+        return [DENSE, "bpt, DGL" if HAS_DGL else "bpt, plain torch"]
+    has_cudnn = dtype != torch.float32 and torch.cuda.get_device_capability() >= (9, 0)
+    return [DENSE, *[CUDNN] * has_cudnn, "bpt, triton", "dense, relative"]
+
+
+def read_flags() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"],
+                        help="float32, or bfloat16 on a GPU")  # fmt: skip
     parser.add_argument("--lengths", type=int, nargs="+", default=[16, 32, 128, 512, 2048, 8192])
-    parser.add_argument("--tokens", type=int, default=TOKENS, help="in a batch")
-    parser.add_argument("--against", nargs="+", choices=[DENSE, *GRAPHS], metavar="CASE",
+    parser.add_argument("--tokens", type=int, help="in a batch: 4096, or 32768 on a GPU")
+    parser.add_argument("--against", nargs="+", choices=[DENSE, CUDNN, *GRAPHS], metavar="CASE",
                         help="of: %(choices)s")  # fmt: skip
     parser.add_argument("--seconds", type=float, default=3, help="to spend on each length")
+    parser.add_argument("--plans", action="store_true", help="only measure the GPU's tile plans")
     parser.add_argument("--plot", type=Path, help="such as docs/images/attention-speed.png")
+    parser.set_defaults(**DEFAULTS[parser.parse_args().device])
     flags = parser.parse_args()
-    device, dtype = torch.device(flags.device), getattr(torch, flags.dtype)
-    if device.type == "cuda" and not torch.cuda.is_available():
+    if flags.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch finds no CUDA device")
-    reference = "bpt, DGL" if device.type == "cpu" and HAS_DGL else "bpt, plain torch"
-    cases = [OURS, *(flags.against or [DENSE, reference])]
+    return flags
+
+
+def main() -> None:
+    flags = read_flags()
+    if flags.plans:
+        print_plans(flags.lengths, flags.tokens)
+        return
+    device, dtype = torch.device(flags.device), getattr(torch, flags.dtype)
+    cases = [OURS, *(flags.against or default_cases(device, dtype))]
 
     def calls(length: int, tokens: int = flags.tokens) -> dict[str, Call]:
         return {case: make_call(case, length, tokens, device, dtype) for case in cases}
 
+    def backend_of(case: str, call: Call) -> str:
+        with backends_used() as names:
+            call()
+        return ", ".join(names) or sdpa_choice(case, device, dtype).name.lower()
+
     if device.type == "cuda":
-        print(torch.cuda.get_device_name())
+        print(f"{torch.cuda.get_device_name()}, {flags.dtype}, {flags.tokens:,} tokens a batch")
     else:
         matmul_flops()
-    for call in calls(64, 64).values():  # Compiles the kernels.
-        call()
+    for case, call in calls(64, 64).items():  # Compiles the kernels.
+        try:
+            call()
+        except RuntimeError as error:
+            if case != CUDNN:
+                raise
+            print(f"{case} cannot run here: {error}")
+            cases.remove(case)
     memory = {n: {c: peak_mib(f, device) for c, f in calls(n).items()} for n in flags.lengths}
     reuse_freed_memory()  # As in training.
     times: Figures = {}
-    print("| Length | Case | ms | Times that of bpt | Peak MiB |\n|" + " --- |" * 5)
+    print("| Length | Case | Back end | ms | Times that of bpt | Peak MiB |\n|" + " --- |" * 6)
     for length in flags.lengths:
-        taken = take_turns(calls(length), device, flags.seconds)
+        own = calls(length)
+        taken = take_turns(own, device, flags.seconds)
         times[length] = {case: median(values) for case, values in taken.items()}
         for case, values in taken.items():
             ratio = "" if case == OURS else ratios(values, taken[OURS])
-            row = length, case, spread(values, ".1f"), ratio, f"{memory[length][case]:.0f}"
+            names = length, case, backend_of(case, own[case])
+            row = *names, spread(values), ratio, f"{memory[length][case]:.0f}"
             print("|", " | ".join(map(str, row)), "|", flush=True)
+    if DENSE in cases:
+        is_flash = device.type == "cuda" and dtype != torch.float32
+        speedups = {length: own[DENSE] / own[OURS] for length, own in times.items()}
+        print_speedups(speedups, "FlashAttention" if is_flash else DENSE, is_flash)
     if flags.plot:
         plot(times, memory, flags.tokens, flags.plot)
 

@@ -17,6 +17,11 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(known)}."
 
 
+def explain(error: OSError) -> str:
+    place = f"{error.filename}: " if error.filename else ""
+    return f"{place}{error.strerror or error}."
+
+
 def require(module: str, extra: str) -> Any:
     """Import a library that only an extra installs."""
     try:

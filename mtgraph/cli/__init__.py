@@ -8,7 +8,7 @@ import sys
 from importlib import import_module
 
 from mtgraph import __version__
-from mtgraph.errors import UserError, suggest
+from mtgraph.errors import UserError, explain, suggest
 
 COMMANDS = (
     "prepare",
@@ -48,8 +48,7 @@ def main() -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except OSError as error:
-        place = f"{error.filename}: " if error.filename else ""
-        print(f"Error: {place}{error.strerror or error}.", file=sys.stderr)
+        print(f"Error: {explain(error)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

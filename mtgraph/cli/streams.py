@@ -5,12 +5,12 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from itertools import islice, pairwise
+from itertools import islice
 from pathlib import Path
 
 from mtgraph import storage
 from mtgraph.data.formats.lines import stream_lines
-from mtgraph.data.formats.readers import Text
+from mtgraph.data.formats.readers import SideFile
 from mtgraph.data.windows import blank_separated
 from mtgraph.errors import UserError
 
@@ -19,11 +19,17 @@ Document = list[str]
 FIRST_GROUP, LARGEST_GROUP = 8, 4096
 
 
-def as_documents(text: Text, use_context: bool) -> Iterator[Document]:
-    if use_context and text.document_starts is not None:
-        spans = pairwise([*text.document_starts, len(text.lines)])
-        return (text.lines[start:stop] for start, stop in spans)
-    return split_documents(text.lines, use_context)
+def as_documents(file: SideFile, use_context: bool) -> Iterator[Document]:
+    if not use_context or file.documents is None:
+        yield from split_documents((line for line, _ in file), use_context)
+        return
+    document: Document = []
+    for line, opens in file:
+        if opens and document:
+            yield document
+            document = []
+        document.append(line)
+    yield document
 
 
 def split_documents(lines: Iterable[str], use_context: bool) -> Iterator[Document]:
@@ -76,8 +82,7 @@ def output_lines(
 ) -> Iterator[Callable[[Iterable[str]], None]]:
     """Yield a function that writes lines as UTF-8. A file appears only once it is complete."""
     path = None if str(path) == "-" else path
-    if path and path.is_file() and any(p and p.exists() and path.samefile(p) for p in inputs):
-        raise UserError(f"{path} is an input, and would be replaced. Name another output file.")
+    check_output(path, inputs)
     with _destination(path) as place, open(place, "wb", closefd=path is not None) as stream:
 
         def write(lines: Iterable[str]) -> None:
@@ -87,14 +92,27 @@ def output_lines(
         yield write
 
 
+def check_output(path: Path | None, inputs: Iterable[Path | None]) -> None:
+    if str(path) == "-":
+        return
+    if path and path.is_dir():
+        raise UserError(f"{path} is a folder. Name a file to write.")
+    if path and path.is_file() and any(p and p.exists() and path.samefile(p) for p in inputs):
+        raise UserError(f"{path} is an input, and would be replaced. Name another output file.")
+
+
+def is_stream(path: Path | None) -> bool:
+    """Whether this names standard input or output, a device or a pipe, and so no file."""
+    if path is None or str(path) == "-":
+        return True
+    is_device = path.is_relative_to("/dev") and not path.is_relative_to("/dev/shm")
+    return is_device or (path.exists() and not path.is_file())
+
+
 @contextmanager
 def _destination(path: Path | None) -> Iterator[Path | int]:
-    if path is None:
-        yield sys.stdout.fileno()
-    elif path.is_dir():
-        raise UserError(f"{path} is a folder. Name a file to write.")
-    elif path.is_relative_to("/dev") or (path.exists() and not path.is_file()):
-        yield path  # A device or a pipe cannot be replaced.
+    if path is None or is_stream(path):
+        yield path or sys.stdout.fileno()  # These cannot be replaced.
     else:
         path.parent.mkdir(parents=True, exist_ok=True)
         with storage.atomic_file(path.resolve()) as partial:

@@ -2,45 +2,110 @@
 
 import argparse
 import logging
+import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tqdm import tqdm
+
 from mtgraph.cli import flags as model_flags
-from mtgraph.cli.flags import beam_size, positive
-from mtgraph.errors import UserError
+from mtgraph.cli import parts, streams
+from mtgraph.cli.flags import beam_size, positive, up_to
+from mtgraph.cli.parts import Group
+from mtgraph.config.training import MAX_PROCESSES
+from mtgraph.data.formats.readers import SideFile, read_side
+from mtgraph.data.formats.rows import Layout
+from mtgraph.distributed import affinity
+from mtgraph.distributed.ranks import Rank
+from mtgraph.distributed.supervisor import supervise
+from mtgraph.errors import UserError, explain
 
 if TYPE_CHECKING:
     from mtgraph.decoding.translator import Translator
 
 log = logging.getLogger(__name__)
 
-Groups = Iterator[list[list[str]]]
+Groups = Iterator[Group]
 SHORT_SHARE = 0.7
 EXAMPLES = [
     "mtgraph translate runs/news -i test.en -o test.de",
     "mtgraph translate runs/news --n-best 5 -i test.en",
     "mtgraph translate runs/chats --documents -i chats.csv -o chats.de",
     "mtgraph translate runs/de-en --sample --top-k 10 -i monolingual.de -o synthetic.en",
+    "mtgraph translate runs/big -i train.en -o distilled.de --shard 2/16 --nproc 4",
 ]
 
 
 def main(arguments: list[str]) -> None:
     flags = _parser().parse_intermixed_args(arguments)
+    streams.check_output(flags.output, [flags.input, flags.score, *flags.annotations])
+    if flags.shard or flags.nproc > 1:
+        if streams.is_stream(flags.input) or streams.is_stream(flags.output):
+            raise UserError("--shard and --nproc need files. Name them with -i and -o.")
+        if flags.score or flags.attention:
+            raise UserError("--shard and --nproc only translate. Leave out --score or --attention.")
+    is_alone = flags.nproc == 1
+    used = _run(flags) if is_alone else supervise(partial(_run_rank, flags), flags.nproc, False)
+    if not flags.shard:  # A shard that started late would make its parts again.
+        parts.remove(used)
+
+
+def _run_rank(flags: argparse.Namespace, me: Rank) -> list[Path]:
+    """One of --nproc: a shard of the shard, on a GPU or on cores of its own."""
+    import torch
+
+    gpus = 0 if flags.int8 or flags.device not in (None, "cuda") else torch.cuda.device_count()
+    flags.device = f"cuda:{me.number % gpus}" if gpus else flags.device
+    cores = affinity.cores_of(affinity.allowed_cpus())
+    torch.set_num_threads(affinity.bind(affinity.share(cores, me.number, me.size)))
+    index, count = flags.shard or (0, 1)
+    flags.shard = index + count * me.number, count * me.size
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if me.number:
+        logging.getLogger("mtgraph").setLevel(logging.WARNING)
+    try:
+        return _run(flags, has_bar=not me.number)
+    except OSError as error:
+        raise UserError(explain(error)) from error
+
+
+def _run(flags: argparse.Namespace, has_bar: bool = True) -> list[Path]:
+    """Write the output, unless other shards have parts to make yet. Returns its parts, if any."""
     translator = model_flags.load(flags)
-
-    from mtgraph.cli import streams
-
-    groups = _read(flags, translator)
+    file, documents = _read(flags, translator)
+    groups = streams.file_groups(documents) if file else streams.arriving_groups(documents)
     if flags.attention:
         groups = _draw_first(groups, translator, flags)
-    with streams.output_lines(
-        flags.output, [flags.input, flags.score, *flags.annotations]
-    ) as write:
-        for lines in (_score if flags.score else _translate)(groups, translator, flags):
-            write(lines)
+    is_long = file and file.lines > parts.PART_LINES and not streams.is_stream(flags.output)
+    shortened: list[int] = []
+    paths: list[Path] = []
+    translate = partial(_translate, translator, flags, shortened)
+    disable = None if flags.output and has_bar else True
+    with tqdm(total=file and file.lines, unit=" lines", disable=disable, leave=False) as bar:
+        if flags.score:
+            output = _score(groups, translator, flags)
+        elif flags.shard or (is_long and not flags.attention):
+            paths = parts.make(flags, documents, translate, bar.update)
+            output = map(parts.lines_of, paths)
+        else:
+            output = _in_turn(groups, translate, bar.update)
+        if not (missing := sum(not path.exists() for path in paths)):
+            with streams.output_lines(flags.output) as write:
+                for lines in output:
+                    write(lines)
+        elif flags.nproc == 1:
+            log.info(f"This shard is done. {flags.output} waits for {missing} parts of the others.")
+    if shortened:
+        more = f" and {len(shortened) - 1} more" if len(shortened) > 1 else ""
+        log.warning(
+            f"A sentence seems to be missing from the translation of line {shortened[0]}{more}. "
+            "--sentence-tokens 0 translates every line sentence by sentence."
+        )
+    return paths
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -55,6 +120,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("-o", "--output", type=Path, metavar="FILE", help="default: standard output")
     add("--attention", type=Path, metavar="FILE", help="draw the first translation's attention")
+    add = parser.add_argument_group("a large file").add_argument
+    add("--nproc", type=up_to(MAX_PROCESSES), default=1, metavar="N", help="use N processes")
+    add("--shard", type=_shard, metavar="K/N", help="be the K-th of N jobs that share the file")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--n-best", type=beam_size, metavar="N", help="print N of: line number, score, translation")
     add("--mbr", type=beam_size, metavar="N", help="of N candidates, print the most typical one")
@@ -68,6 +136,14 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _shard(text: str) -> tuple[int, int]:
+    """K/N as (K - 1, N)."""
+    index, _, count = text.partition("/")
+    if not (index.isdecimal() and count.isdecimal() and 1 <= int(index) <= int(count)):
+        raise argparse.ArgumentTypeError(f"{text} is not possible. Of 4 jobs, use 1/4 to 4/4.")
+    return int(index) - 1, int(count)
+
+
 def _options(flags: argparse.Namespace) -> dict[str, Any]:
     sampling = ("sample", "temperature", "top_k", "top_p", "seed")
     return {
@@ -77,58 +153,60 @@ def _options(flags: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def _read(flags: argparse.Namespace, translator: "Translator") -> Groups:
-    from mtgraph.cli import streams
-
-    language, marks = translator.model.source_lang, "the documents between blank lines"
+def _read(
+    flags: argparse.Namespace, translator: "Translator"
+) -> tuple[SideFile | None, Iterator[streams.Document]]:
+    model, marks, file = translator.model, "the documents between blank lines", None
     if flags.input and str(flags.input) != "-":
-        text = translator.read(flags.input, *flags.annotations)
-        if text.document_starts is not None:
+        flags.annotations = translator.annotation_files(flags.input, flags.annotations)
+        layout = Layout((model.source_lang,), ("source",), other_lang=model.target_lang)
+        file = SideFile(flags.input, layout, flags.annotations)
+        if file.documents is not None:
             log.info(f"{flags.input} marks documents. The output has its sentences, but no marks.")
-            marks = f"{len(text.document_starts)} documents"
-        groups = streams.file_groups(streams.as_documents(text, flags.documents))
+            marks = f"{file.documents} documents"
+        documents = streams.as_documents(file, flags.documents)
     else:
         if flags.annotations:
             raise UserError("--annotations needs the source in a file. Name it with -i.")
         if translator.annotator:
             translator.annotator.check()
         if sys.stdin.isatty():
-            log.info(f"Type sentences in {language}. Ctrl-D ends.")
+            log.info(f"Type sentences in {model.source_lang}. Ctrl-D ends.")
         documents = streams.split_documents(streams.standard_input(), flags.documents)
-        groups = streams.arriving_groups(documents)
     model_flags.say_context(translator, "own" if flags.documents else None, marks)
-    return groups
+    return file, documents
+
+
+def _in_turn(
+    groups: Groups, translate: Callable[[Group, int], list[str]], advance: Callable[[int], object]
+) -> Iterator[list[str]]:
+    done = 0
+    for group in groups:
+        yield translate(group, done)
+        done += (size := sum(map(len, group)))
+        advance(size)
 
 
 def _translate(
-    groups: Groups, translator: "Translator", flags: argparse.Namespace
-) -> Iterator[list[str]]:
-    from tqdm import tqdm
-
-    done, shortened = 0, []
-    with tqdm(unit=" lines", disable=None if flags.output else True, leave=False) as progress:
-        for group in groups:
-            numbers = range(done + 1, done + 1 + sum(map(len, group)))
-            found = list(chain(*translator.candidates(group, numbers, **_options(flags))))
-            for number, line, candidates in zip(numbers, chain(*group), found, strict=True):
-                if _lost_a_sentence(line, candidates[0].text, translator):
-                    shortened.append(number)
-            if flags.n_best:
-                yield [
-                    f"{number}\t{candidate.score:.4f}\t{candidate.text}"
-                    for number, candidates in zip(numbers, found, strict=True)
-                    for candidate in candidates
-                ]
-            else:
-                yield [candidates[0].text for candidates in found]
-            done += len(numbers)
-            progress.update(len(numbers))
-    if shortened:
-        more = f" and {len(shortened) - 1} more" if len(shortened) > 1 else ""
-        log.warning(
-            f"A sentence seems to be missing from the translation of line {shortened[0]}{more}. "
-            "--sentence-tokens 0 translates every line sentence by sentence."
-        )
+    translator: "Translator",
+    flags: argparse.Namespace,
+    shortened: list[int],
+    group: Group,
+    before: int,
+) -> list[str]:
+    """The output for a group that follows `before` lines. `shortened` gains the doubtful ones."""
+    numbers = range(before + 1, before + 1 + sum(map(len, group)))
+    found = list(chain(*translator.candidates(group, numbers, **_options(flags))))
+    for number, line, candidates in zip(numbers, chain(*group), found, strict=True):
+        if _lost_a_sentence(line, candidates[0].text, translator):
+            shortened.append(number)
+    if flags.n_best:
+        return [
+            f"{number}\t{candidate.score:.4f}\t{candidate.text}"
+            for number, candidates in zip(numbers, found, strict=True)
+            for candidate in candidates
+        ]
+    return [candidates[0].text for candidates in found]
 
 
 def _lost_a_sentence(source: str, translation: str, translator: "Translator") -> bool:
@@ -146,8 +224,6 @@ def _lost_a_sentence(source: str, translation: str, translator: "Translator") ->
 def _score(
     groups: Groups, translator: "Translator", flags: argparse.Namespace
 ) -> Iterator[list[str]]:
-    from mtgraph.data.formats.readers import read_side
-
     sources = [document for group in groups for document in group]
     targets = read_side(
         flags.score, translator.model.target_lang, "target", translator.model.source_lang

@@ -97,6 +97,7 @@ def test_n_best_sampling_and_scoring(toy_run, pairs, source, tmp_path, capfd):
         ("evaluate RUN --source source.txt --reference out", "has 3 lines, but out has 1"),
         ("evaluate RUN --source out --reference out", "both source and reference"),
         ("translate RUN -i out -o out", "out is an input"),
+        ("translate RUN -i source.txt --shard 1/2", "Name them with -i and -o"),
         ("evaluate RUN --source one.txt --reference out -o out", "out is an input"),
         ("prepare --dataset=wmt", "no flag --dataset=wmt"),
         ("evaluate RUN --contrastive source.txt", "not valid JSON"),

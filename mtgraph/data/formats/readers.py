@@ -4,8 +4,9 @@ import re
 import tempfile
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import count, repeat, zip_longest
 from pathlib import Path
 
@@ -107,6 +108,27 @@ def read_side(
     return Text(found.streams[0], found.document_starts)
 
 
+class SideFile:
+    """What `read_side` gives, but read anew in each pass, so that its size takes no memory.
+
+    The first pass, made here, finds any fault and counts. `documents` is None if none are marked.
+    """
+
+    def __init__(self, path: Path, layout: Layout, annotations: Sequence[Path] = ()) -> None:
+        self._read = partial(_sentences, path, layout, annotations)
+        if any(p.exists() and not p.is_file() for p in (path, *annotations)):  # Such as a pipe.
+            self._read = partial(iter, list(self._read()))  # type: ignore[assignment]
+        self.lines = openings = 0
+        for _, opens in self:
+            self.lines += 1
+            openings += opens
+        self.documents = openings if openings < self.lines else None
+
+    def __iter__(self) -> Iterator[tuple[str, bool]]:
+        """Each sentence, and whether it opens a document."""
+        return self._read()
+
+
 def read_references(
     path: Path, lang: str, choice: str | None = None, other: str | None = None
 ) -> References:
@@ -128,17 +150,36 @@ def reference_streams(
 
 
 def _read_streams(path: Path, layout: Layout, annotations: Sequence[Path] = ()) -> References:
-    archive, member = archives.split_name(str(path))
-    if archive and Path(archive).is_file():
-        with tempfile.TemporaryDirectory() as folder:
-            unpacked = archives.extract(Path(archive), member, Path(folder))
-            return _read_streams(unpacked, layout, annotations)
-    rows = list(with_annotations(read_rows(path, layout), path, annotations, layout))
-    sentences = list(with_documents(rows, layout, path))
+    with _unpacked(path) as file:
+        rows = list(with_annotations(read_rows(file, layout), file, annotations, layout))
+    sentences = list(with_documents(rows, layout, file))
     starts = [index for index, (_, opens) in enumerate(sentences) if opens]
     streams, names = reference_streams([row[0] for row in sentences], layout.findings.references)
     left_out = [index for index, (_, texts, _) in enumerate(rows) if not texts]
     return References(streams, names, starts if len(starts) < len(sentences) else None, left_out)
+
+
+def _sentences(
+    path: Path, layout: Layout, annotations: Sequence[Path]
+) -> Iterator[tuple[str, bool]]:
+    with _unpacked(path) as file:
+        rows = with_annotations(read_rows(file, layout), file, annotations, layout)
+        for texts, opens in with_documents(rows, layout, file):
+            yield texts[0], opens
+
+
+@contextmanager
+def _unpacked(path: Path) -> Iterator[Path]:
+    """The file itself, or a copy if it is an archive's member."""
+    archive, member = archives.split_name(str(path))
+    if archive and Path(archive).is_file():
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            _unpacked(archives.extract(Path(archive), member, Path(folder))) as file,
+        ):
+            yield file
+    else:
+        yield path
 
 
 def is_plain_text(path: Path) -> bool:

@@ -123,7 +123,13 @@ class SelfAttention(Sublayer):
             self.relative = nn.Parameter(nn.init.normal_(table, std=0.5))
 
     def forward(self, states: Tensor, context: LayerContext) -> Tensor:
-        graph = context.graph
+        graph, edges = context.graph, context.graph.edges
+        # In a long window, the edges' weights would take more memory than all else. They are
+        # computed again in the backward pass, and so are the queries, keys and values.
+        degree = len(edges.sources) / len(states) if isinstance(edges, Edges) else 0
+        if graph.pools and torch.is_grad_enabled() and degree > 3 * self.config.head_size:
+            mixed = checkpoint(self._from_states, states, context, use_reentrant=False)
+            return self.add(states, self.output(mixed))
         if new_spans := graph.nodes - len(states):
             # Spans start at zero, so in the first layer one row stands for them all.
             projected = self.qkv(self.pre_norm(functional.pad(states, (0, 0, 0, 1))))
@@ -132,21 +138,19 @@ class SelfAttention(Sublayer):
             states = functional.pad(states, (0, 0, 0, new_spans))
         else:
             projected = self.qkv(self.pre_norm(states))
-        projected = projected.unflatten(1, (3, self.config.heads, -1))
-        edges = graph.edges
         if context.drops_spans and graph.nodes > graph.tokens:
             states, edges = states[: graph.tokens], graph.token_edges
-        mix = partial(self._attend, rows=len(states), edges=edges, context=context)
-        # In a long window, the spans and the edges' weights would take more memory than all else.
-        weights = len(edges.sources) * self.config.heads if isinstance(edges, Edges) else 0
-        if graph.pools and projected.requires_grad and weights > projected.numel():
-            mix = partial(checkpoint, mix, use_reentrant=False)
-        return self.add(states, self.output(mix(projected)))
+        return self.add(states, self.output(self._attend(projected, len(states), edges, context)))
+
+    def _from_states(self, states: Tensor, context: LayerContext) -> Tensor:
+        projected = self.qkv(self.pre_norm(states))
+        return self._attend(projected, len(states), context.graph.edges, context)
 
     def _attend(
         self, projected: Tensor, rows: int, edges: Edges | Blocks, context: LayerContext
     ) -> Tensor:
-        """projected: [nodes, 3, heads, head size]. The first `rows` nodes attend."""
+        """projected: [nodes, 3 * heads * head size]. The first `rows` nodes attend."""
+        projected = projected.unflatten(1, (3, self.config.heads, -1))
         queries, keys, values = projected.unbind(1)
         pools, stored = context.graph.pools, projected[:, 1:]
         if context.caches:

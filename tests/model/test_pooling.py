@@ -89,7 +89,7 @@ def test_a_long_window_recomputes_attention_and_keeps_the_gradient(monkeypatch):
         torch.manual_seed(0)
         return torch.autograd.grad(model(batch).total, list(model.parameters()))
 
-    assert_close(gradients(calls), gradients(lambda function, x, **_: function(x)))
+    assert_close(gradients(calls), gradients(lambda function, *inputs, **_: function(*inputs)))
     assert calls.call_count == 6
 
 

@@ -6,5 +6,10 @@ defaults:
 
 model:
   norm: post
+  tie: none
+  activation_dropout: 0.1
   attention_dropout: 0.1
   classifier_dropout: 0.1
+
+trainer:
+  clip_norm: null

@@ -1,14 +1,18 @@
 # @package _global_
-# The Multi30k setting of the BP-Transformer's authors. They give no figure, rate or warm-up, so
-# the schedule is Vaswani's. Not run by us.
+# The Multi30k setting in the code of Ye et al. (2019). They give no score. Not run by us.
 defaults:
   - override /model: base
   - override /optimizer: noam
   - override /dataset: multi30k
   - _self_
 
+dataset:
+  joint_vocab: false
+
 model:
   norm: post
+  tie: none
+  activation_dropout: 0.1
   attention_dropout: 0.1
   classifier_dropout: 0.1
 
@@ -16,10 +20,11 @@ optimizer:
   factor: 1.0
   warmup_steps: 4000
   hold_steps: 0
-  weight_decay: 5.0e-5
+  l2: 5.0e-5
 
 trainer:
   batch_tokens: 2048 # about the published 128 sentences
   max_epochs: 40
+  clip_norm: null
   ema: false
   average_last: 5

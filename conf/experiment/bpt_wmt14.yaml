@@ -7,5 +7,9 @@ defaults:
 
 model:
   norm: post
+  activation_dropout: 0.1
   attention_dropout: 0.1
   classifier_dropout: 0.1
+
+trainer:
+  clip_norm: null

@@ -1,5 +1,5 @@
 # @package _global_
-# The usual IWSLT14 de-en baseline. Published: about 34.9 BLEU, lower-cased and tokenised.
+# fairseq's IWSLT14 de-en baseline. Published: about 34.9 BLEU, lower-cased and tokenised.
 # Not reproduced by us.
 defaults:
   - override /graph: dense
@@ -9,3 +9,11 @@ defaults:
 model:
   norm: post
   positions: absolute
+  tie: target
+
+optimizer:
+  epsilon: 1.0e-8
+  weight_decay: 1.0e-4
+
+trainer:
+  clip_norm: null

@@ -14,6 +14,7 @@ optimizer:
 
 trainer:
   batch_tokens: 25000
+  micro_batch_tokens: 3200 # eight a step, one for each of the paper's GPUs
   max_steps: 100000
   max_epochs: null
 

@@ -10,6 +10,10 @@ from mtgraph.cli.flags import Parser
 from mtgraph.errors import UserError
 
 REINSTALL = "Install mtgraph again in a fresh virtual environment."
+COMPILER = (
+    "On a GPU, the kernels need Triton, a C compiler and Python.h (Debian: gcc and python3-dev). "
+    "trainer.attention=torch needs none, and is slower."
+)
 EXAMPLES = ["mtgraph doctor", "srun --gpus=1 mtgraph doctor    # on a node of the cluster"]
 
 
@@ -17,8 +21,8 @@ def main(arguments: list[str]) -> None:
     Parser("doctor", __doc__, EXAMPLES).parse_args(arguments)
     checks: list[tuple[str, Callable[[], str], str]] = [
         ("versions", _versions, REINSTALL),
-        ("devices", _devices, "Install a CUDA build of torch that suits the driver."),
-        ("back ends", _back_ends, f"Train with trainer.attention=torch. {REINSTALL}"),
+        ("devices", _devices, "To use the CPU on purpose, set CUDA_VISIBLE_DEVICES to nothing."),
+        ("back ends", _back_ends, COMPILER),
         ("cache", _cache, "Set MTGRAPH_CACHE to a folder that you can write to."),
         ("SLURM", _slurm, "Ask the cluster's admins, or train without cluster=slurm."),
         ("wandb", _wandb, "Train with wandb.mode=disabled."),
@@ -43,9 +47,12 @@ def _versions() -> str:
 def _devices() -> str:
     import torch
 
-    gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
-    if not gpus and Path("/dev/nvidia0").exists() and torch.version.cuda is None:
-        raise RuntimeError("This machine has an NVIDIA GPU, but this torch is built without CUDA.")
+    from mtgraph.distributed.devices import wastes_gpus, why_no_gpu
+
+    if wastes_gpus():
+        raise RuntimeError(f"There is a GPU here, but {why_no_gpu()}")
+    count = torch.cuda.device_count() * torch.cuda.is_available()
+    gpus = [torch.cuda.get_device_name(index) for index in range(count)]
     return f"{torch.get_num_threads()} CPU threads, {', '.join(gpus) or 'no GPU'}"
 
 
@@ -54,6 +61,7 @@ def _back_ends() -> str:
     import numpy as np
     import torch
 
+    from mtgraph.attention import backends_used, dispatch
     from mtgraph.config.model import ModelConfig
     from mtgraph.data.windows import Window
     from mtgraph.graphs.dgl_import import HAS_DGL, REFERENCE
@@ -73,14 +81,21 @@ def _back_ends() -> str:
         )
 
     cases = [(backend, "cpu") for backend in ("numba", "torch", "sdpa") if backend != REFERENCE]
-    cases += [("auto", "cuda"), ("torch", "cuda")] if torch.cuda.is_available() else []
+    cases += [(name, "cuda") for name in ("auto", "triton", "torch") if torch.cuda.is_available()]
     reference = "DGL" if HAS_DGL else "plain torch (DGL is not installed, and not needed)"
     expected = gradients(REFERENCE, torch.device("cpu"))
-    for backend, device in cases:
-        error = (gradients(backend, torch.device(device)) - expected).norm() / expected.norm()
+    ran = []
+    for wish, device in cases:
+        with backends_used() as used:
+            error = (gradients(wish, torch.device(device)) - expected).norm() / expected.norm()
+        others = " and ".join(sorted(used - {wish}))
+        if dispatch.failures or wish not in {*used, "auto"}:
+            reasons = "".join(f" {name} failed: {why}" for name, why in dispatch.failures.items())
+            raise RuntimeError(f"{wish} on {device} fell back to {others}.{reasons}")
         if not error < 1e-3:
-            raise RuntimeError(f"{backend} on {device} differs from {REFERENCE} by {error:.2g}.")
-    return ", ".join(f"{backend} on {device}" for backend, device in cases) + f" match {reference}"
+            raise RuntimeError(f"{wish} on {device} differs from {REFERENCE} by {error:.2g}.")
+        ran.append(f"{wish} on {device}" + f" (with {others})" * bool(others))
+    return f"{', '.join(ran)} match {reference}"
 
 
 def _cache() -> str:

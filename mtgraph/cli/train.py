@@ -27,6 +27,7 @@ from mtgraph.cli.hydra.compose import (
 )
 from mtgraph.cli.hydra.folders import default_folder
 from mtgraph.cli.hydra.overrides import as_override, is_sweep, key_of, quote, split_arguments
+from mtgraph.cli.hydra.recipes import keep_former_values
 from mtgraph.config.run import Job, RunConfig, dotted
 from mtgraph.errors import UserError
 from mtgraph.storage import absolute
@@ -90,6 +91,7 @@ def run_job(
     if name and sweep_dir:
         log.info(f"\nJob {state.job.num}: {name}")
     run_dir = absolute(composed.run_dir or state.runtime.output_dir)
+    keep_former_values(composed, state, Path(run_dir))
     config, inherited = inherit(composed, state, Path(run_dir))
     config.run_dir = run_dir
     return launch(config, Job(overrides, command, sweep_dir, name, inherited))

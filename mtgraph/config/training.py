@@ -36,6 +36,8 @@ class OptimizerConfig:
     beta2: float = 0.98
     epsilon: float = 1e-9
     weight_decay: float = 0.0
+    # Added to every gradient, times the weight: what torch.optim.Adam calls weight decay.
+    l2: float = 0.0
     # A user's optimizer._target_ and its settings, which take the place of `name`.
     custom: dict[str, Any] | None = None
 
@@ -44,7 +46,8 @@ class OptimizerConfig:
         check.one_of("name", ("noam", "lamb", "muon"))
         check.positive("factor", "peak_rate", "decay_power", "epsilon")
         check.at_least(1, "warmup_steps")
-        check.at_least(0, "hold_steps", "weight_decay")
+        check.at_least(0, "hold_steps", "weight_decay", "l2")
+        check.that("l2", not (self.l2 and self.custom), "Your own optimizer must add it. Use 0.")
         check.at_least(self.warmup_steps + self.hold_steps + 1, "decay_steps")
         check.that(
             "decay_steps",
@@ -192,7 +195,8 @@ class WandbConfig:
     """Where in Weights & Biases a run's metrics go."""
 
     mode: str = "auto"
-    project: str = "mtgraph"
+    # None is the project in wandb's own settings, or else "mtgraph".
+    project: str | None = None
     entity: str | None = None
     log_model: bool = False
 

@@ -4,8 +4,10 @@ submitit's TorchDistributedEnvironment does the same under srun, but takes its p
 alone, so that two steps of one job would meet each other.
 """
 
+import functools
 import os
 import re
+import subprocess
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -51,8 +53,19 @@ def given_rank(env: Mapping[str, str] = os.environ) -> Rank | None:
     first_node = re.sub(r"\[(\d+)[^\]]*\]", r"\1", env["SLURM_STEP_NODELIST"]).split(",")[0]
     step = f"{env['SLURM_JOB_ID']}.{env['SLURM_STEP_ID']}.{env.get('SLURM_RESTART_COUNT', 0)}"
     port = int(env.get("MASTER_PORT", PORTS[zlib.crc32(step.encode()) % len(PORTS)]))
-    host = env.get("MASTER_ADDR", first_node)
-    is_local = env.get("SLURM_STEP_NUM_NODES") == "1"
+    is_local = env.get("SLURM_STEP_NUM_NODES", "1") == "1"
+    host = env.get("MASTER_ADDR") or (first_node if is_local else _node_address(first_node))
     return Rank(
         int(env["SLURM_PROCID"]), int(size), int(env["SLURM_LOCALID"]), host, port, is_local
     )
+
+
+@functools.cache
+def _node_address(node: str) -> str:
+    """Where SLURM itself reaches a node, whose name need not be a host's."""
+    try:
+        shown = subprocess.run(["scontrol", "show", "node", node], capture_output=True, timeout=20)
+    except (OSError, subprocess.TimeoutExpired):  # A container has no scontrol.
+        return node
+    found = re.search(r"\bNodeAddr=(\S+)", shown.stdout.decode(errors="replace"))
+    return found[1] if found else node

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mtgraph.distributed import affinity as placement
+from mtgraph.distributed import devices, network
 from mtgraph.distributed.ranks import LOOPBACK, Rank
 from mtgraph.errors import UserError
 
@@ -24,7 +25,6 @@ MEETING_TIMEOUT = timedelta(minutes=10)
 STEP_TIMEOUT = timedelta(minutes=30)
 # The others wait while rank 0 downloads and encodes a corpus. Deaths are noticed elsewhere.
 WAITING_TIMEOUT = timedelta(days=1)
-LOOPBACK_INTERFACE = 1
 _meetings = itertools.count()
 
 
@@ -96,33 +96,43 @@ class World:
 @contextmanager
 def join(me: Rank) -> Iterator[World]:
     """Meet the other ranks, and take a device and a share of the cores."""
-    device = torch.device("cpu")
-    if torch.cuda.is_available():
-        device = torch.device("cuda", me.local % torch.cuda.device_count())
-        torch.cuda.set_device(device)
+    device = devices.take_device(me.local)
     if me.size == 1:
+        devices.check_seats([devices.seat_of(device)], 0)
         yield World(device=device)
         return
-    if me.on_one_machine:
-        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ.setdefault(name, socket.if_indextoname(LOOPBACK_INTERFACE))
+    world = World(me.number, me.size, device, message_group=_meet(me))
+    # Over gloo, which works whatever the devices are: ranks with different back ends would hang.
+    seats = [devices.Seat(*seat) for seat in world.gather(devices.seat_of(device))]
+    devices.check_seats(seats, me.number)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    world.tensor_group = dist.new_group(timeout=STEP_TIMEOUT, backend=backend)
+    _take_cores(seats, me.number)
+    yield world
+    # Not after an error: it would wait for transfers that the other ranks never finish.
+    dist.destroy_process_group()
+
+
+def _meet(me: Rank) -> Any:
+    """Connect all ranks over gloo; returns the group for messages."""
     try:
         # The store outlives the jobs of a sweep and torchrun's restarts, so each has its own keys.
         attempt = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_meetings)}"
         store = dist.PrefixStore(attempt, _store(me))
+        address = LOOPBACK if me.on_one_machine else network.own_address(store, me)
+        if interface := network.interface_with(address):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            if me.on_one_machine:  # Between machines, NCCL knows better which network is fast.
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
         dist.init_process_group("gloo", None, MEETING_TIMEOUT, me.size, me.number, store)
-    except (dist.DistError, OSError) as error:
+        return dist.new_group(timeout=WAITING_TIMEOUT)
+    except (RuntimeError, OSError) as error:
+        reason = str(error).partition("\n")[0]
         raise UserError(
-            f"Rank {me.number} could not meet the others at {me.host}:{me.port}: {error}. Check "
-            "that all ranks started, or set MASTER_ADDR and MASTER_PORT."
+            f"Rank {me.number} could not meet the others at {me.host}:{me.port}: {reason}. Check "
+            "that all ranks started. MASTER_ADDR and MASTER_PORT choose another meeting point, "
+            "and GLOO_SOCKET_IFNAME another network interface."
         ) from error
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    tensor_group = dist.new_group(timeout=STEP_TIMEOUT, backend=backend)
-    world = World(me.number, me.size, device, tensor_group, dist.new_group(timeout=WAITING_TIMEOUT))
-    _take_cores(world)
-    yield world
-    # Not after an error: it would wait for transfers that the other ranks never finish.
-    dist.destroy_process_group()
 
 
 @functools.cache
@@ -138,10 +148,9 @@ def _store(me: Rank) -> dist.Store:
     return next(dist.rendezvous(me.meeting_url, me.number, me.size, timeout=MEETING_TIMEOUT))[0]
 
 
-def _take_cores(world: World) -> None:
+def _take_cores(seats: list[devices.Seat], rank: int) -> None:
     """Ranks that were given the same cores of one machine divide them."""
-    allowed = placement.allowed_cpus()
-    places = world.gather([socket.gethostname(), allowed])
-    sharers = [rank for rank, place in enumerate(places) if place == places[world.rank]]
-    cores = placement.share(placement.cores_of(allowed), sharers.index(world.rank), len(sharers))
+    host, cpus, _ = seats[rank]
+    sharers = [n for n, seat in enumerate(seats) if (seat.host, seat.cpus) == (host, cpus)]
+    cores = placement.share(placement.cores_of(cpus), sharers.index(rank), len(sharers))
     torch.set_num_threads(placement.bind(cores))

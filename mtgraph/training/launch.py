@@ -52,7 +52,13 @@ def process_count(config: RunConfig) -> int:
         return 1
     import torch
 
-    asked, gpus = config.trainer.nproc, torch.cuda.device_count()
+    from mtgraph.distributed.devices import why_no_gpu
+
+    # A GPU whose driver is too old is counted, but not available.
+    asked, gpus = config.trainer.nproc, torch.cuda.device_count() * torch.cuda.is_available()
+    if config.cluster.gpus_per_node and not gpus:
+        remedy = " To submit the job, add cluster=slurm." * (config.cluster.name == "local")
+        raise UserError(f"cluster.gpus_per_node asks for GPUs, but {why_no_gpu()}{remedy}")
     if asked and 0 < gpus < asked:
         raise UserError(
             f"trainer.nproc={asked} is more than the {gpus} visible GPUs. Lower it, or hide them "

@@ -2,8 +2,10 @@
 
 import json
 import logging
+import math
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from statistics import median_high
 from typing import Any
 
 import torch
@@ -33,6 +35,7 @@ from mtgraph.training.setup import set_up
 from mtgraph.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
+BUSY_SHARE = 0.9  # A run whose ranks compute for less of a step is warned.
 
 
 def run_rank(config: RunConfig, job: Job, me: Rank, signals: Signals) -> float:
@@ -153,12 +156,17 @@ def _introduce(trainer: Trainer) -> None:
     )
     if progress.step:
         log.info("Resuming from step %d.", progress.step)
-    steps = (
-        trainer.loader.plan.epoch(progress.epoch) if world.is_rank_zero and world.size > 1 else []
-    )
-    most = max((len(step.micro_batches) for step in steps[:100]), default=world.size)
-    if most < world.size:
+    if world.is_rank_zero and world.size > 1:
+        _warn_of_idle_ranks(trainer)
+
+
+def _warn_of_idle_ranks(trainer: Trainer) -> None:
+    size, steps = trainer.world.size, trainer.loader.plan.epoch(trainer.progress.epoch)[:100]
+    usual = median_high(len(step.micro_batches) for step in steps)
+    even = size * math.ceil(usual / size)
+    if usual < BUSY_SHARE * even:
+        tokens = math.ceil(trainer.config.trainer.batch_tokens / even)
         log.warning(
-            f"There are more processes ({world.size}) than micro-batches in a step ({most}), so "
-            "some stay idle. Lower trainer.micro_batch_tokens, or raise trainer.batch_tokens."
+            f"{size} processes cannot share a step's {usual} micro-batch{'es' * (usual > 1)} "
+            f"evenly, so some stay idle. Set trainer.micro_batch_tokens={tokens}, or use fewer."
         )

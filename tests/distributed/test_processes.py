@@ -122,7 +122,7 @@ def test_two_processes_under_torchrun_train_the_same_model_in_each_job(tmp_path,
     overrides = [*STEPS, *sweep]
     code, messages = end(start(tmp_path, cache, *overrides, launcher=torchrun))
     assert code == 0, messages
-    assert messages.count("more processes (2) than micro-batches in a step (1)") == 1
+    assert messages.count("some stay idle. Set trainer.micro_batch_tokens=96,") == 1
     assert results(tmp_path / "1")["processes"] == 2
     assert_same_run(tmp_path / "1", alone)
 

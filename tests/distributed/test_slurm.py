@@ -3,14 +3,20 @@
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
+import submitit
 from small_runs import end, losses, results, rows, small, start, train, wait_for
+
+from mtgraph.cli.hydra.compose import composed_config
+from mtgraph.cli.hydra.slurm import request
 
 pytestmark = pytest.mark.slurm
 TEMPLATE = Path(__file__).parents[2] / "scripts/train.sbatch"
 STEPS = 60
+GIVEN = "$SLURMD_NODENAME $SLURM_LOCALID $CUDA_VISIBLE_DEVICES $SLURM_CPUS_PER_TASK"
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +53,52 @@ def log_of(run_dir):
 
 def with_path(folder):
     return os.environ | {"PATH": f"{folder}:{os.environ['PATH']}"}
+
+
+def check_tasks(printed, gpus, cores):
+    """Each task printed GIVEN. A rank takes the GPU at its local number, of those that it sees."""
+    tasks = [line.split() for line in printed.splitlines()]
+    taken = {(node, seen.split(",")[int(local)]) for node, local, seen, _ in tasks}
+    seen = {(node, gpu) for node, _, seen, _ in tasks for gpu in seen.split(",")}
+    assert len(tasks) == len(taken) == len(seen) == 2 * gpus, printed
+    assert {int(task[3]) for task in tasks} == {cores}, printed
+
+
+def test_every_way_to_ask_for_gpus_gives_each_a_task_and_cores(tmp_path):
+    """The jobs run a shell in Python's place."""
+    additional = "+hydra.launcher.additional_parameters"
+    ways = {
+        "cluster.gpus_per_node=4": (4, 4),
+        "hydra.launcher.gpus_per_node=2 hydra.launcher.cpus_per_gpu=3": (2, 3),
+        "hydra.launcher.gres=gpu:4 cluster.cpus_per_task=2": (4, 2),
+        "hydra.launcher.gres=gpu:a100:2 cluster.gpus_per_node=2": (2, 4),
+        "hydra.launcher.gpus_per_task=1 trainer.nproc=2": (2, 4),
+        f"{additional}.gpus=a100:4": (2, 4),
+        f"{additional}.gres=gpu:2": (2, 4),
+        f"{additional}.gpus-per-node=2": (2, 4),
+        f"{additional}.gpus-per-task=1 hydra.launcher.tasks_per_node=2": (2, 4),
+    }
+    (tmp_path / "python").write_text(f"#!/bin/sh\necho {GIVEN}\n")
+    (tmp_path / "python").chmod(0o755)
+    slurm("sbatch", "--output=template", TEMPLATE, cwd=tmp_path, env=with_path(tmp_path))
+    jobs = {}
+    for way in ways:
+        executor = submitit.SlurmExecutor(tmp_path, python=str(tmp_path / "python"))
+        overrides = ["cluster=slurm", "cluster.nodes=2", f"hydra.sweep.dir={tmp_path}"]
+        executor.update_parameters(**request(composed_config(overrides + way.split(), [])))
+        jobs[way] = executor.submit(print)
+    wait_for(lambda: time.sleep(0.5) or not slurm("squeue", "--noheader"))
+    check_tasks((tmp_path / "template").read_text(), 8, 8)
+    for way, (gpus, cores) in ways.items():
+        logs = tmp_path.glob(f"{jobs[way].job_id}_*_log.out")
+        check_tasks("".join(log.read_text() for log in logs), gpus, cores)
+        assert jobs[way].num_tasks == 2 * gpus
+
+
+def test_job_with_gpus_does_not_train_on_the_cpu(tmp_path, cache):
+    code, messages = end(submit(tmp_path, cache, "hydra.launcher.gres=gpu:1"))
+    assert code == 1 and "SLURM gave this job GPUs, but torch" in messages, messages
+    assert not rows(tmp_path)
 
 
 def test_sweep_gives_each_job_its_own_nodes(tmp_path, cache, alone):

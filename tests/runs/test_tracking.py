@@ -1,27 +1,95 @@
 import json
+import os
+import socket
 import struct
+from urllib.request import urlopen
 
 import pytest
 from command_line import call
+from runs.wandb_server import WandbServer
 from small_runs import losses, results, rows, small, train
 
 from mtgraph.runs import tracking
 
 
 @pytest.fixture
-def logged_out(tmp_path, monkeypatch):
-    for name in ("WANDB_MODE", "WANDB_API_KEY", "WANDB_BASE_URL", "WANDB_IDENTITY_TOKEN_FILE"):
-        monkeypatch.delenv(name, raising=False)
+def server(tmp_path, monkeypatch):
+    """A server of our own, to which a user has logged in with `wandb login --host`."""
+    import wandb
+
+    server = WandbServer()
+    for name in [name for name in os.environ if name.startswith("WANDB_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.setenv("WANDB_CONFIG_DIR", str(tmp_path))
     monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    monkeypatch.chdir(tmp_path)
+    # A table is an artifact, and the server takes none.
+    monkeypatch.setattr(tracking.WandbTracker, "show_samples", lambda *_: None)
+    (tmp_path / "settings").write_text(f"[default]\nbase_url = {server.url}\nproject = mine\n")
+    (tmp_path / "netrc").write_text(f"machine {server.url[7:]} login user password {'0' * 40}\n")
+    wandb.teardown()  # It reads its settings once.
+    assert wandb.setup().settings.base_url == server.url
+    wandb.teardown()
+    yield server
+    wandb.teardown()
+    server.shutdown()
+    server.server_close()
 
 
-def test_auto_is_online_only_if_logged_in(tmp_path, logged_out, monkeypatch):
+def wandb_command(*arguments):
+    from wandb import teardown
+    from wandb.cli.cli import cli
+
+    cli.main(list(map(str, arguments)), standalone_mode=False)
+    teardown()
+
+
+def test_auto_is_online_only_if_logged_in(tmp_path, server, monkeypatch):
+    assert (tracking.choose_mode("auto"), tracking.choose_mode("offline")) == ("online", "offline")
+    for wish, mode in ("disabled", "disabled"), ("dryrun", "offline"), ("online", "online"):
+        monkeypatch.setenv("WANDB_MODE", wish)
+        assert tracking.choose_mode("auto") == mode
+    (tmp_path / "netrc").unlink()
     assert tracking.choose_mode("auto") == tracking.choose_mode("online") == "offline"
-    (tmp_path / "netrc").write_text("machine api.wandb.ai login user password made-up\n")
-    assert tracking.choose_mode("auto") == "online"
-    assert tracking.choose_mode("offline") == "offline"
-    monkeypatch.setenv("WANDB_MODE", "disabled")
-    assert tracking.choose_mode("auto") == "disabled"
+
+
+@pytest.mark.slow
+def test_after_wandb_offline_a_resumed_run_uploads_nothing_and_syncs_whole(tmp_path, cache, server):
+    wandb_command("offline")
+    for steps in (2, 4):
+        train(tmp_path / "run", cache, max_steps=steps, wandb__mode="auto")
+    assert not server.paths
+    assert len(list(tmp_path.glob("run/wandb/offline-run-*"))) == 1
+    wandb_command("sync", tmp_path / "run/wandb/latest-run")
+    assert logged(server.rows(), "train/loss") == list(enumerate(losses(tmp_path / "run"), 1))
+    assert server.run["project"]["name"] == "mine"
+
+
+@pytest.mark.slow
+def test_a_start_without_network_is_kept_and_the_next_uploads_it(
+    tmp_path, cache, server, monkeypatch, messages
+):
+    run_dir = tmp_path / "run"
+    train(run_dir, cache, max_steps=2, wandb__mode="auto")
+    with socket.socket() as closed, monkeypatch.context() as outage:
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        outage.setattr(tracking, "urlopen", lambda _url, timeout: urlopen(url, timeout=timeout))
+        train(run_dir, cache, max_steps=4, wandb__mode="auto")
+    assert "wandb sync" in messages.text and len(logged(server.rows(), "train/loss")) == 2
+    assert logged(read_back(run_dir)[1], "train/loss") == list(enumerate(losses(run_dir), 1))
+    train(run_dir, cache, max_steps=6, wandb__mode="auto")
+    assert logged(server.rows(), "train/loss") == list(enumerate(losses(run_dir), 1))
+    assert not list(run_dir.glob("wandb/offline-run-*"))
+
+
+def test_a_failed_table_costs_no_metrics(tmp_path, cache, monkeypatch, messages):
+    monkeypatch.setattr("wandb.Table", lambda *_: 1 / 0)
+    train(tmp_path, cache, max_steps=2, eval_every=1, wandb__mode="offline")
+    assert "did not take the run's samples" in messages.text
+    _, history, summary, _ = read_back(tmp_path)
+    assert len(logged(history, "train/loss")) == 2 and summary["steps"] == 2
 
 
 def test_failing_wandb_does_not_stop_training(tmp_path, cache, monkeypatch, messages):
@@ -92,13 +160,10 @@ def test_each_job_of_a_sweep_has_its_own_wandb_run(tmp_path, cache, capfd):
 
 
 @pytest.mark.slow
-def test_resumed_run_continues_its_wandb_run_and_its_tensorboard(tmp_path, cache):
+def test_resumed_run_continues_its_tensorboard(tmp_path, cache):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     for steps in (2, 4):
-        train(tmp_path, cache, max_steps=steps, wandb__mode="offline", tensorboard=True)
-    headers, history, _, _ = read_back(tmp_path)
-    assert len({header.run_id for header in headers}) == 1
-    assert logged(history, "train/loss") == list(enumerate(losses(tmp_path), 1))
+        train(tmp_path, cache, max_steps=steps, tensorboard=True)
     scalars = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("train/loss")
     assert [scalar.value for scalar in scalars] == pytest.approx(losses(tmp_path))

@@ -27,6 +27,7 @@ from hydra_plugins.hydra_submitit_launcher.submitit_launcher import SlurmLaunche
 from omegaconf import DictConfig, OmegaConf
 from submitit.core.utils import FailedJobError, UncompletedJobError
 
+from mtgraph.cli.hydra.resources import place_tasks
 from mtgraph.config.run import HUB_PREFIX
 from mtgraph.distributed.signals import TIME_WARNING
 from mtgraph.errors import UserError
@@ -95,29 +96,28 @@ def register() -> None:
 def request(composed: DictConfig) -> dict[str, Any]:
     """What one job asks of submitit."""
     launcher = cast(dict, OmegaConf.to_container(composed.hydra.launcher, resolve=True))
-    wanted = {
+    wanted = {"nodes": 1, "ntasks_per_node": 1} | {
         SBATCH_NAMES.get(k, k): v for k, v in launcher.items() if v and k not in NOT_FOR_SBATCH
     }
     if memory := wanted.pop("mem_gb", None):
         wanted["mem"] = f"{memory}G"
-    if wanted["ntasks_per_node"] == 1:
-        wanted["ntasks_per_node"] = composed.trainer.nproc or wanted.get("gpus_per_node", 1)
+    gpus = place_tasks(wanted, composed.trainer.nproc)
     wanted["signal_delay_s"] = min(launcher["signal_delay_s"], 30 * wanted["time"])
     wanted["srun_args"] = ["--kill-on-bad-exit=1"]
     if cpus := wanted.get("cpus_per_task"):  # Some releases of srun do not inherit it.
         wanted["srun_args"].append(f"--cpus-per-task={cpus}")
     if image := composed.cluster.container:
-        _add_container(wanted, image, _folders(composed))
+        _add_container(wanted, image, _folders(composed), gpus)
     return wanted
 
 
-def _add_container(wanted: dict[str, Any], image: str, folders: list[str]) -> None:
+def _add_container(wanted: dict[str, Any], image: str, folders: list[str], gpus: int) -> None:
     """Apptainer runs a .sif file, and pyxis any other image."""
     mounts = ",".join(f"{folder}:{folder}" for folder in folders)
     wanted["teardown"] = [REQUEUE_FROM_OUTSIDE]
     if image.endswith(".sif"):
-        gpus = ["--nv"] if "gpus_per_node" in wanted or "gres" in wanted else []
-        command = ["apptainer", "exec", *gpus, "--bind", mounts, absolute(image), "python"]
+        driver = ["--nv"] if gpus else []
+        command = ["apptainer", "exec", *driver, "--bind", mounts, absolute(image), "python"]
         wanted["python"] = shlex.join(command)
     else:
         options = {"image": image, "mounts": mounts, "workdir": Path.cwd()}

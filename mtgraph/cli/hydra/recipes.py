@@ -1,0 +1,46 @@
+"""What the named recipes were before they were corrected. A run keeps what it began with."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+
+from mtgraph.cli.hydra.overrides import key_of
+from mtgraph.config.run import dotted
+from mtgraph.model.folder import RUN_CONFIG, list_checkpoints
+
+log = logging.getLogger(__name__)
+_BPT = {"model.activation_dropout": 0.0, "trainer.clip_norm": 2.0}
+_VASWANI = {"trainer.micro_batch_tokens": 4096}
+FORMER_VALUES: dict[str, dict[str, Any]] = {
+    "bpt_wmt14": _BPT,
+    "bpt_iwslt15": _BPT | {"model.tie": "target"},
+    "bpt_multi30k": _BPT
+    | {"model.tie": "all", "dataset.joint_vocab": True}
+    | {"optimizer.weight_decay": 5e-5, "optimizer.l2": 0.0},
+    "iwslt14": {"model.tie": "all", "trainer.clip_norm": 2.0}
+    | {"optimizer.weight_decay": 0.0, "optimizer.epsilon": 1e-9},
+    "vaswani_base": _VASWANI,
+    "vaswani_big": _VASWANI,
+}
+
+
+def keep_former_values(composed: DictConfig, hydra_config: Any, run_dir: Path) -> None:
+    """Write into `composed` the former values that this run has trained with, unless typed."""
+    name = hydra_config.runtime.choices.get("experiment")
+    if name not in FORMER_VALUES or not list_checkpoints(run_dir):
+        return
+    try:
+        stored = dotted(yaml.safe_load((run_dir / RUN_CONFIG).read_text("utf-8")))
+    except (OSError, ValueError, AttributeError, yaml.YAMLError):
+        return  # The checks on a resume then name each key that differs.
+    typed = set(map(key_of, hydra_config.overrides.task))
+    former = {key: value for key, value in FORMER_VALUES[name].items() if key not in typed}
+    kept = {key: value for key, value in former.items() if stored.get(key, value) == value}
+    for key, value in kept.items():
+        OmegaConf.update(composed, key, value)
+    if kept:
+        shown = " ".join(f"{key}={value}" for key, value in kept.items())
+        log.info(f"This run began with an earlier experiment={name}, and keeps {shown}")

@@ -41,7 +41,10 @@ def measure(config: RunConfig, steps: int, me: Rank) -> dict[str, list[float]]:
             for way, trainer in trainers.items():
                 started, tokens = time.perf_counter(), 0
                 if world.is_rank_zero or way != "alone":
-                    tokens = trainer.step(next(feeds[way]), 1e-4).tokens
+                    shard = next(feeds[way])
+                    trainer.step(shard, 1e-4)
+                    trainer.catch_up()
+                    tokens = shard.global_tokens
                 world.max([0.0])  # As the training loop does.
                 copies = world.size if way == "side by side" else 1
                 rates[way].append(copies * tokens / (time.perf_counter() - started))

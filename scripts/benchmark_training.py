@@ -1,8 +1,15 @@
-"""Training speed on Multi30k: against Sockeye, and as a share of the machine's matmul rate."""
+"""Training speed, by default on Multi30k.
+
+A CPU compares `tiny` with Sockeye, and with the machine's matmul rate. A GPU compares `big` in bf16
+with torch.nn.Transformer. To rehearse that anywhere: --against torch --model micro --tokens 256
+"""
 
 import argparse
 import tempfile
+import time
+import warnings
 from collections import defaultdict
+from contextlib import ExitStack, closing
 from pathlib import Path
 from statistics import median
 
@@ -13,10 +20,13 @@ from measuring import (
     peer_task,
     ratios,
     run_peer,
+    running_trainer,
+    speed_of_steps,
     spread,
     training_speed,
 )
 from torch.utils.flop_counter import FlopCounterMode
+from torch_baseline import Baseline, Padded
 
 from mtgraph.cli.hydra.compose import compose
 from mtgraph.config.run import RunConfig
@@ -31,6 +41,12 @@ ADAM = ["dataset=multi30k", "optimizer=noam", "trainer.ema=false"]
 WARM_UP = 4
 # Sockeye's default, and narrower ones that spare it most padding.
 BUCKET_WIDTHS = (8, 2)
+# The first is the very model that torch.nn.Transformer is.
+AGAINST_TORCH = {
+    "dense, absolute positions": ["graph=dense", "model.positions=absolute"],
+    "dense": ["graph=dense"],
+    "bpt": ["graph=bpt"],
+}
 
 
 def flops_per_token(config: RunConfig, data: PreparedData) -> float:
@@ -41,18 +57,59 @@ def flops_per_token(config: RunConfig, data: PreparedData) -> float:
     spans = BatchPlan(data.train, 0, size, size, config.seed).epoch(0)[0].micro_batches[0]
     batch = make_batch(data.train.windows(spans), network.topology)
     # The counter does not know oneDNN's product.
-    with torch.backends.mkldnn.flags(allow_tf32=None), FlopCounterMode(display=False) as counter:
+    before, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False
+    with FlopCounterMode(display=False) as counter:
         network(batch).total.backward()
+    torch.backends.mkldnn.enabled = before
     return counter.get_total_flops() / batch.target_tokens
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("overrides", nargs="*", help="such as dataset.path=DIR")
-    parser.add_argument("--peers", type=Path, default=Path(".venv-peers"))
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=20)
-    flags = parser.parse_args()
+def against_torch(flags: argparse.Namespace) -> None:
+    sizes = [f"trainer.batch_tokens={flags.tokens * flags.micro_batches}"]
+    sizes += [f"trainer.micro_batch_tokens={flags.tokens}", f"model={flags.model}"]
+    common = [*ADAM, *sizes, "trainer.precision=bf16"]
+    with ExitStack() as stack:
+        ours = {}
+        for name, settings in AGAINST_TORCH.items():
+            config = compose([*common, *settings, *flags.overrides])
+            trainer = stack.enter_context(running_trainer(config))
+            ours[name] = trainer, stack.enter_context(closing(trainer.loader.shards(0, 0)))
+        data, device = trainer.data, trainer.world.device
+        warnings.filterwarnings("ignore", "enable_nested_tensor")  # They serve only inference.
+        baseline = Baseline(config, data, device, trainer.precision)
+        batches = baseline.batches(flags.steps)
+        theirs, speeds = [], defaultdict(list)
+        for _ in range(1 + flags.rounds):  # The first compiles kernels and fills caches.
+            theirs.append(baseline_speed(baseline, batches))
+            for name, (trainer, shards) in ours.items():
+                speeds[name].append(speed_of_steps(trainer, shards, flags.steps))
+
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "a CPU"
+    print(
+        f"{flags.model} in {trainer.precision} on {hardware}; {config.trainer.batch_tokens:,} "
+        f"target tokens a step, {data.train.target.lengths.mean() + 1:.0f} a sentence, "
+        f"{len(data.subwords.target):,} pieces"
+    )
+    real = sum(batch.target_tokens for step in batches for batch in step)
+    padded = sum(batch.target[:, 1:].numel() for step in batches for batch in step)
+    print(
+        f"torch.nn.Transformer: {spread(theirs[1:], ',.0f')} target tokens/s, "
+        f"with {1 - real / padded:.0%} padding"
+    )
+    for name, own in speeds.items():
+        times = ratios(own[1:], theirs[1:])
+        print(f"{name}: {spread(own[1:], ',.0f')}, {times} times torch.nn.Transformer")
+
+
+def baseline_speed(baseline: Baseline, batches: list[list[Padded]]) -> float:
+    started = time.perf_counter()
+    tokens = sum(map(baseline.step, batches))
+    if baseline.device.type == "cuda":
+        torch.cuda.synchronize()
+    return tokens / (time.perf_counter() - started)
+
+
+def against_sockeye(flags: argparse.Namespace) -> None:
     limit = max(matmul_flops(), onednn_flops())
     configs = {
         (model, graph): compose([*ADAM, f"model={model}", f"graph={graph}", *flags.overrides])
@@ -82,6 +139,22 @@ def main() -> None:
         print(f"{model}, {graph}: {spread(own, ',.0f')}, {share:.0%} of the matmul limit")
         for width, theirs in sockeye.items() if model == "tiny" else []:
             print(f"  {ratios(own, theirs)} times Sockeye with buckets of {width}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("overrides", nargs="*", help="such as dataset.path=DIR")
+    default = "torch" if torch.cuda.is_available() else "sockeye"
+    parser.add_argument("--against", choices=["sockeye", "torch"], default=default)
+    parser.add_argument("--peers", type=Path, default=Path(".venv-peers"))
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=20)
+    sizes = parser.add_argument_group("against torch")
+    sizes.add_argument("--model", default="big")
+    sizes.add_argument("--tokens", type=int, default=4096, help="target tokens a micro-batch")
+    sizes.add_argument("--micro-batches", type=int, default=2, help="in a step")
+    flags = parser.parse_args()
+    (against_torch if flags.against == "torch" else against_sockeye)(flags)
 
 
 if __name__ == "__main__":

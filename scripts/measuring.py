@@ -6,8 +6,9 @@ import tempfile
 import time
 import timeit
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import asdict
+from itertools import islice
 from pathlib import Path
 from statistics import median
 
@@ -20,6 +21,7 @@ from mtgraph.distributed.ranks import Rank
 from mtgraph.distributed.signals import Signals
 from mtgraph.distributed.world import join
 from mtgraph.kernels.cpu.linear import is_amd_with_avx512, onednn_product
+from mtgraph.training.loader import Shard
 from mtgraph.training.setup import set_up
 from mtgraph.training.trainer import Trainer
 
@@ -61,15 +63,19 @@ def running_trainer(config: RunConfig) -> Iterator[Trainer]:
 
 
 def training_speed(config: RunConfig, warm_up: int, steps: int) -> float:
+    with running_trainer(config) as trainer, closing(trainer.loader.shards(0, 0)) as shards:
+        speed_of_steps(trainer, shards, warm_up)
+        return speed_of_steps(trainer, shards, steps)
+
+
+def speed_of_steps(trainer: Trainer, shards: Iterator[Shard], steps: int) -> float:
     """Real target tokens a second of the trainer's own steps, batch building included."""
-    with running_trainer(config) as trainer:
-        shards = trainer.loader.shards(0, 0)
-        for count in (warm_up, steps):
-            started = time.perf_counter()
-            tokens = sum(trainer.step(next(shards), 1e-4).tokens for _ in range(count))
-        seconds = time.perf_counter() - started
-        shards.close()
-    return tokens / seconds
+    started, tokens = time.perf_counter(), 0
+    for shard in islice(shards, steps):
+        trainer.step(shard, 1e-4)
+        tokens += shard.global_tokens
+    trainer.catch_up()
+    return tokens / (time.perf_counter() - started)
 
 
 def peer_task(config: RunConfig, data: PreparedData, folder: Path) -> dict:

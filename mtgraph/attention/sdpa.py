@@ -13,6 +13,7 @@ from mtgraph.attention.scatter import widened
 from mtgraph.graphs.edges import Blocks
 from mtgraph.kernels.dropout_mask import DropoutMask
 from mtgraph.kernels.plans import plan_of
+from mtgraph.kernels.sdpa_choice import without_cudnn_attention
 
 # One more call costs about as much as this many more pairs of a query and a key.
 CPU_CALL, DEVICE_CALL = 48**2, 512**2
@@ -46,7 +47,8 @@ def attend(
                 table = by_head if table is None else table + by_head
             out = ChunkedAttention.apply(q, k, v, table, mask, blocks, DropoutMask.draw(rate))
         else:
-            out = scaled_dot_product_attention(q, k, v, mask, rate, is_causal=blocks.causal)
+            with without_cudnn_attention():
+                out = scaled_dot_product_attention(q, k, v, mask, rate, is_causal=blocks.causal)
         return out.transpose(1, 2).flatten(0, 1)
 
     heights, widths = np.diff(blocks.query_bounds), np.diff(blocks.key_bounds)

@@ -98,7 +98,7 @@ class TrainerConfig:
 
     # Processes on each node. None is one for each visible GPU, or one without any.
     nproc: int | None = setting(None, Role.RESOURCES)
-    precision: str = setting("fp32", Role.NUMERICS)
+    precision: str = setting("auto", Role.NUMERICS)
     attention: str = setting("auto", Role.RESOURCES)
     recompute: bool = setting(False, Role.RESOURCES)
     compile: bool = setting(False, Role.RESOURCES)
@@ -118,7 +118,7 @@ class TrainerConfig:
             check.that(key, 0 <= getattr(self, key) <= 1, "Use 0 to 1.")
         check.at_least(1, "min_context")
         check.at_least(0, "r_drop")
-        check.one_of("precision", ("fp32", "bf16", "fp16"))
+        check.one_of("precision", ("auto", "fp32", "bf16", "fp16"))
         check.one_of("attention", BACKENDS)
         problem = metric_problem(self.best_metric)
         check.that("best_metric", not problem, str(problem))

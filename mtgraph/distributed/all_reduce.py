@@ -31,12 +31,12 @@ class GradientBuffer:
     of the whole step, so the sum over micro-batches and ranks is the average gradient.
 
     Every rank sends every bucket once a step and in the same order, whatever it has computed, so
-    an empty shard or an unused weight cannot leave the others waiting.
+    an empty shard or an unused weight cannot leave the others waiting. That order is the one of
+    `weights`, so a late gradient early in that list holds up all after it.
     """
 
-    def __init__(self, network: nn.Module, world: World) -> None:
-        # Backward reaches the weights roughly in reverse order.
-        weights = [weight for weight in network.parameters() if weight.requires_grad][::-1]
+    def __init__(self, weights: list[nn.Parameter], world: World) -> None:
+        weights = [weight for weight in weights if weight.requires_grad]
         self.world = world
         self.flat = weights[0].new_zeros(sum(weight.numel() for weight in weights))
         for weight, view in zip(weights, self._views([[w] for w in weights]), strict=True):

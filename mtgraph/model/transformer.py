@@ -97,6 +97,19 @@ class Transformer(nn.Module):
         """[target vocabulary, dim]"""
         return self.target_embedding if self.output_embedding is None else self.output_embedding
 
+    def weights_in_backward_order(self) -> list[nn.Parameter]:
+        """As their gradients are completed: the reverse of the order of their first use."""
+
+        def named(*prefixes: str) -> list[nn.Parameter]:
+            return [w for name, w in self.named_parameters() if name.startswith(prefixes)]
+
+        used = [self.target_embedding] if self.source_embedding is None else []
+        used += named("source_", "encoder_")
+        for attention in sublayers(self.decoder_layers, CrossAttention):
+            used += attention.key_value.parameters()  # In `encode`.
+        used += [*named("target_", "decoder_"), *self.parameters()]
+        return list(dict.fromkeys(used))[::-1]
+
     def batch(
         self, windows: Sequence[Window], framing: Framing = OUR_FRAMING, label_context: bool = False
     ) -> Batch:

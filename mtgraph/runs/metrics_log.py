@@ -7,14 +7,14 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
 from mtgraph import storage
-from mtgraph.runs.progress import Progress
+from mtgraph.runs.progress import Progress, StepSums
 from mtgraph.runs.tracking import WandbTracker, by_split
 
 log = logging.getLogger(__name__)
@@ -28,6 +28,7 @@ class MetricsLog:
     tracker: WandbTracker | None = None
     board: Any = None
     bar: Any = None
+    shown: StepSums = field(default_factory=StepSums)
 
     def rewind(self, rows: int) -> None:
         """Drop what was written after the checkpoint, since those steps will be taken again."""
@@ -62,7 +63,7 @@ class MetricsLog:
         row |= {"nll": sums.nll / tokens, "tokens_per_second": sums.tokens_per_second}
         self.write(row | {"tokens": sums.tokens, "seconds": progress.seconds, **values})
         if self.bar is None:
-            log.info(_status(progress, seconds_left))
+            log.info(_status(progress.step, sums, seconds_left))
 
     def dev_row(self, scores: dict[str, Any], is_best: bool) -> None:
         self.write({"step": scores["step"], "split": "dev"} | scores)
@@ -70,7 +71,10 @@ class MetricsLog:
 
     def show(self, progress: Progress, seconds_left: float) -> None:
         if self.bar is not None:
-            self.bar.set_description_str(_status(progress, seconds_left), refresh=False)
+            if progress.unlogged.seconds:  # A GPU's sums come only with each row.
+                self.shown = progress.unlogged
+            status = _status(progress.step, self.shown, seconds_left)
+            self.bar.set_description_str(status, refresh=False)
             self.bar.update(progress.seconds / (progress.seconds + seconds_left) - self.bar.n)
 
     @contextmanager
@@ -105,10 +109,9 @@ def describe(scores: dict[str, Any]) -> str:
     ) + (f"  {other} {scores[other]:.4g}" if other else "")
 
 
-def _status(progress: Progress, seconds_left: float) -> str:
-    sums = progress.unlogged
+def _status(step: int, sums: StepSums, seconds_left: float) -> str:
     left = f"  {tqdm.format_interval(seconds_left)} left" if math.isfinite(seconds_left) else ""
-    return (
-        f"step {progress.step}  loss {sums.loss / (sums.tokens or math.nan):.3f}  "
-        f"{sums.tokens_per_second:,.0f} tokens/s{left}"
-    )
+    if not sums.seconds:
+        return f"step {step}{left}"
+    loss = sums.loss / (sums.tokens or math.nan)
+    return f"step {step}  loss {loss:.3f}  {sums.tokens_per_second:,.0f} tokens/s{left}"

@@ -55,10 +55,12 @@ class Progress:
     def is_evaluated(self) -> bool:
         return self.latest_dev is not None and self.latest_dev["step"] == self.step
 
-    def count_step(self, sums: StepSums, ends_epoch: bool) -> None:
+    def count_step(self, ends_epoch: bool) -> None:
         self.step += 1
         self.epoch += ends_epoch
         self.step_in_epoch = 0 if ends_epoch else self.step_in_epoch + 1
+
+    def add_sums(self, sums: StepSums) -> None:
         self.total.add(sums)
         self.unlogged.add(sums)
 

@@ -45,6 +45,7 @@ def final_evaluation(trainer: Trainer, job: Job) -> dict[str, Any]:
         "seconds": progress.seconds,
         "tokens_per_second": progress.total.tokens_per_second,
         "processes": world.size,
+        "precision": trainer.precision.name,
         "parameters": sum(
             w.numel() for name, w in weights if not name.endswith((lora.DOWN, lora.UP))
         ),

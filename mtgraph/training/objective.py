@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from mtgraph.config.run import RunConfig
 from mtgraph.errors import UserError
+from mtgraph.graphs.upload import Parcel
 from mtgraph.kernels.cpu.dropout import dropout
 from mtgraph.model.batch import Batch
 from mtgraph.model.loss import Loss
@@ -33,7 +34,8 @@ def build_objective(config: RunConfig, network: Transformer) -> Objective:
         own, sizes = batch.target_tokens, batch.label_counts
         with torch.no_grad():
             nll = functional.cross_entropy(logits[:own], labels[:own], reduction="sum")
-        sentences = torch.from_numpy(np.repeat(np.arange(len(sizes)), sizes)).to(labels.device)
+        sentences = torch.from_numpy(np.repeat(np.arange(len(sizes)), sizes))
+        sentences = Parcel(sentences, labels.device).upload()
         given = {"states": states, "sentences": sentences, "label_smoothing": smoothing}
         losses = target(logits=logits, labels=labels, step=step, **given)
         return Loss(

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.adamw import adamw
 
 from mtgraph.config.training import OptimizerConfig
 from mtgraph.distributed.world import World
 from mtgraph.errors import UserError
 from mtgraph.targets import Target, reported
+from mtgraph.training.stability import Clipping
 
 MUON_MOMENTUM = 0.95
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
@@ -25,7 +25,10 @@ Group = dict[str, Any]
 
 
 class Adam(Optimizer):
-    """Adam with decoupled weight decay, by torch's fused kernel."""
+    """Adam with decoupled weight decay, by torch's fused kernel, which also clips and skips.
+
+    Whether a step is skipped is known only to the device, so its count of updates lies there too.
+    """
 
     # Without their wrappers, which spend seconds of every start on importing torch's compiler.
     add_param_group = inspect.unwrap(Optimizer.add_param_group)
@@ -37,25 +40,32 @@ class Adam(Optimizer):
         self.config, self.world = config, world
         self.state["updates"] = torch.zeros(())  # type: ignore[index]
 
-    @property
-    def updates(self) -> int:
-        return int(self.state["updates"])  # type: ignore[index]
-
     @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
+    def step(  # type: ignore[override]
+        self, skips: Tensor | None = None, divisor: Tensor | None = None
+    ) -> None:
+        """The arguments are a `Clipping`'s. LAMB, Muon and l2 need it applied, and no divisor."""
+        state: dict[Any, Any] = self.state
+        updates = state["updates"].to(self.param_groups[0]["params"][0].device)
+        self.skips = torch.zeros_like(updates) if skips is None else skips
+        self.count, self.divisor = updates + 1, divisor
         for group in self.param_groups:
-            self.update(group, group["params"], [weight.grad for weight in group["params"]])
-        self.state["updates"] += 1  # type: ignore[index]
+            weights = group["params"]
+            gradients = [weight.grad for weight in weights]
+            if self.config.l2:
+                is_taken = [1 - self.skips] * len(weights)
+                torch._foreach_addcmul_(gradients, weights, is_taken, self.config.l2)
+            self.update(group, weights, gradients)
+        state["updates"] = self.count - self.skips
 
     def update(self, group: Group, weights: list[Tensor], gradients: list[Tensor]) -> None:
-        adamw(
+        torch._fused_adamw_(
             weights,
             gradients,
             self.moments("mean", weights),
             self.moments("square", weights),
             max_exp_avg_sqs=[],
-            state_steps=list(weights[0].new_full([len(weights)], self.updates)),
-            fused=True,
+            state_steps=[self.count] * len(weights),
             amsgrad=False,
             maximize=False,
             beta1=self.config.beta1,
@@ -63,7 +73,13 @@ class Adam(Optimizer):
             eps=self.config.epsilon,
             lr=group["lr"],
             weight_decay=group["weight_decay"],
+            grad_scale=self.divisor,
+            found_inf=self.skips,
         )
+
+    def decay(self, tensors: list[Tensor], share: float) -> None:
+        """Take this share away from each, unless the step is skipped."""
+        torch._foreach_mul_(tensors, 1 - share * (1 - self.skips))
 
     def moments(self, kind: str, weights: list[Tensor]) -> list[Tensor]:
         for weight in weights:
@@ -76,21 +92,22 @@ class Lamb(Adam):
     """LAMB (You et al. 2020): Adam's direction, with a tensor's step in proportion to its norm."""
 
     def update(self, group: Group, weights: list[Tensor], gradients: list[Tensor]) -> None:
-        config, count = self.config, self.updates + 1
+        config, count = self.config, self.count.double()
         means, squares = self.moments("mean", weights), self.moments("square", weights)
-        torch._foreach_lerp_(means, gradients, 1 - config.beta1)
-        torch._foreach_mul_(squares, config.beta2)
+        self.decay(means, 1 - config.beta1)
+        torch._foreach_add_(means, gradients, alpha=1 - config.beta1)
+        self.decay(squares, 1 - config.beta2)
         torch._foreach_addcmul_(squares, gradients, gradients, 1 - config.beta2)
-        deviations = torch._foreach_div(squares, 1 - config.beta2**count)
+        deviations = torch._foreach_div(squares, (1 - config.beta2**count).float())
         torch._foreach_sqrt_(deviations)
         torch._foreach_add_(deviations, config.epsilon)
-        updates = torch._foreach_div(means, 1 - config.beta1**count)
+        updates = torch._foreach_div(means, (1 - config.beta1**count).float())
         torch._foreach_div_(updates, deviations)
         torch._foreach_add_(updates, weights, alpha=group["weight_decay"])
         weight_norms = torch.stack(torch._foreach_norm(weights))
         update_norms = torch.stack(torch._foreach_norm(updates))
         trust = torch.where((weight_norms > 0) & (update_norms > 0), weight_norms / update_norms, 1)
-        torch._foreach_addcmul_(weights, updates, list(trust), -group["lr"])
+        torch._foreach_addcmul_(weights, updates, list(trust * (1 - self.skips)), -group["lr"])
 
 
 class Muon(Adam):
@@ -101,9 +118,10 @@ class Muon(Adam):
             super().update(group, weights, gradients)
             return
         means = self.moments("mean", weights)
-        torch._foreach_lerp_(means, gradients, 1 - MUON_MOMENTUM)
+        self.decay(means, 1 - MUON_MOMENTUM)
+        torch._foreach_add_(means, gradients, alpha=1 - MUON_MOMENTUM)
         directions = torch._foreach_lerp(gradients, means, MUON_MOMENTUM)
-        torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+        self.decay(weights, group["lr"] * group["weight_decay"])
         by_shape = defaultdict(list)  # Matrices of one shape share their matmuls.
         for name, weight, direction in zip(group["names"], weights, directions, strict=True):
             for pair in zip(_wide_blocks(name, weight), _wide_blocks(name, direction), strict=True):
@@ -114,6 +132,7 @@ class Muon(Adam):
             updates = (
                 orthogonalise(stack) if stack.is_cuda else self.world.map(orthogonalise, stack)
             )
+            updates *= 1 - self.skips
             size = group["lr"] * ADAM_UPDATE_SIZE * max(shape) ** 0.5
             torch._foreach_add_([block for block, _ in pairs], list(updates), alpha=-size)
 
@@ -152,10 +171,19 @@ def build_optimizer(config: OptimizerConfig, network: nn.Module, world: World) -
     return {"noam": Adam, "lamb": Lamb, "muon": Muon}[config.name](groups, config, world)
 
 
-def take_step(optimizer: Optimizer, rate: float) -> None:
+def take_step(optimizer: Optimizer, rate: float, clipping: Clipping | None = None) -> None:
     for group in optimizer.param_groups:
         group["lr"] = rate
-    optimizer.step()
+    if clipping is None:
+        optimizer.step()
+    elif type(optimizer) is Adam and not optimizer.config.l2:
+        optimizer.step(clipping.skips, clipping.divisor)
+    elif isinstance(optimizer, Adam):
+        clipping.apply()
+        optimizer.step(clipping.skips)
+    elif not clipping.skips:  # A wait for the device: a user's optimizer cannot skip there.
+        clipping.apply()
+        optimizer.step()
 
 
 def pack_state(optimizer: Optimizer) -> tuple[dict[str, Tensor], dict[str, Any]]:

@@ -151,8 +151,8 @@ def _introduce(trainer: Trainer) -> None:
     log.info("%s", trainer.data.table())
     log.info(
         f"Training {trained:,} parameters{f' ({frozen:,} are frozen)' if frozen else ''} on "
-        f"{world.size} × {world.device.type}, {trainer.steps_per_epoch:,} steps an epoch, in "
-        f"{trainer.run_dir}"
+        f"{world.size} × {world.device.type} in {trainer.precision}, "
+        f"{trainer.steps_per_epoch:,} steps an epoch, in {trainer.run_dir}"
     )
     if progress.step:
         log.info("Resuming from step %d.", progress.step)

@@ -29,6 +29,7 @@ from mtgraph.training import fine_tuning
 from mtgraph.training.loader import Loader
 from mtgraph.training.objective import check_loss, loss_target
 from mtgraph.training.optimizers import check_optimizer, optimizer_target
+from mtgraph.training.precision import choose_precision
 from mtgraph.training.schedule import schedule_target
 from mtgraph.training.state import TrainingState
 from mtgraph.training.trainer import Trainer
@@ -75,8 +76,10 @@ def set_up(config: RunConfig, world: World, signals: Signals, job: Job | None = 
     plan = BatchPlan(data.train, dataset.context, *sizes, config.seed, dataset.overlap, *drawn)
     sampler = SubwordSampler(data.subwords.source, rate) if rate else None
     loader = Loader(data.train, plan, network, data.subwords.framing, world, trainer, sampler)
-    record = {"identity": identity, "inherited": job.inherited}
-    result = Trainer(config, data, state, model, loader, record, signals)
+    precision = choose_precision(trainer.precision, world, checkpoint)
+    trainer.precision = precision.name  # So config.yaml says what `auto` came to.
+    record = {"identity": identity, "inherited": job.inherited, "precision": vars(precision)}
+    result = Trainer(config, data, state, model, loader, record, signals, precision)
     progress = state.progress
     if progress.step_in_epoch and progress.step_in_epoch >= len(loader.plan.epoch(progress.epoch)):
         # A corpus that an earlier release misread may have lost a few pairs, and so a step.

@@ -2,8 +2,10 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-import numpy as np
+import torch
+from torch import Tensor
 
 from mtgraph.config.training import TrainerConfig
 from mtgraph.errors import UserError
@@ -29,7 +31,8 @@ class DivergedError(UserError):
 class Stability:
     """The fp16 loss scale, the recent gradient norms and the count of skipped steps.
 
-    It is the same on every rank, since all see the same gradient after the all-reduce.
+    It is the same on every rank, since all see the same gradient after the all-reduce. It is the
+    host's record, and learns of a step only after the `Clipper` has dealt with it.
     """
 
     fp16_scale: float = 2.0**15
@@ -46,26 +49,23 @@ class Stability:
     def loss_scale(self, config: TrainerConfig) -> float:
         return self.fp16_scale if config.precision == "fp16" else 1.0
 
-    def clip_factor(self, config: TrainerConfig, norm: float) -> float | None:
-        """The factor that unscales and clips a gradient of true norm `norm`; None to skip it."""
-        scale = self.loss_scale(config)
+    def count(self, config: TrainerConfig, norm: float) -> None:
+        """Take note of a step whose unscaled gradient had this norm."""
         if not math.isfinite(norm):
             self.skipped += 1
             self.steps_at_scale = 0
-            if scale > 1:
+            if self.loss_scale(config) > 1:
                 self.fp16_scale /= 2
             else:
                 self.failures_in_a_row += 1
-            return None
+            return
         self.failures_in_a_row = 0
         if config.precision == "fp16":
             self.steps_at_scale += 1
             if self.steps_at_scale % STEPS_BEFORE_DOUBLING_SCALE == 0:
                 self.fp16_scale *= 2
-        limit = self._limit(config)
         if config.clip_percentile:
             self.recent_norms = [*self.recent_norms, norm][-NORM_HISTORY:]
-        return (limit / norm if norm > limit else 1.0) / scale
 
     def check(self, step: int, tolerated: int = MAX_FAILURES - 1) -> None:
         if self.failures_in_a_row > tolerated:
@@ -77,8 +77,39 @@ class Stability:
         if self.skipped > step / 2:
             raise DivergedError(step, f"{self.skipped} of {step} steps had a non-finite gradient")
 
-    def _limit(self, config: TrainerConfig) -> float:
-        ceiling = config.clip_norm or math.inf
-        if config.clip_percentile and len(self.recent_norms) >= NORMS_BEFORE_PERCENTILE:
-            return min(ceiling, float(np.percentile(self.recent_norms, config.clip_percentile)))
-        return ceiling
+
+class Clipping(NamedTuple):
+    """What is to become of a step's `gradient`. The other two are float32 [], on its device.
+
+    divisor: unscales and clips it. skips: 1 if it is not finite, and else 0.
+    """
+
+    gradient: Tensor
+    divisor: Tensor
+    skips: Tensor
+
+    def apply(self) -> None:
+        """Divide the gradient. That of a skipped step, whose divisor is NaN, becomes zero."""
+        self.gradient.div_(self.divisor).nan_to_num_(0)
+
+
+class Clipper:
+    """Decides on clipping and skipping on the device, so that the host need not wait for a norm."""
+
+    def __init__(self, config: TrainerConfig, norms: list[float], device: torch.device) -> None:
+        self.config = config
+        unknown = [math.nan] * (NORM_HISTORY - len(norms))
+        self.recent_norms = torch.tensor(unknown + norms, dtype=torch.float64, device=device)
+
+    def judge(self, gradient: Tensor, norm: Tensor, scale: float) -> Clipping:
+        """gradient: times the loss scale. norm: float64 [], without it."""
+        is_finite = norm.isfinite()
+        limit = torch.full_like(norm, self.config.clip_norm or math.inf)
+        if self.config.clip_percentile:
+            recent = self.recent_norms
+            usual = recent.nanquantile(self.config.clip_percentile / 100)
+            limit = limit.minimum(usual).where(recent[-NORMS_BEFORE_PERCENTILE].isfinite(), limit)
+            self.recent_norms = torch.cat([recent[1:], norm[None]]).where(is_finite, recent)
+        divisor = (norm / limit).masked_fill(norm <= limit, 1) * scale
+        divisor = divisor.masked_fill(~is_finite, math.nan)
+        return Clipping(gradient, divisor.float(), (~is_finite).float())

@@ -37,10 +37,10 @@ class TrainingState:
         self.frozen = {name: w.detach() for name, w in named.items() if not w.requires_grad}
         self.average = {name: w.clone() for name, w in self.trained.items() if config.trainer.ema}
 
-    def update_average(self, step: int) -> None:
+    def update_average(self, step: int, skips: Tensor) -> None:
         if self.average:
-            pace = min(1.0, EMA_PACE / step)
-            torch._foreach_lerp_(list(self.average.values()), list(self.trained.values()), pace)
+            paces = [min(1.0, EMA_PACE / step) * (1 - skips)] * len(self.average)
+            torch._foreach_lerp_(list(self.average.values()), list(self.trained.values()), paces)
 
     def eval_weights(self) -> dict[str, Tensor]:
         """What is scored and translates: the running average if there is one, with LoRA merged."""

@@ -7,7 +7,7 @@ import time
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from torch import Tensor
 from mtgraph import storage
 from mtgraph.config.run import RunConfig
 from mtgraph.data.prepare import PreparedData
+from mtgraph.distributed.agreement import Agreement
 from mtgraph.distributed.all_reduce import GradientBuffer
 from mtgraph.distributed.signals import Signals, Stopped, requeue
 from mtgraph.errors import UserError
@@ -26,18 +27,30 @@ from mtgraph.runs.progress import StepSums
 from mtgraph.training.loader import Loader, MicroBatch, Shard
 from mtgraph.training.objective import build_objective
 from mtgraph.training.optimizers import take_step
+from mtgraph.training.precision import Precision
 from mtgraph.training.schedule import build_schedule, last_step
-from mtgraph.training.stability import DivergedError
+from mtgraph.training.stability import Clipper, DivergedError
 from mtgraph.training.state import TrainingState
 from mtgraph.training.validation import Validator
 
 log = logging.getLogger(__name__)
-AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Unread(NamedTuple):
+    """A step whose numbers are still on the device. losses: this rank's sums [loss, nll]."""
+
+    step: int
+    tokens: int
+    losses: Tensor
+    norm: Tensor
 
 
 @dataclass
 class Trainer:
     """One rank's training loop, with its evaluations and checkpoints.
+
+    On a GPU the host runs ahead: it queues step after step, and reads their losses and norms only
+    when it must log, evaluate, save or stop.
 
     eval_model: what is scored and saved. `load_eval_weights` brings it up to date.
     record: what each checkpoint stores of how the run was set up.
@@ -50,6 +63,7 @@ class Trainer:
     loader: Loader
     record: dict[str, Any]
     signals: Signals
+    precision: Precision
     metrics: MetricsLog = field(default_factory=MetricsLog)
 
     def __post_init__(self) -> None:
@@ -61,7 +75,12 @@ class Trainer:
             self._set_context(0)
         self.learning_rate = build_schedule(self.config, self.last_step)
         self.loss = build_objective(self.config, self.state.network)
-        self.gradients = GradientBuffer(self.state.network, self.world)
+        self.gradients = GradientBuffer(self.state.network.weights_in_backward_order(), self.world)
+        norms = self.state.stability.recent_norms
+        self.clipper = Clipper(self.config.trainer, norms, self.world.device)
+        self.agreement = Agreement(self.world)
+        self.unread: list[Unread] = []
+        self.busy_since = time.monotonic()
         self.validator = Validator(self.eval_model, self.config.trainer, self.world)
         self.saved_step, self.saved_seconds = self.progress.step, self.progress.seconds
         self.gradient_norm, self.stop_signal, self.has_split = 0.0, 0, False
@@ -82,46 +101,39 @@ class Trainer:
         if progress.unlogged.seconds:
             self._log()
 
-    def step(self, shard: Shard, rate: float) -> StepSums:
+    def step(self, shard: Shard, rate: float) -> None:
         """One update from the step's global batch, of which `shard` is this rank's part."""
-        trainer, stability, step = self.config.trainer, self.state.stability, self.progress.step + 1
-        scale = stability.loss_scale(trainer)
+        if self.precision.name == "fp16":
+            self.catch_up()  # The loss scale depends on whether the last step overflowed.
+        step, scale = self.progress.step + 1, self.state.stability.loss_scale(self.config.trainer)
 
         # Loss and backward, a micro-batch at a time. The weight makes their sum the step's mean.
-        losses = self.backward(shard.micro_batches, step, scale / shard.global_tokens)
+        with self.precision.products():
+            losses = self.backward(shard.micro_batches, step, scale / shard.global_tokens)
 
         # All-reduce: every rank now has the gradient averaged over the global batch.
         self.gradients.all_reduce()
-        losses = self.world.sum(losses)
 
-        # Clip. This is the step's one wait for the device.
-        loss, nll, norm = torch.cat([losses, self.gradients.norm()[None]]).tolist()
-        self.gradient_norm = norm / scale
-        factor = stability.clip_factor(trainer, self.gradient_norm)
-        if factor is None:
-            if scale == 1:
-                log.warning("Skipping step %d: its gradient is not finite.", step)
-            stability.check(step)
-            return StepSums()
-        if factor != 1:
-            self.gradients.flat.mul_(factor)
+        # Clip, or skip the step if its gradient is not finite.
+        norm = self.gradients.norm().double() / scale
+        clipping = self.clipper.judge(self.gradients.flat, norm, scale)
 
         # Update. An optimizer that draws random numbers must draw the same on every rank.
         seed_dropout(self.world.device, self.config.seed, step)
-        take_step(self.state.optimizer, rate)
-        self.state.update_average(step)
-        return StepSums(loss, nll, shard.global_tokens)
+        take_step(self.state.optimizer, rate, clipping)
+        self.state.update_average(step, clipping.skips)
+        self.unread.append(Unread(step, shard.global_tokens, losses, norm))
 
     def backward(self, micro_batches: list[MicroBatch], step: int, weight: float) -> Tensor:
         """Leave `weight` times the gradient of their loss in `.grad`. Returns sums [loss, nll]."""
-        device, dtype = self.world.device, AUTOCAST_TYPES.get(self.config.trainer.precision)
+        device = self.world.device
         self.gradients.zero()
         sums = torch.zeros(2, dtype=torch.float64, device=device)
         for micro_batch in micro_batches:
             seed_dropout(device, self.config.seed, step, *micro_batch.place)
             try:
-                with torch.autocast(device.type, dtype, enabled=dtype is not None):
-                    loss = self.loss(micro_batch.batch.to(device), step)
+                with self.precision.autocast(device):
+                    loss = self.loss(micro_batch.parcel.upload(), step)
                 self.gradients.backward(loss.total * weight, micro_batch is micro_batches[-1])
             except (RuntimeError, MemoryError) as error:
                 self._check_can_split(error, micro_batch)
@@ -133,6 +145,27 @@ class Trainer:
         loss = None  # type: ignore[assignment]  # Its graph holds the activations.
         halves = [half for whole in micro_batches for half in self.loader.halves(whole)]
         return self.backward(halves, step, weight)
+
+    def catch_up(self) -> None:
+        """Wait for the device, and take note of the steps that it has taken since the last time."""
+        if not self.unread:
+            return
+        unread, self.unread = self.unread, []
+        trainer, stability = self.config.trainer, self.state.stability
+        losses = self.world.sum(torch.stack([step.losses for step in unread]))
+        norms = torch.stack([step.norm for step in unread])
+        rows = torch.column_stack([losses, norms]).tolist()
+        started, self.busy_since = self.busy_since, time.monotonic()
+        sums = StepSums(seconds=self.busy_since - started)
+        for (step, tokens, *_), (loss, nll, norm) in zip(unread, rows, strict=True):
+            if math.isfinite(norm):
+                sums.add(StepSums(loss, nll, tokens))
+            elif stability.loss_scale(trainer) == 1:
+                log.warning("Skipping step %d: its gradient is not finite.", step)
+            stability.count(trainer, norm)
+            stability.check(step)
+            self.gradient_norm = norm
+        self.progress.add_sums(sums)
 
     @property
     def epochs(self) -> float:
@@ -191,20 +224,39 @@ class Trainer:
         self._set_context(self.config.dataset.context)
 
     def _take_steps(self, share: float = 1) -> None:
-        progress = self.progress
+        progress, self.busy_since = self.progress, time.monotonic()
         with closing(self.loader.shards(progress.epoch, progress.step_in_epoch)) as shards:
             while not self.limit_reached(share):
-                started, shard = time.monotonic(), next(shards)
-                sums = self.step(shard, self.learning_rate(progress.step + 1))
-                sums.seconds = time.monotonic() - started
-                progress.count_step(sums, shard.ends_epoch)
-                self._share_clock_and_signal()
-                self.metrics.show(progress, self._seconds_left())
-                if progress.step % self.config.trainer.log_every == 0:
-                    self._log()
-                    progress.unlogged = StepSums()
-                    progress.metrics_rows += 1
-                self._between_steps()
+                shard = next(shards)
+                self.step(shard, self.learning_rate(progress.step + 1))
+                progress.count_step(shard.ends_epoch)
+                if self._can_run_ahead(share):
+                    self.metrics.show(progress, self._seconds_left())
+                else:
+                    self._pause()
+
+    def _can_run_ahead(self, share: float) -> bool:
+        """Whether the next step can follow at once. All ranks answer alike."""
+        if self.world.device.type == "cpu":
+            return False
+        self._share_clock_and_signal(may_lag=True)
+        step, every = self.progress.step, self.config.trainer
+        is_due = step % every.log_every == 0 or step % every.eval_every == 0
+        is_over = self.stop_signal or self.limit_reached(share)
+        return not (is_due or is_over or self._is_time_to_save())
+
+    def _pause(self) -> None:
+        """Catch up with the device, then do whatever is due."""
+        progress = self.progress
+        self.catch_up()
+        self._share_clock_and_signal()
+        self.metrics.show(progress, self._seconds_left())
+        if progress.step % self.config.trainer.log_every == 0:
+            self._log()
+            progress.unlogged = StepSums()
+            progress.metrics_rows += 1
+        self._between_steps()
+        self.busy_since = time.monotonic()
 
     def _steps_in_all_epochs(self) -> int | None:
         if not (epochs := self.config.trainer.max_epochs):
@@ -226,20 +278,21 @@ class Trainer:
         is_best = False
         if is_sound and progress.step % every.eval_every == 0 and not progress.is_evaluated:
             is_best = not self.stop_signal and self._evaluate()
-        minutes = (progress.seconds - self.saved_seconds) / 60
-        is_due = progress.step % every.save_every == 0 or minutes >= (
-            every.save_minutes or math.inf
-        )
         is_new = progress.step != self.saved_step
-        if is_sound and (is_best or (is_new and (is_due or self.stop_signal))):
+        if is_sound and (is_best or (is_new and (self._is_time_to_save() or self.stop_signal))):
             self._save()
         if self.stop_signal:
             self._stop()
 
-    def _share_clock_and_signal(self) -> None:
+    def _is_time_to_save(self) -> bool:
+        progress, every = self.progress, self.config.trainer
+        minutes = (progress.seconds - self.saved_seconds) / 60
+        return progress.step % every.save_every == 0 or minutes >= (every.save_minutes or math.inf)
+
+    def _share_clock_and_signal(self, may_lag: bool = False) -> None:
         """So that all ranks stop at the same step."""
         now = [time.monotonic() - self.clock_zero, self.signals.received]
-        self.progress.seconds, number = self.world.max(now)
+        self.progress.seconds, number = self.agreement.max(now, may_lag)
         self.stop_signal = int(number)
 
     def _evaluate(self) -> bool:

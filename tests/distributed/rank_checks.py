@@ -3,12 +3,19 @@
 import math
 import os
 from contextlib import nullcontext
+from functools import partial
 
+import numpy as np
 import torch
 from small_runs import limit_memory, trainer_for
 from torch.nn.parallel import DistributedDataParallel
 
+from mtgraph.config.model import ModelConfig
+from mtgraph.data.windows import Window
+from mtgraph.distributed.all_reduce import GradientBuffer
 from mtgraph.distributed.world import join
+from mtgraph.graphs.topology import BUILT_IN, Topology
+from mtgraph.model.transformer import Transformer
 from mtgraph.training.trainer import seed_dropout
 
 NO_DROPOUT = {"model__dropout": 0.0, "model__attention_dropout": 0.0}
@@ -23,6 +30,24 @@ def run_all(folder, cache, me):
         checks = [equals_ddp, empty_shards, overlap, out_of_memory, non_finite]
         checks += [evaluation, muon, cores]
         return {check.__name__: world.gather(check(trainer, world)) for check in checks}
+
+
+def shares_of_base_sent(me):
+    """The share of the gradient's bytes that is on its way at two moments, with 8,000 pieces."""
+    with join(me) as world:
+        network = Transformer(ModelConfig(), Topology({"_target_": BUILT_IN["bpt"]}), 8000, 8000)
+        gradients, shares = GradientBuffer(network.weights_in_backward_order(), world), {}
+
+        def note(moment, _gradient):
+            sent = gradients.buckets[: len(gradients.transfers)]
+            shares[moment] = sum(bucket.gradients.nbytes for bucket in sent) / gradients.flat.nbytes
+
+        network.encoder_norm.weight.register_hook(partial(note, "before the encoder"))
+        network.target_embedding.register_hook(partial(note, "before the last gradient"))
+        ids = np.arange(5, 12) + me.number
+        gradients.backward(network(network.batch([Window([ids], [ids])])).total, is_last=True)
+        gradients.all_reduce()
+        return world.gather(shares)
 
 
 def gradient(trainer):
@@ -46,7 +71,7 @@ def equals_ddp(trainer, world):
         with nullcontext() if micro_batch is shard.micro_batches[-1] else wrapped.no_sync():
             loss = wrapped(micro_batch.batch, 0.1).total
             (loss * world.size / shard.global_tokens).backward()
-    expected = torch.cat([weight.grad.flatten() for weight in [*network.parameters()][::-1]])
+    expected = torch.cat([weight.grad.flatten() for weight in network.weights_in_backward_order()])
     return error(gradient(trainer(micro_batch_tokens=36)), expected)
 
 
@@ -76,6 +101,7 @@ def non_finite(trainer, world):
     if world.rank == 2:
         ours.state.network.target_embedding.register_hook(lambda grad: grad * math.inf)
     ours.step(next(ours.loader.shards(0, 0)), 0.1)
+    ours.catch_up()
     after = torch.nn.utils.parameters_to_vector(ours.state.network.parameters())
     return [ours.state.stability.skipped, torch.equal(before, after)]
 

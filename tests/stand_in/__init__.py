@@ -31,7 +31,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
-from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, BrokenExecutor, ProcessPoolExecutor, wait
 from contextlib import contextmanager
 from ctypes import CDLL
 from dataclasses import dataclass, field
@@ -158,8 +158,9 @@ def _collect(futures):
         assert not running, f"The stand-in gave no answer in {TIMEOUT} s."
         return results
     except BaseException:
-        # A rank may be waiting for the one that failed, and a failure may leave anything behind.
-        while _workers:
+        # A rank may be waiting for the one that failed.
+        is_spoilt = running or len(futures) > 1 or isinstance(sys.exc_info()[1], BrokenExecutor)
+        while is_spoilt and _workers:
             for process in _workers.popitem()[1]._processes.values():
                 process.kill()
         raise

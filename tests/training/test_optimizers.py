@@ -20,13 +20,14 @@ def is_decayed(name):
     return "_layers." in name and name.endswith(".weight") and ".norm." not in name
 
 
-def assert_follows(name, make_reference):
+def assert_follows(name, make_reference, **settings):
     """`make_reference(weights by name)` returns a function that updates them from `.grad`."""
     torch.manual_seed(0)
     config = ModelConfig(encoder_layers=1, decoder_layers=1, dim=8, ff_dim=24, heads=2)
     ours = Transformer(config, Topology({"_target_": "mtgraph.graphs.bpt"}), 20, 20)
     theirs = copy.deepcopy(dict(ours.named_parameters()))
-    optimizer = build_optimizer(OptimizerConfig(name=name, weight_decay=DECAY), ours, World())
+    settings = {"name": name, "weight_decay": DECAY} | settings
+    optimizer = build_optimizer(OptimizerConfig(**settings), ours, World())
     reference = make_reference(theirs)
     for _ in range(4):
         for key, weight in ours.named_parameters():
@@ -51,6 +52,13 @@ def adam_directions(weights):
             / ((squares[name] / (1 - 0.98**count)) ** 0.5 + 1e-9)
             for name in weights
         }
+
+
+def test_l2_is_the_weight_decay_of_torchs_adam():
+    def reference(weights):
+        return torch.optim.Adam(weights.values(), RATE, (0.9, 0.98), 1e-9, weight_decay=0.5).step
+
+    assert_follows("noam", reference, weight_decay=0, l2=0.5)
 
 
 def test_adam_equals_its_formula():

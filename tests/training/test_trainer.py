@@ -1,4 +1,3 @@
-import contextlib
 import itertools
 import math
 import shutil
@@ -272,17 +271,6 @@ def test_documents_are_translated_in_windows_and_their_contrastive_set_scored(
 def test_compiled_layers_give_the_same_gradient(tmp_path, cache):
     compiled = first_gradient(trainer_for(tmp_path, cache, compile=True, **NO_DROPOUT))
     torch.testing.assert_close(compiled, first_gradient(trainer_for(tmp_path, cache, **NO_DROPOUT)))
-
-
-def test_micro_batches_never_read_a_value_back_from_the_device(tmp_path, cache, monkeypatch):
-    """A tensor on the meta device has no values, so whatever would wait for a GPU raises."""
-    monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
-    trainer = trainer_for(
-        tmp_path, cache, world=World(device=torch.device("meta")), attention="torch"
-    )
-    assert first_gradient(trainer).is_meta
-    with pytest.raises(NotImplementedError, match="meta"):
-        trainer.step(next(trainer.loader.shards(0, 0)), 0.1)
 
 
 def test_batches_built_ahead_come_in_the_order_of_the_plan(tmp_path, cache):

@@ -1,0 +1,77 @@
+"""The number formats of a training step, and what `trainer.precision=auto` chooses."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import yaml
+
+from mtgraph.distributed.world import World
+from mtgraph.model.folder import RUN_CONFIG
+from mtgraph.runs import checkpoints
+
+log = logging.getLogger(__name__)
+HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Precision:
+    """name: fp32, bf16 or fp16. tf32: a GPU takes the products that stay in fp32 in TF32."""
+
+    name: str = "fp32"
+    tf32: bool = False
+
+    def __str__(self) -> str:
+        return self.name + " with TF32" * self.tf32
+
+    def autocast(self, device: torch.device) -> torch.autocast:
+        """For a forward pass."""
+        dtype = HALF_TYPES.get(self.name)
+        # A cast that the loss cached, where autograd is off, would cut R-Drop's gradient.
+        return torch.autocast(device.type, dtype, dtype is not None, cache_enabled=False)
+
+    @contextmanager
+    def products(self) -> Iterator[None]:
+        """For a forward and a backward pass. Evaluation stays outside, and so in true fp32."""
+        matmul = torch.backends.cuda.matmul
+        if not self.tf32 or matmul.allow_tf32:
+            yield
+            return
+        matmul.allow_tf32 = True
+        try:
+            yield
+        finally:
+            matmul.allow_tf32 = False
+
+
+def is_fast_in_bf16(device: torch.device) -> bool:
+    """Before Ampere, GPUs only emulate bf16, and lack TF32. No CPU has been shown to gain."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def choose_precision(wish: str, world: World, checkpoint: Path | None) -> Precision:
+    """The same on all ranks. A run keeps that of its checkpoint, unless another is named."""
+    is_fast = all(world.gather(is_fast_in_bf16(world.device)))
+    if checkpoint:
+        kept = Precision(**world.on_rank_zero(lambda: vars(_stored_precision(checkpoint))))
+        if wish == "auto" and (kept.name == "bf16") != is_fast and kept.name != "fp16":
+            other = "bf16" if is_fast else "fp32"
+            log.info(f"The run keeps its {kept.name}. trainer.precision={other} may be faster.")
+        if wish in ("auto", kept.name):
+            return kept
+    name = wish if wish != "auto" else "bf16" if is_fast else "fp32"
+    return Precision(name, tf32=name != "fp32" and is_fast and world.device.type == "cuda")
+
+
+def _stored_precision(checkpoint: Path) -> Precision:
+    if stored := checkpoints.read_record(checkpoint).get("precision"):
+        return Precision(**stored)
+    # The first release named it only in the run's config, and never used TF32.
+    with suppress(OSError, yaml.YAMLError, KeyError, TypeError):
+        config = yaml.safe_load((checkpoint.parents[1] / RUN_CONFIG).read_bytes())
+        if config["trainer"]["precision"] in HALF_TYPES:
+            return Precision(config["trainer"]["precision"])
+    return Precision()

@@ -1,0 +1,72 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from small_runs import checkpoint, train, trainer_for
+
+from mtgraph.attention import sdpa
+from mtgraph.distributed.world import World
+from mtgraph.training.precision import Precision, choose_precision
+
+GPU = World(device=torch.device("cuda", 0))
+RELEASED_RUN = Path(__file__).parents[1] / "stored/format-1/run"
+
+
+@pytest.fixture
+def generation(monkeypatch):
+    """Sets which generation of GPU this is."""
+    return lambda n: monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (n, 0))
+
+
+def test_auto_is_bf16_with_tf32_from_ampere_on(generation):
+    assert choose_precision("auto", World(), None) == Precision("fp32")
+    generation(7)
+    assert choose_precision("auto", GPU, None) == Precision("fp32")
+    assert choose_precision("fp16", GPU, None) == Precision("fp16")
+    generation(8)
+    assert choose_precision("auto", GPU, None) == Precision("bf16", tf32=True)
+    assert choose_precision("fp32", GPU, None) == Precision("fp32")
+
+
+def test_the_choice_is_logged_stored_and_kept(tmp_path, cache, messages, generation):
+    assert train(tmp_path, cache, max_steps=1)["precision"] == "fp32"
+    assert "1 × cpu in fp32" in messages.text
+    assert yaml.safe_load((tmp_path / "config.yaml").read_text())["trainer"]["precision"] == "fp32"
+    generation(9)
+    assert choose_precision("auto", GPU, checkpoint(tmp_path, 1)) == Precision("fp32")
+    assert "keeps its fp32. trainer.precision=bf16 may be faster" in messages.text
+
+    train(tmp_path, cache, max_steps=2, precision="bf16")
+    assert train(tmp_path, cache, max_steps=3)["precision"] == "bf16"
+    record = json.loads((checkpoint(tmp_path, 3) / "training.json").read_text())
+    assert record["precision"] == {"name": "bf16", "tf32": False}
+
+
+@pytest.mark.parametrize("name", ["fp32", "bf16", "fp16"])
+def test_a_run_of_the_release_keeps_its_precision_without_tf32(tmp_path, generation, name):
+    run = shutil.copytree(RELEASED_RUN, tmp_path / "run")
+    config = run / "config.yaml"
+    config.write_text(config.read_text().replace("precision: fp32", f"precision: {name}"))
+    generation(9)
+    for wish in "auto", name:
+        assert choose_precision(wish, GPU, max(run.glob("checkpoints/*"))) == Precision(name)
+
+
+def test_a_step_has_tf32_and_no_cudnn_attention_and_then_restores_both(
+    tmp_path, cache, monkeypatch
+):
+    def switches():
+        return torch.backends.cuda.matmul.allow_tf32, torch.backends.cuda.cudnn_sdp_enabled()
+
+    def attention(*arguments, **options):
+        seen.add(switches())
+        return torch.nn.functional.scaled_dot_product_attention(*arguments, **options)
+
+    trainer = trainer_for(tmp_path, cache, attention="sdpa", model__attention_dropout=0.0)
+    trainer.precision, seen = Precision("bf16", tf32=True), set()
+    monkeypatch.setattr(sdpa, "scaled_dot_product_attention", attention)
+    trainer.step(next(trainer.loader.shards(0, 0)), 0.01)
+    assert seen == {(True, False)} and switches() == (False, True)

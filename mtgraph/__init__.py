@@ -23,6 +23,7 @@ def load(
     *more_runs: str | PathLike[str],
     device: str | None = None,
     int8: bool = False,
+    precision: str = "auto",
     trust: Collection[str] = (),
     parser: str | None = None,
 ) -> "Translator":
@@ -30,9 +31,10 @@ def load(
 
     device: by default a GPU if there is one.
     int8: multiply in 8 bits, on the CPU.
+    precision: fp32, bf16 or fp16 for the search on a GPU. By default the fastest that is safe.
     trust: the `_target_` of each graph or layer from outside mtgraph that may be imported.
     parser: the spaCy pipeline for a graph that reads trees, in place of the model's own.
     """
     from mtgraph.decoding.loading import load_translator  # Here, as torch is slow to import.
 
-    return load_translator([run, *more_runs], device, int8, trust, parser)
+    return load_translator([run, *more_runs], device, int8, trust, parser, precision)

@@ -124,6 +124,12 @@ def model_parser(command: str, description: str | None, examples: Sequence[str])
     )
     add("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     add("--int8", action="store_true", help="multiply in 8 bits, on the CPU")
+    add(
+        "--precision",
+        choices=("auto", "fp32", "bf16", "fp16"),
+        default="auto",
+        help="of the search on a GPU (default: the fastest that is safe)",
+    )
     add_trust(parser)
     return parser
 
@@ -135,6 +141,7 @@ def load(flags: argparse.Namespace) -> "Translator":
             *flags.runs,
             device=flags.device,
             int8=flags.int8,
+            precision=flags.precision,
             trust=flags.trust,
             parser=flags.parser,
         )
@@ -142,6 +149,7 @@ def load(flags: argparse.Namespace) -> "Translator":
     given = {name: getattr(flags, name) for name in ("beam", "length_penalty", "batch_tokens")}
     changes = {name: value for name, value in given.items() if value is not None}
     translator.model.decoding = replace(translator.model.decoding, **changes)
+    translator.batch_tokens = flags.batch_tokens
     if flags.sentence_tokens is not None:
         translator.model.sentence_tokens = flags.sentence_tokens
     return translator

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
+from mtgraph.cli import controls, parts, streams
 from mtgraph.cli import flags as model_flags
-from mtgraph.cli import parts, streams
+from mtgraph.cli.controls import Controls
 from mtgraph.cli.flags import beam_size, positive, up_to
 from mtgraph.cli.parts import Group
 from mtgraph.config.training import MAX_PROCESSES
@@ -42,7 +43,9 @@ EXAMPLES = [
 
 def main(arguments: list[str]) -> None:
     flags = _parser().parse_intermixed_args(arguments)
-    streams.check_output(flags.output, [flags.input, flags.score, *flags.annotations])
+    read = [flags.input, flags.score, flags.prefixes, flags.glossary, *flags.annotations]
+    streams.check_output(flags.output, read)
+    controls.check_flags(flags)
     if flags.shard or flags.nproc > 1:
         if streams.is_stream(flags.input) or streams.is_stream(flags.output):
             raise UserError("--shard and --nproc need files. Name them with -i and -o.")
@@ -78,16 +81,17 @@ def _run(flags: argparse.Namespace, has_bar: bool = True) -> list[Path]:
     translator = model_flags.load(flags)
     file, documents = _read(flags, translator)
     groups = streams.file_groups(documents) if file else streams.arriving_groups(documents)
+    steering = Controls(flags, translator, file)
     if flags.attention:
-        groups = _draw_first(groups, translator, flags)
+        groups = _draw_first(groups, steering)
     is_long = file and file.lines > parts.PART_LINES and not streams.is_stream(flags.output)
     shortened: list[int] = []
     paths: list[Path] = []
-    translate = partial(_translate, translator, flags, shortened)
+    translate = partial(_translate, steering, shortened)
     disable = None if flags.output and has_bar else True
     with tqdm(total=file and file.lines, unit=" lines", disable=disable, leave=False) as bar:
         if flags.score:
-            output = _score(groups, translator, flags)
+            output = _score(groups, steering)
         elif flags.shard or (is_long and not flags.attention):
             paths = parts.make(flags, documents, translate, bar.update)
             output = map(parts.lines_of, paths)
@@ -97,6 +101,7 @@ def _run(flags: argparse.Namespace, has_bar: bool = True) -> list[Path]:
             with streams.output_lines(flags.output) as write:
                 for lines in output:
                     write(lines)
+                steering.check_all_used()
         elif flags.nproc == 1:
             log.info(f"This shard is done. {flags.output} waits for {missing} parts of the others.")
     if shortened:
@@ -127,6 +132,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--n-best", type=beam_size, metavar="N", help="print N of: line number, score, translation")
     add("--mbr", type=beam_size, metavar="N", help="of N candidates, print the most typical one")
     add("--score", type=Path, metavar="FILE", help="print the log-probability of these targets")
+    controls.add_flags(parser)
     add = parser.add_argument_group("sampling").add_argument
     add("--sample", action="store_true", help="draw translations at random instead of searching")
     add("--temperature", type=float, metavar="T", help="below 1 is more cautious")
@@ -187,16 +193,12 @@ def _in_turn(
         advance(size)
 
 
-def _translate(
-    translator: "Translator",
-    flags: argparse.Namespace,
-    shortened: list[int],
-    group: Group,
-    before: int,
-) -> list[str]:
+def _translate(steering: Controls, shortened: list[int], group: Group, before: int) -> list[str]:
     """The output for a group that follows `before` lines. `shortened` gains the doubtful ones."""
+    translator, flags = steering.translator, steering.flags
     numbers = range(before + 1, before + 1 + sum(map(len, group)))
-    found = list(chain(*translator.candidates(group, numbers, **_options(flags))))
+    options = _options(flags) | steering.options(numbers)
+    found = list(chain(*translator.candidates(group, numbers, **options)))
     for number, line, candidates in zip(numbers, chain(*group), found, strict=True):
         if _lost_a_sentence(line, candidates[0].text, translator):
             shortened.append(number)
@@ -206,7 +208,8 @@ def _translate(
             for number, candidates in zip(numbers, found, strict=True)
             for candidate in candidates
         ]
-    return [candidates[0].text for candidates in found]
+    texts = [candidates[0].text for candidates in found]
+    return steering.aligned(texts, group, texts)
 
 
 def _lost_a_sentence(source: str, translation: str, translator: "Translator") -> bool:
@@ -221,9 +224,8 @@ def _lost_a_sentence(source: str, translation: str, translator: "Translator") ->
     return len(written) < SHORT_SHARE * len(translator.source_ids([source])[0])
 
 
-def _score(
-    groups: Groups, translator: "Translator", flags: argparse.Namespace
-) -> Iterator[list[str]]:
+def _score(groups: Groups, steering: Controls) -> Iterator[list[str]]:
+    translator, flags = steering.translator, steering.flags
     sources = [document for group in groups for document in group]
     targets = read_side(
         flags.score, translator.model.target_lang, "target", translator.model.source_lang
@@ -235,17 +237,19 @@ def _score(
         )
     remaining = iter(targets)
     scores = translator.score_documents(sources, [[next(remaining) for _ in d] for d in sources])
-    yield ["" if score is None else f"{score:.4f}" for score in chain.from_iterable(scores)]
+    lines = ["" if score is None else f"{score:.4f}" for score in chain.from_iterable(scores)]
+    yield steering.aligned(lines, sources, targets)
 
 
-def _draw_first(groups: Groups, translator: "Translator", flags: argparse.Namespace) -> Groups:
+def _draw_first(groups: Groups, steering: Controls) -> Groups:
     from mtgraph.analysis.attention_plot import draw_attention
 
-    is_drawn = False
+    flags, is_drawn = steering.flags, False
+    options = _options(flags) | steering.options()
     for group in groups:
         for document in group:
             if not is_drawn and any(line.strip() for line in document):
-                draw_attention(translator, document, flags.attention, **_options(flags))
+                draw_attention(steering.translator, document, flags.attention, **options)
                 is_drawn = True
         yield group
     if not is_drawn:

@@ -9,7 +9,7 @@ import numpy as np
 from mtgraph.data.annotations import EDGES, TREES, Annotation, kinds_of
 from mtgraph.data.formats.readers import annotation_kind, annotations_beside
 from mtgraph.data.parser import parse
-from mtgraph.decoding.characters import in_known_characters, original_offsets
+from mtgraph.decoding.characters import token_offsets
 from mtgraph.errors import UserError
 from mtgraph.model.stored import TranslationModel
 from mtgraph.tokenizers.protocol import Tokenizer
@@ -70,7 +70,6 @@ class Annotator:
         offsets, start = [], 0
         for text, ids in zip(texts, sentences, strict=True):
             start = line.index(text, start)
-            own = self.tokenizer.offsets(in_known_characters(text, self.knows), ids)
-            offsets.append(start + original_offsets(own, text, self.knows))
+            offsets.append(start + token_offsets(text, ids, self.tokenizer, self.knows))
             start += len(text)
         return Annotation.of(line, np.concatenate(offsets))

@@ -1,7 +1,7 @@
 """Replaces source characters that a model has never seen by plain ones that it has."""
 
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import pairwise
 
@@ -47,6 +47,13 @@ def in_known_characters(line: str, knows: Callable[[str], bool]) -> str:
     plain = line.translate(changes)
     # A dropped mark or an odd space may leave two spaces in a row.
     return line if plain == line else " ".join(filter(None, plain.split(" ")))
+
+
+def token_offsets(
+    line: str, ids: Sequence[int], tokenizer: Tokenizer, knows: Callable[[str], bool]
+) -> np.ndarray:
+    """[tokens, 2]: where each of the `ids` of `in_known_characters(line)` stands in the line."""
+    return original_offsets(tokenizer.offsets(in_known_characters(line, knows), ids), line, knows)
 
 
 def original_offsets(offsets: np.ndarray, line: str, knows: Callable[[str], bool]) -> np.ndarray:

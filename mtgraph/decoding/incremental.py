@@ -160,6 +160,16 @@ class IncrementalDecoder:
             self._keep(windows, inputs)
         self.next_sentences[list(windows)] += 1
 
+    def next_input(self, tokens: np.ndarray, counts: np.ndarray) -> Side:
+        """Move hypothesis h on by counts[h] of `tokens`. The caller must then run the decoder."""
+        positions = self.table.positions[ranges(self.cursors, counts)]
+        graph, longest = self._add_nodes(counts), int(positions.max()) + 1
+        if self.is_pooled:
+            frame = self._frame(positions, counts) if self.config.is_anchored else None
+            graph = pool(graph, positions, self.config, True, self._used_extents(), frame)
+        self.cursors = self.cursors + counts
+        return Side(int32(tokens), int32(positions), graph, bounds(counts), longest)
+
     def _keep(self, windows: Sequence[int], inputs: list[list[int]]) -> None:
         lengths = [len(tokens) for tokens in inputs]
         self._start(windows, lengths)
@@ -198,14 +208,8 @@ class IncrementalDecoder:
     def _advance(self, tokens: np.ndarray, counts: np.ndarray) -> Tensor:
         """Feed hypothesis h the next counts[h] of `tokens`. Returns their states, [tokens, dim]."""
         device = self.network.device
-        positions = self.table.positions[ranges(self.cursors, counts)]
-        graph, longest = self._add_nodes(counts), int(positions.max()) + 1
-        if self.is_pooled:
-            frame = self._frame(positions, counts) if self.config.is_anchored else None
-            graph = pool(graph, positions, self.config, True, self._used_extents(), frame)
-        target = Side(int32(tokens), int32(positions), graph, bounds(counts), longest).to(device)
+        target = self.next_input(tokens, counts).to(device)
         cross = cross_edges(self.source, np.repeat(self.sentences, counts), self.config).to(device)
-        self.cursors = self.cursors + counts
         return self.network.run_decoder(target, self.encoded, cross, self.caches)
 
     def _frame(self, positions: np.ndarray, counts: np.ndarray) -> Frame:

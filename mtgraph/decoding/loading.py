@@ -23,6 +23,7 @@ def load_translator(
     int8: bool,
     trust: Collection[str],
     parser: str | None = None,
+    precision: str = "auto",
 ) -> Translator:
     place = _device(device or ("cuda" if torch.cuda.is_available() and not int8 else "cpu"))
     if int8 and place.type != "cpu":
@@ -41,7 +42,7 @@ def load_translator(
             quantize(model.network)
         elif place.type == "cpu":
             store_by_column(model.network)
-    return Translator(*models)
+    return Translator(*models, precision=precision)
 
 
 def store_by_column(network: Transformer) -> None:

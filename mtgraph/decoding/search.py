@@ -1,4 +1,4 @@
-"""Beam search and sampling over a batch of sentences. Only unfinished hypotheses are computed."""
+"""Beam search and sampling as a CPU does them fastest: only unfinished hypotheses are computed."""
 
 from bisect import insort
 from collections.abc import Sequence
@@ -74,14 +74,8 @@ def sample(
     options: Options,
     sources: Sequence[Sequence[int]],
 ) -> list[list[Hypothesis]]:
-    """`n_best` independent samples of each sentence, in the order drawn.
-
-    A sentence's random numbers come from the seed and its own ids, whatever its batch.
-    """
-    draws = np.zeros((len(limits) * options.n_best, limits.max()))
-    for own, source, limit in zip(np.split(draws, len(limits)), sources, limits, strict=True):
-        own[:, :limit] = np.random.default_rng([options.seed, *source]).random((len(own), limit))
-
+    """`n_best` independent samples of each sentence, in the order drawn."""
+    draws = uniform_draws(sources, limits, options).reshape(-1, limits.max())
     finished = {}
     samples = np.arange(len(draws))
     decoder.select(samples // options.n_best)
@@ -90,9 +84,9 @@ def sample(
     for length in count(1):
         log_probs = decoder.step(prefixes[:, -1]).log_softmax(1, dtype=torch.float32)
         allowed = log_probs.masked_fill(_forbidden_at(length, forbidden, end), -torch.inf)
-        tokens = _draw(allowed, draws[samples, length - 1], options)
+        tokens = draw(allowed, torch.from_numpy(draws[samples, length - 1]), options).numpy()
         tokens[limits[samples // options.n_best] == length] = end
-        totals = totals + log_probs[np.arange(len(tokens)), tokens].cpu().numpy()
+        totals = totals + log_probs[np.arange(len(tokens)), tokens].numpy()
         for row in np.flatnonzero(tokens == end):
             score = float(totals[row] / options.penalty(length))
             finished[samples[row]] = Hypothesis(prefixes[row, 1:].tolist(), score)
@@ -104,6 +98,31 @@ def sample(
         samples, totals = samples[alive], totals[alive]
     by_sentence = np.arange(len(draws)).reshape(len(limits), -1)
     return [[finished[index] for index in indices] for indices in by_sentence]
+
+
+def uniform_draws(
+    sources: Sequence[Sequence[int]], limits: np.ndarray, options: Options
+) -> np.ndarray:
+    """[sentences, n_best, steps]. They follow from the seed and a sentence's ids, not its batch."""
+    draws = np.zeros((len(limits), options.n_best, limits.max()))
+    for own, source, limit in zip(draws, sources, limits, strict=True):
+        own[:, :limit] = np.random.default_rng([options.seed, *source]).random((len(own), limit))
+    return draws
+
+
+def draw(log_probs: Tensor, uniform: Tensor, options: Options) -> Tensor:
+    """One token a row, by inverting the cumulative distribution. log_probs: [rows, vocabulary]."""
+    size, ids = log_probs.shape[1], None
+    if options.top_k or options.top_p:
+        log_probs, ids = log_probs.topk(min(options.top_k or size, size))
+    # Measured from the likeliest token, so that a tiny temperature cannot overflow.
+    probs = ((log_probs.double() - log_probs.amax(1, True)) / options.temperature).softmax(1)
+    if options.top_p:
+        probs = probs.masked_fill(probs.cumsum(1) - probs >= options.top_p, 0)
+    cumulative = probs.cumsum(1)
+    index = torch.searchsorted(cumulative, (1 - uniform)[:, None] * cumulative[:, -1:])
+    index = index.clamp(max=probs.shape[1] - 1)  # A row of NaN would point past its end.
+    return (index if ids is None else ids.gather(1, index))[:, 0]
 
 
 def _forbidden_at(length: int, forbidden: Tensor, end: int) -> Tensor:
@@ -134,10 +153,10 @@ def _best_continuations(
     parents, tokens, sums = np.zeros(0, int), np.zeros(0, int), np.zeros(0)
     while True:
         own = logits if len(rows) == len(logits) else logits[rows]
-        log_probs, ids = (part.cpu().numpy() for part in best_log_probs(own, k, forbidden))
+        log_probs, ids = (part.numpy() for part in best_log_probs(own, k, forbidden))
         if (ending := np.flatnonzero(must_end[rows])).size:
             log_probs[ending], ids[ending] = -np.inf, end
-            log_probs[ending, 0] = own[ending].float().log_softmax(1)[:, end].cpu().numpy()
+            log_probs[ending, 0] = own[ending].float().log_softmax(1)[:, end].numpy()
         parents = np.append(parents, np.repeat(rows, k))
         tokens, sums = np.append(tokens, ids), np.append(sums, totals[rows, None] + log_probs)
 
@@ -151,18 +170,3 @@ def _best_continuations(
         settled = ~np.isin(parents, rows)
         parents, tokens, sums = parents[settled], tokens[settled], sums[settled]
         k = min(4 * k, most)
-
-
-def _draw(log_probs: Tensor, uniform: np.ndarray, options: Options) -> np.ndarray:
-    """One token a row, by inverting the cumulative distribution. log_probs: [rows, vocabulary]."""
-    size, ids = log_probs.shape[1], None
-    if options.top_k or options.top_p:
-        log_probs, ids = log_probs.topk(min(options.top_k or size, size))
-    # Measured from the likeliest token, so that a tiny temperature cannot overflow.
-    probs = ((log_probs.double() - log_probs.amax(1, True)) / options.temperature).softmax(1)
-    if options.top_p:
-        probs = probs.masked_fill(probs.cumsum(1) - probs >= options.top_p, 0)
-    cumulative = probs.cumsum(1)
-    threshold = torch.from_numpy(1 - uniform).to(probs.device)[:, None] * cumulative[:, -1:]
-    index = torch.searchsorted(cumulative, threshold)
-    return (index if ids is None else ids.gather(1, index))[:, 0].cpu().numpy()

@@ -2,10 +2,10 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from contextlib import contextmanager
 from dataclasses import asdict
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, islice
 from os import PathLike
 from pathlib import Path
@@ -14,26 +14,30 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 
+from mtgraph.config.model import DECODING_LIMITS
 from mtgraph.data.annotations import Annotation
 from mtgraph.data.formats.readers import Text, read_side
 from mtgraph.data.languages import is_unspaced
 from mtgraph.data.windows import Window, window_spans
-from mtgraph.decoding import pieces
+from mtgraph.decoding import alignment, gpu, pieces
 from mtgraph.decoding.annotator import Annotator
 from mtgraph.decoding.batches import cost_batches
 from mtgraph.decoding.characters import familiarity, has_letters, in_known_characters
+from mtgraph.decoding.constraints import Constraints, Speller, each_prefix
+from mtgraph.decoding.glossary import Glossary
 from mtgraph.decoding.incremental import Ensemble, IncrementalDecoder
+from mtgraph.decoding.lane_search import Task
 from mtgraph.decoding.mbr import rank_by_agreement
 from mtgraph.decoding.options import Options
 from mtgraph.decoding.scoring import log_probs
-from mtgraph.decoding.search import Hypothesis, beam_search, sample
+from mtgraph.decoding.search import Hypothesis
+from mtgraph.decoding.sentence_search import search_sentences
 from mtgraph.errors import UserError
 from mtgraph.model.stored import TranslationModel
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-SourceWindow = list[list[int]]
 Span = tuple[int, int, int]  # A window's first, start and stop sentence, as in `window_spans`.
 # More hypotheses a sentence than this get fewer sentences a batch, to keep the memory level.
 USUAL_WIDTH = 5
@@ -46,13 +50,25 @@ class Candidate(NamedTuple):
     score: float
 
 
+class Piece(NamedTuple):
+    """What is searched as one sentence: a line, or a part of a long one."""
+
+    ids: list[int]
+    constraints: Constraints
+    annotation: Annotation | None
+
+
 class Translator:
     """The text interface to one model, or to an ensemble of models that share their subwords.
 
     The keyword options are the fields of `Options`. Left out or None, they are the model's own.
+    `prefix` is a text that translations start with, or a list of one for each line. `glossary` is
+    a dict or a file of source terms, with the translations that must appear.
     """
 
-    def __init__(self, model: TranslationModel, *others: TranslationModel) -> None:
+    def __init__(
+        self, model: TranslationModel, *others: TranslationModel, precision: str = "auto"
+    ) -> None:
         for other in others:
             if _task(other) != _task(model):
                 raise UserError(
@@ -63,6 +79,16 @@ class Translator:
         self.networks = [member.network for member in (model, *others)]
         self._knows = familiarity(model.subwords.source)
         self.annotator = Annotator.of((model, *others), self._knows)
+        self.precision = gpu.search_precision(precision, self.networks)
+        self.batch_tokens: int | None = None  # In place of what suits the model and the device.
+        self._spellers: dict[str, Speller] = {}
+
+    @property
+    def speller(self) -> Speller:
+        subwords, lang = self.model.subwords, self.model.target_lang
+        if lang not in self._spellers:
+            self._spellers[lang] = Speller(subwords.target, lang, subwords.framing.end)
+        return self._spellers[lang]
 
     def read(self, path: str | PathLike[str], *annotations: str | PathLike[str]) -> Text:
         """A source file in any format. Its lines carry the trees and edges of `annotations`."""
@@ -99,16 +125,20 @@ class Translator:
 
         `line_numbers` are what warnings call the lines, by default 1, 2, 3 and on.
         """
-        given = {key: value for key, value in options.items() if value is not None}
-        given.setdefault("sentence_tokens", self.model.sentence_tokens)
-        settings = Options(**asdict(self.model.decoding) | given)
+        prefix, glossary = options.pop("prefix", None), options.pop("glossary", None)
+        settings = self._settings(options)
+        if glossary is not None and settings.sample:
+            raise UserError("A glossary needs beam search. Leave out the sampling.")
+        if not isinstance(glossary, Glossary | None):
+            glossary = Glossary(glossary, self.model.source_lang, self.model.target_lang)
         lines = [line for document in documents for line in _as_lines(document)]
         numbers = line_numbers or range(1, len(lines) + 1)
-        line_pieces, annotations = self._encode(self.annotated(lines), numbers, settings)
+        prefixes = each_prefix(prefix, lines)
+        line_pieces = self._encode(self.annotated(lines), numbers, prefixes, glossary, settings)
         sizes = [len(document) for document in documents]
         sentences = [list(chain(*document)) for document in _split(line_pieces, sizes)]
         with self._inference():
-            in_order = self._search_documents(sentences, annotations, settings)
+            in_order = self._search_documents(sentences, settings)
         by_line = _split(in_order, [len(line) for line in line_pieces])
         joined = [
             self._join(parts) if parts else [_copy(line)]
@@ -125,9 +155,7 @@ class Translator:
         self, sources: Sequence[Sequence[str]], targets: Sequence[Sequence[str]]
     ) -> list[list[float | None]]:
         """The log-probability of each target line in its window. None where the source is blank."""
-        sources, targets = (list(map(_as_lines, side)) for side in (sources, targets))
-        if list(map(len, sources)) != list(map(len, targets)):
-            raise UserError("Sources and targets differ in their number of lines. Align them.")
+        sources, targets = _in_step(sources, targets)
         subwords = self.model.subwords
         documents = [self.source_ids([line for line in d if line.strip()]) for d in sources]
         pairs = zip(chain(*sources), chain(*targets), strict=True)
@@ -146,6 +174,37 @@ class Translator:
             scores = iter(log_probs(self.networks, windows, tokens, subwords.framing))
         return [[next(scores) if line.strip() else None for line in d] for d in sources]
 
+    def align(self, sources: Sequence[str], targets: Sequence[str]) -> list[list[alignment.Link]]:
+        """For each pair of lines, a (source word, target word) for each target word, from 0."""
+        documents = [[[line] for line in _as_lines(side)] for side in (sources, targets)]
+        return [document[0] for document in self.align_documents(*documents)]
+
+    def align_documents(
+        self, sources: Sequence[Sequence[str]], targets: Sequence[Sequence[str]]
+    ) -> list[list[list[alignment.Link]]]:
+        """`align`, with each line read in its window."""
+        sources, targets = _in_step(sources, targets)
+        lines, sizes = self.annotated(list(chain(*sources))), list(map(len, sources))
+        options = self._settings({})
+        by_line = alignment.paired_lines(lines, list(chain(*targets)), self.model, options)
+        arcs = [
+            part
+            for line, own in zip(lines, by_line, strict=True)
+            if self.annotator and own
+            for part in alignment.annotations(line, own)
+        ]
+        documents = [[s.ids for s, _ in chain(*own)] for own in _split(by_line, sizes)]
+        source, target = ([pair[side].ids for pair in chain(*by_line)] for side in (0, 1))
+        windows = [
+            Window(source[a:b], target[a:b], context=start - a, annotations=arcs[a:b] or None)
+            for a, start, b in self._spans(documents)
+        ]
+        with self._inference():
+            tokens, framing = self.model.decoding.batch_tokens, self.model.subwords.framing
+            weights = alignment.read(self.networks, windows, tokens, framing)
+        of_lines = _split(weights, list(map(len, by_line)))
+        return _split(list(map(alignment.links, by_line, of_lines)), sizes)
+
     def source_ids(self, lines: Sequence[str]) -> list[list[int]]:
         """Each line as the model reads it, uncut."""
         plain = [in_known_characters(line, self._knows) for line in lines]
@@ -162,26 +221,43 @@ class Translator:
         encoded = zip(self.annotated(lines), self.source_ids(lines), strict=True)
         return [self.annotator.place(line, [line], [ids]) for line, ids in encoded]
 
-    def _encode(
-        self, lines: list[str], line_numbers: Sequence[int], options: Options
-    ) -> tuple[list[list[list[int]]], list[Annotation]]:
-        """Each line's pieces: none for a line to copy, several for an over-long one.
+    def _settings(self, options: dict[str, Any]) -> Options:
+        own = asdict(self.model.decoding) | {"sentence_tokens": self.model.sentence_tokens}
+        usual = own["batch_tokens"] * gpu.batch_scale(self.networks[0].device)
+        own["batch_tokens"] = self.batch_tokens or min(usual, DECODING_LIMITS["batch_tokens"])
+        return Options(**own | {key: value for key, value in options.items() if value is not None})
 
-        If the graph reads annotations, also those of all the pieces.
-        """
+    def _encode(
+        self,
+        lines: list[str],
+        line_numbers: Sequence[int],
+        prefixes: list[str],
+        glossary: Glossary | None,
+        options: Options,
+    ) -> list[list[Piece]]:
+        """Each line's pieces: none for a line to copy, several for an over-long one."""
         tokenizer, limit = self.model.subwords.source, options.max_source_tokens
-        encoded: list[list[list[int]]] = []
-        annotations, paragraphs = [], []
-        for number, line, ids in zip(line_numbers, lines, self.source_ids(lines), strict=True):
-            if not ids or not (has_letters(line) or self._reads_letterless):
+        encoded: list[list[Piece]] = []
+        paragraphs, speller = [], self.speller
+        for number, line, ids, prefix in zip(
+            line_numbers, lines, self.source_ids(lines), prefixes, strict=True
+        ):
+            wanted = speller.constraints(line, number, prefix, glossary)
+            if not ids or not (wanted or has_letters(line) or self._reads_letterless):
                 encoded.append([])
                 continue
             texts = pieces.for_model(line, len(ids), options.sentence_tokens)
+            texts = [line] if wanted.keeps_whole else texts
             sentences = [ids] if len(texts) == 1 else self.source_ids(texts)
-            encoded.append([p for s in sentences if s for p in pieces.cut(s, limit, tokenizer)])
-            if self.annotator and encoded[-1]:
-                whole = self.annotator.place(line, texts, sentences)
-                annotations += whole.cut([len(piece) for piece in encoded[-1]])
+            parts = [p for s in sentences if s for p in pieces.cut(s, limit, tokenizer)]
+            arcs: Sequence[Annotation | None] = [None] * len(parts)
+            if self.annotator and parts:
+                arcs = self.annotator.place(line, texts, sentences).cut(list(map(len, parts)))
+            of_parts = [wanted]
+            if len(parts) > 1:
+                terms = [speller.terms(glossary, text) for text in tokenizer.decode(parts)]
+                of_parts = wanted.of_pieces(terms)
+            encoded.append(list(map(Piece, parts, of_parts, arcs)))
             if len(encoded[-1]) > len(sentences):
                 log.warning(
                     f"Line {number} has {len(ids)} tokens, more than {limit}, and is translated "
@@ -195,7 +271,7 @@ class Translator:
                 f"Line {min(paragraphs)} has several sentences and is too long for this model, so "
                 f"it is translated sentence by sentence.{more}"
             )
-        return encoded, annotations
+        return encoded
 
     @cached_property
     def _reads_letterless(self) -> bool:
@@ -204,7 +280,7 @@ class Translator:
         knows = self.model.subwords.source.knows
         return self.model.reads_letterless or not any(map(knows, letters))
 
-    def _spans(self, documents: list[list[list[int]]]) -> list[Span]:
+    def _spans(self, documents: Sequence[Sequence[Sized]]) -> list[Span]:
         """The windows, with the sentences numbered through all documents."""
         lengths = np.array([len(ids) for document in documents for ids in document])
         starts = np.cumsum([0, *(len(document) for document in documents if document)])[:-1]
@@ -212,41 +288,38 @@ class Translator:
         return [(first, start, stop) for first, start, stop in spans.tolist()]
 
     def _search_documents(
-        self, documents: list[list[list[int]]], annotations: list[Annotation], options: Options
+        self, documents: list[list[Piece]], options: Options
     ) -> list[list[Hypothesis]]:
         """Each sentence's hypotheses. A window waits for the translations that it reads."""
         sentences, waves, wave = list(chain(*documents)), defaultdict(list), 0
-        for span in self._spans(documents):
+        for span in self._spans([[piece.ids for piece in document] for document in documents]):
             waits = span[0] < span[1] and self.networks[0].config.target_context
             wave = wave + 1 if waits else 0
             waves[wave].append(span)
 
         found: list[list[Hypothesis]] = [[] for _ in sentences]
+        search = partial(self._search, sentences, found, options)
         for spans in waves.values():
             costs = [_search_cost(sentences[first:stop], options.width) for first, _, stop in spans]
             for batch in cost_batches(costs, options.batch_tokens):
-                self._search(
-                    [spans[index] for index in batch], sentences, annotations, found, options
-                )
+                own = [spans[index] for index in batch]
+                self.precision = gpu.search_safely(search, own, self.precision)
         return found
 
     def _search(
         self,
-        spans: list[Span],
-        sentences: list[list[int]],
-        annotations: list[Annotation],
+        sentences: list[Piece],
         found: list[list[Hypothesis]],
         options: Options,
+        spans: list[Span],
     ) -> None:
         """Fill `found`: the first own sentences of all windows together, then the second ones."""
-        framing, windows = self.model.subwords.framing, [sentences[a:b] for a, _, b in spans]
-        arcs = [annotations[a:b] for a, _, b in spans] if annotations else None
+        framing, parts = self.model.subwords.framing, [sentences[a:b] for a, _, b in spans]
+        windows = [[piece.ids for piece in own] for own in parts]
+        arcs: Any = self.annotator and [[piece.annotation for piece in own] for own in parts]
         decoder = Ensemble(
             [IncrementalDecoder(n, windows, options.width, framing, arcs) for n in self.networks]
         )
-        vocabulary = self.model.subwords.target
-        forbidden = torch.zeros(len(vocabulary), dtype=torch.bool, device=self.networks[0].device)
-        forbidden[vocabulary.forbidden] = True
         current, starts, stops = np.array(spans).T
 
         def commit(are_done: np.ndarray) -> None:
@@ -260,13 +333,12 @@ class Translator:
             commit(is_context)
             current = current + is_context
         while (active := np.flatnonzero(current < stops)).size:
-            sources = [sentences[n] for n in current[active]]
-            limits = [options.step_limit(len(source)) for source in sources]
-            decoder.begin(active.tolist(), limits)
-            if options.sample:
-                results = sample(decoder, np.array(limits), forbidden, options, sources)
-            else:
-                results = beam_search(decoder, np.array(limits), forbidden, options)
+            upcoming = (sentences[n] for n in current[active])
+            tasks = [
+                Task(window, ids, options.step_limit(len(ids)), constraints)
+                for window, (ids, constraints, _) in zip(active.tolist(), upcoming, strict=True)
+            ]
+            results = search_sentences(decoder, tasks, self.speller, options)
             for sentence, hypotheses in zip(current[active], results, strict=True):
                 found[sentence] = self._ranked(hypotheses, options)
             if (goes_on := current + 1 < stops).any():
@@ -275,7 +347,7 @@ class Translator:
 
     def _ranked(self, hypotheses: list[Hypothesis], options: Options) -> list[Hypothesis]:
         if not hypotheses:
-            raise UserError("The model's scores are not numbers. Use an earlier checkpoint.")
+            raise gpu.NotNumbersError
         if not options.mbr:
             return hypotheses
         texts = self.model.subwords.target.decode([hypothesis.ids for hypothesis in hypotheses])
@@ -327,13 +399,23 @@ def _as_lines(lines: Sequence[str]) -> Sequence[str]:
     return [line[:-1].removesuffix("\r") if line.endswith("\n") else line for line in lines]
 
 
+def _in_step(
+    sources: Sequence[Sequence[str]], targets: Sequence[Sequence[str]]
+) -> tuple[list[Sequence[str]], list[Sequence[str]]]:
+    ones, others = (list(map(_as_lines, side)) for side in (sources, targets))
+    if list(map(len, ones)) != list(map(len, others)):
+        raise UserError("Sources and targets differ in their number of lines. Align them.")
+    return ones, others
+
+
 def _copy(line: str) -> Candidate:
     return Candidate(line.replace("\r", " ").replace("\n", " ") if line.strip() else "", 0.0)
 
 
-def _search_cost(window: SourceWindow, width: int) -> int:
+def _search_cost(window: list[Piece], width: int) -> int:
     """One sentence of a window has a beam at a time, while the rest is stored only once."""
-    tokens = max(max(map(len, window)), sum(map(len, window)) // width) + 1
+    lengths = [len(piece.ids) for piece in window]
+    tokens = max(max(lengths), sum(lengths) // width) + 1
     return tokens * max(width, USUAL_WIDTH) // USUAL_WIDTH
 
 

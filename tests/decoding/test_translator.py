@@ -208,4 +208,4 @@ def test_a_gpu_translates_as_the_cpu_does(graph):
     model = saved_model(graph, context=40)
     expected = Translator(model).translate_documents([LINES])
     model.network.cuda()
-    assert Translator(model).translate_documents([LINES]) == expected
+    assert Translator(model, precision="fp32").translate_documents([LINES]) == expected

@@ -1,19 +1,28 @@
-"""Groups runs into tables: one for each test set, with one row for each setting over its seeds."""
+"""Groups systems into tables: one for each test set, with a row for each setting over its seeds."""
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
+import numpy as np
+
 from mtgraph.analysis.runs import Run
 from mtgraph.config.roles import Role
 from mtgraph.config.run import RunConfig, dotted, role_of
 from mtgraph.errors import UserError
+from mtgraph.evaluation.kept import kept_statistics
+from mtgraph.evaluation.metrics import document_bleu
 from mtgraph.evaluation.significance import SIGNIFICANCE_LEVEL, mcnemar, paired_bootstrap
+from mtgraph.evaluation.test_sets import ScoredSet
+from mtgraph.metrics import DEFAULT_METRICS, metric_named
+from mtgraph.metrics.metric import Metric
 
+SYSTEM, DOCUMENT_BLEU = "system", "doc BLEU"
+BETTER, WORSE = "*", "†"
 # A row is a mean over seeds, and a corpus is known by its checksums, not by where it lies.
 NEVER_SHOWN = ("seed", "dataset.path", "dataset.mirror")
 # The end of a contrastive set's name, where it was scored with another context than its own.
@@ -22,30 +31,36 @@ CONTEXT_SUFFIXES = {"own": "", "none": ", context none", "other": ", context oth
 
 @dataclass
 class Significance:
-    """A paired test of one score, made for each seed. The baseline's is empty."""
+    """A paired test of one score, made for each seed. The baseline's is empty.
+
+    gains: above 0 where the score is better, even if that is lower.
+    """
 
     p_values: list[float] = field(default_factory=list)
     gains: list[float] = field(default_factory=list)
 
     @property
-    def is_significant(self) -> bool:
-        """Only if it is so for every seed, and all seeds differ in the same direction."""
-        if not self.gains:
-            return False
-        is_consistent = min(self.gains) > 0 or max(self.gains) < 0
-        return is_consistent and max(self.p_values) < SIGNIFICANCE_LEVEL
+    def mark(self) -> str:
+        """There is one only if every seed differs significantly, and in the same direction."""
+        if not self.gains or max(self.p_values) >= SIGNIFICANCE_LEVEL:
+            return ""
+        return BETTER if min(self.gains) > 0 else WORSE if max(self.gains) < 0 else ""
 
 
 @dataclass
 class Row:
     """One line of a table: the runs that differ only in their seed.
 
-    tests: of "BLEU", and of each contrastive set by its name.
+    place: its number in the order given, which is the same in all tables of a group.
+    scores, statistics: by a metric's title or a contrastive set's name, those of each finished run.
     """
 
     settings: dict[str, str]
     runs: list[Run]
+    place: int
     is_baseline: bool = False
+    scores: dict[str, list[float]] = field(default_factory=dict)
+    statistics: dict[str, list[np.ndarray]] = field(default_factory=dict)
     tests: dict[str, Significance] = field(default_factory=dict)
 
     @property
@@ -54,7 +69,7 @@ class Row:
 
     @property
     def name(self) -> str:
-        named = [f"{key}={value}" for key, value in self.settings.items() if value]
+        named = [v if key == SYSTEM else f"{key}={v}" for key, v in self.settings.items() if v]
         return " ".join(named) or str(self.runs[0].folder)
 
     @property
@@ -62,19 +77,32 @@ class Row:
         unfinished = Counter(run.status for run in self.runs if run.status != "finished")
         return ", ".join([str(len(self.finished)), *(f"{n} {s}" for s, n in unfinished.items())])
 
-    def statistic(self, read: Callable[[Run], Any]) -> tuple[float | None, float | None]:
-        """The mean over the finished runs, and their sample standard deviation."""
-        values = [value for run in self.finished if (value := read(run)) is not None]
-        return fmean(values) if values else None, stdev(values) if len(values) > 1 else None
-
 
 @dataclass
 class Table:
-    """The comparison of all runs on one test set. `parts` names the sets that it is pooled from."""
+    """The comparison of systems on one test set. Tables that share a system share their `group`."""
 
-    title: str
+    test_set: ScoredSet | None
     rows: list[Row]
-    parts: list[str] = field(default_factory=list)
+    metrics: list[Metric]
+    group: int
+
+    @property
+    def title(self) -> str:
+        if not (test := self.test_set):
+            return "No test set" if self.contrastive else "No test scores"
+        pair = f" {'-'.join(test.languages)}" if all(test.languages) else ""
+        pooled = f" pooled from {', '.join(test.parts)}" if test.parts else ""
+        return f"{test.name}{pair}, {len(test.sources)} test sentences{pooled}"
+
+    @property
+    def signatures(self) -> list[str]:
+        count = len(self.test_set.references) if self.test_set else 0
+        return [f"{metric.title} {metric.signature(count)}" for metric in self.metrics]
+
+    @property
+    def baseline(self) -> Row | None:
+        return next((row for row in self.rows if row.is_baseline), None)
 
     @property
     def contrastive(self) -> list[str]:
@@ -82,51 +110,143 @@ class Table:
         return list({name: None for row in self.rows for run in row.runs for name in run.hits})
 
 
-def compare(runs: list[Run], baseline: str | None = None) -> list[Table]:
-    """`baseline` is a run's folder or KEY=VALUE. By default it is each table's first run."""
+def compare(
+    runs: list[Run],
+    baseline: str | None = None,
+    metrics: Sequence[str] = DEFAULT_METRICS,
+    cache_dir: Path | None = None,
+    device: str | None = None,
+) -> list[Table]:
+    """`baseline` is a system's name or path, or KEY=VALUE. By default it is each table's first."""
     named = _named(runs, baseline) if baseline else []
-    test_set_of_dataset = {_dataset(run): run.test_set for run in runs if run.test_set}
+    # A run that is not finished stands with the finished ones of its dataset.
+    of_dataset = {_dataset(run): run.outputs for run in runs if run.outputs and run.settings}
+    sets_of = {id(run): list(run.outputs or of_dataset.get(_dataset(run), [None])) for run in runs}
+    tables = []
+    for number, group in enumerate(_groups(runs, sets_of)):
+        rows = _rows(group)
+        by_breadth = sorted(group, key=lambda run: -len(sets_of[id(run)]))
+        for test in dict.fromkeys(test for run in by_breadth for test in sets_of[id(run)]):
+            table = Table(test, [], [], number)
+            for row in rows:
+                if own := [run for run in row.runs if test in sets_of[id(run)]]:
+                    table.rows.append(Row(row.settings, own, row.place))
+            if test:
+                target = test.languages[1], test.references[0], test.tokenize, device
+                table.metrics = [metric_named(name, *target) for name in metrics]
+            _fill(table, named, cache_dir)
+            tables.append(table)
+    return tables
+
+
+def mean_and_deviation(values: Sequence[float]) -> tuple[float | None, float | None]:
+    """The deviation is the sample standard deviation."""
+    return fmean(values) if values else None, stdev(values) if len(values) > 1 else None
+
+
+def _groups(runs: list[Run], sets_of: dict[int, list]) -> list[list[Run]]:
+    """The runs that are linked by test sets which they share."""
+    group_of: dict[ScoredSet | None, int] = {}
+    for number, run in enumerate(runs):
+        linked = {group_of.setdefault(test, number) for test in sets_of[id(run)]}
+        group_of = {test: min(linked) if g in linked else g for test, g in group_of.items()}
     groups = defaultdict(list)
     for run in runs:
-        groups[run.test_set or test_set_of_dataset.get(_dataset(run))].append(run)
-    return [_table(group, named) for group in groups.values()]
+        groups[group_of[sets_of[id(run)][0]]].append(run)
+    return list(groups.values())
 
 
-def _table(runs: list[Run], baselines: list[Run]) -> Table:
+def _rows(runs: list[Run]) -> list[Row]:
     shown = [_shown_settings(run) for run in runs]
     if len({str(run.results["checksums"]) for run in runs if "checksums" in run.results}) > 1:
         # Runs on different data get different rows, even if their settings are equal.
         for run, own in zip(runs, shown, strict=True):
-            own["corpus"] = _corpus(run)
+            own |= {"corpus": _corpus(run)} if own else {}
     differing = _differing_keys(shown)
-    by_settings: dict[tuple[str, ...], Row] = {}
+    rows: dict[tuple[str, ...], Row] = {}
     for run, own in zip(runs, shown, strict=True):
         settings = {key: own.get(key, "") for key in differing}
-        identity = (*settings.values(), "" if own else str(run.folder))
-        by_settings.setdefault(identity, Row(settings, [])).runs.append(run)
-    rows = list(by_settings.values())
+        identity = (*settings.values(), run.label or ("" if own else str(run.folder)))
+        rows.setdefault(identity, Row(settings, [], len(rows))).runs.append(run)
+    if any(run.label or run.is_foreign for run in runs):
+        for row in rows.values():
+            paths = ", ".join(dict.fromkeys(run.named_as for run in row.runs))
+            row.settings = {SYSTEM: row.runs[0].label or paths} | row.settings
+    return list(rows.values())
 
-    scored = [row for row in rows if any(map(_is_scored, row.runs))]
+
+def _fill(table: Table, baselines: list[Run], cache_dir: Path | None) -> None:
+    """Score and test its rows, and put the best first."""
+    scored = [row for row in table.rows if any(map(_is_scored, row.runs))]
     if not scored:
-        return Table("No test scores", rows)
-    named = [row for row in scored if any(run in baselines for run in row.runs)]
-    reference = (named or scored)[0]
-    reference.is_baseline = True
+        return
+    named = [row for row in scored if any(run is other for run in row.runs for other in baselines)]
+    baseline = (named or scored)[0]
+    baseline.is_baseline = True
     for row in scored:
-        _test_against(row, reference)
-    first = next((run for row in [reference, *scored] for run in row.runs if run.test_set), None)
-    if not first:
-        return Table("No test set", rows)
-    rows.sort(key=lambda row: (row not in scored, -(row.statistic(test_score("bleu"))[0] or 0)))
-    languages = "-".join(str(first.settings.get(f"dataset.{s}_lang")) for s in ("source", "target"))
-    test = first.results["test"]
-    parts = list(test.get("parts", {}))
-    pooled = f" pooled from {', '.join(parts)}" if parts else ""
-    title = (
-        f"{first.settings.get('dataset.name')} {languages}, {test['sentences']} test sentences"
-        f"{pooled}, BLEU {test['signature']}"
-    )
-    return Table(title, rows, parts)
+        _score(row, table, cache_dir)
+    for row in scored:
+        _test_against(row, baseline, table.metrics)
+    if table.metrics:
+        first = table.metrics[0]
+        table.rows.sort(
+            key=lambda row: -first.sign * fmean(row.scores.get(first.title, [-first.sign * np.inf]))
+        )
+
+
+def _score(row: Row, table: Table, cache_dir: Path | None) -> None:
+    scores, statistics = defaultdict(list), defaultdict(list)
+    for run in row.finished:
+        if (test := table.test_set) and test in run.outputs:
+            lines, stored = run.outputs[test]
+            for metric in table.metrics:
+                own = kept_statistics(metric, test.sources, lines, test.references, cache_dir)
+                statistics[metric.title].append(own)
+                scores[metric.title].append(metric.score(own))
+            if starts := test.document_starts:
+                whole = document_bleu(lines, test.references, starts, test.tokenize)
+                scores[DOCUMENT_BLEU].append(whole)
+            elif "document_bleu" in stored:
+                scores[DOCUMENT_BLEU].append(stored["document_bleu"])
+        for name, hits in run.hits.items():
+            scores[name].append(100 * fmean(hits))
+    row.scores, row.statistics = dict(scores), dict(statistics)
+
+
+def _test_against(row: Row, baseline: Row, metrics: list[Metric]) -> None:
+    """Each run against the baseline's run of its seed, and a wrong context against its own."""
+    for metric in metrics:
+        ours, theirs = (r.statistics.get(metric.title, []) for r in (row, baseline))
+        if len(ours) == len(row.finished) and len(theirs) == len(baseline.finished):
+            test = row.tests[metric.title] = Significance()
+            for a, b in _pairs(row, baseline):
+                test.p_values.append(paired_bootstrap(metric, ours[a], theirs[b]))
+                test.gains.append(metric.sign * (metric.score(ours[a]) - metric.score(theirs[b])))
+    for name in row.finished[0].hits:
+        own = name.removesuffix(CONTEXT_SUFFIXES["none"]).removesuffix(CONTEXT_SUFFIXES["other"])
+        pairs = [(row.finished[a], baseline.finished[b]) for a, b in _pairs(row, baseline)]
+        if own != name:
+            pairs = [(run, run) for run in row.finished]
+        if all(name in run.hits and own in other.hits for run, other in pairs):
+            test = row.tests[name] = Significance()
+            for run, other in pairs:
+                test.p_values.append(mcnemar(run.hits[name], other.hits[own]))
+                test.gains.append(sum(run.hits[name]) - sum(other.hits[own]))
+
+
+def _pairs(row: Row, baseline: Row) -> Iterator[tuple[int, int]]:
+    """Indices of the finished runs to test. A system without seeds meets each of the baseline's."""
+    ours, theirs = ([run.settings.get("seed") for run in r.finished] for r in (row, baseline))
+    for index, seed in enumerate(ours if row is not baseline else []):
+        if ours == [None]:
+            yield from ((index, other) for other in range(len(theirs)))
+        else:
+            is_shared = seed is not None and seed in theirs
+            yield index, theirs.index(seed) if is_shared else index % len(theirs)
+
+
+def _is_scored(run: Run) -> bool:
+    return bool(run.outputs or run.hits)
 
 
 def _differing_keys(runs: list[dict[str, str]]) -> list[str]:
@@ -141,48 +261,6 @@ def _differing_keys(runs: list[dict[str, str]]) -> list[str]:
             values[key, tuple(map(own.get, disputed))].add(own.get(key))
     optional = {key for (key, _), found in values.items() if len(found) > 1}
     return [key for key in keys if key in disputed or key in optional]
-
-
-def test_score(name: str, part: str | None = None) -> Callable[[Run], float | None]:
-    """A function that reads this score from results.json: the whole test set's, or one part's."""
-
-    def read(run: Run) -> float | None:
-        scores = run.results["test"] or {}
-        return (scores.get("parts", {}).get(part, {}) if part else scores).get(name)
-
-    return read
-
-
-def contrastive_accuracy(name: str) -> Callable[[Run], float | None]:
-    return lambda run: 100 * fmean(run.hits[name]) if name in run.hits else None
-
-
-def _is_scored(run: Run) -> bool:
-    return bool(run.test_set or run.hits)
-
-
-def _test_against(row: Row, baseline: Row) -> None:
-    """Each run against the baseline's run of its seed, and a wrong context against its own."""
-    by_seed = {run.settings.get("seed"): run for run in baseline.finished}
-    for index, run in enumerate(row.finished):
-        stand_in = baseline.finished[index % len(baseline.finished)]
-        other = by_seed.get(run.settings.get("seed"), stand_in)
-        if run.test_set and other.test_set:
-            test = row.tests.setdefault("BLEU", Significance())
-            if row is not baseline:
-                _, references, signature = run.test_set
-                lines = run.hypotheses, other.hypotheses
-                test.p_values.append(paired_bootstrap(*lines, references, signature))
-                test.gains.append(run.results["test"]["bleu"] - other.results["test"]["bleu"])
-        for name, hits in run.hits.items():
-            test = row.tests.setdefault(name, Significance())
-            own = name.removesuffix(CONTEXT_SUFFIXES["none"]).removesuffix(
-                CONTEXT_SUFFIXES["other"]
-            )
-            if own != name or row is not baseline:
-                theirs = (other if own == name else run).hits[own]
-                test.p_values.append(mcnemar(hits, theirs))
-                test.gains.append(sum(hits) - sum(theirs))
 
 
 def _shown_settings(run: Run) -> dict[str, str]:
@@ -216,15 +294,20 @@ def _dataset(run: Run) -> tuple[str, ...]:
 
 
 def _named(runs: list[Run], name: str) -> list[Run]:
-    """The runs that `--baseline` means: by an override as it was typed, a setting or a folder."""
+    """The runs that `--baseline` means: by a name, an override as typed, a setting or a path."""
     key, _, value = name.partition("=")
     scored = list(filter(_is_scored, runs))
     typed = [r for r in scored if name in (o.lstrip("+") for o in r.results.get("overrides", []))]
-    found = typed or [
+    found = [run for run in scored if run.label == name] or typed
+    found = found or [
         run
         for run in scored
-        if _shown_settings(run).get(key) == value or run.folder.resolve() == Path(name).resolve()
+        if _shown_settings(run).get(key) == value
+        or Path(name).resolve()
+        in (run.folder.resolve(), Path(run.named_as or run.folder).resolve())
     ]
     if not found:
-        raise UserError(f"--baseline {name} is no finished run here. Give a folder or KEY=VALUE.")
+        raise UserError(
+            f"--baseline {name} is no finished run here. Give a name, path or KEY=VALUE."
+        )
     return found

@@ -3,6 +3,7 @@
 import fcntl
 import json
 import re
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -15,27 +16,29 @@ from mtgraph import storage
 from mtgraph.config.dataset import DatasetConfig
 from mtgraph.config.run import dotted
 from mtgraph.errors import UserError
+from mtgraph.evaluation.test_sets import ScoredSet, TestSet
+from mtgraph.metrics.tokenization import tokenizer_in
 from mtgraph.model import folder as stored
 
 if TYPE_CHECKING:
-    from mtgraph.evaluation.test_sets import TestSet
     from mtgraph.model.stored import TranslationModel
 
 
-class ScoredSet(NamedTuple):
-    """What a run's test score was measured on. Runs are comparable only if all of it is equal."""
+class Output(NamedTuple):
+    """A system's translation of a test set, and the scores that its run stored for it."""
 
-    sources: tuple[str, ...]
-    references: tuple[tuple[str, ...], ...]
-    signature: str
+    lines: Sequence[str]
+    stored: Mapping[str, Any] = {}
 
 
 @dataclass(frozen=True)
 class Run:
-    """A run folder's contents.
+    """A run folder's contents. A model or a file of translations has no settings and no results.
 
     settings: by dotted key. status: finished, running, failed or stopped.
     hits: for each contrastive set that it was scored on, which items it got right.
+    named_as: the path that it was found under. label: the name that the user gave it.
+    new_outputs: on other test sets than its own, in place of those.
     """
 
     folder: Path
@@ -43,47 +46,77 @@ class Run:
     status: str
     results: dict[str, Any]
     hits: dict[str, list[bool]] = field(default_factory=dict)
+    named_as: str = ""
+    label: str = ""
+    new_outputs: dict[ScoredSet, Output] | None = None
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether it is a model or a file of translations, and no run."""
+        return self.status == "finished" and not self.results
 
     @cached_property
-    def test_set(self) -> ScoredSet | None:
-        if not self.results.get("test"):
-            return None
-        signature = self.results["test"]["signature"]
-        count = int(re.findall(r"nrefs:(\d+)", signature)[0])
-        names = [f"{stored.TEST_REFERENCES}{n if n > 1 else ''}" for n in range(1, count + 1)]
-        references = tuple(map(self._test_lines, names))
-        return ScoredSet(self._test_lines(stored.TEST_SOURCES), references, signature)
-
-    @cached_property
-    def hypotheses(self) -> tuple[str, ...]:
-        return self._test_lines(stored.TEST_HYPOTHESES)
+    def outputs(self) -> dict[ScoredSet, Output]:
+        if self.new_outputs is not None or not self.results.get("test"):
+            return self.new_outputs or {}
+        test, start = self.results["test"], 0
+        outputs = [self._own(str(self.settings.get("dataset.name")), test, 0)]
+        for name, scores in test.get("parts", {}).items():
+            outputs.append(self._own(name, scores, start))
+            start += scores["sentences"]
+        return dict(outputs)
 
     def curve(self, split: str, key: str) -> list[tuple[int, float]]:
         path = self.folder / stored.METRICS
         points = []
-        for line in path.read_bytes().splitlines() if path.is_file() else []:
+        for line in (
+            path.read_bytes().splitlines() if not self.is_foreign and path.is_file() else []
+        ):
             with suppress(ValueError):  # A live or killed run may have half a line.
                 row = json.loads(line)
                 if row["split"] == split and row.get(key) is not None:
                     points.append((row["step"], row[key]))
         return points
 
+    def _own(self, name: str, scores: dict[str, Any], start: int) -> tuple[ScoredSet, Output]:
+        """The lines of its test files from `start` on, which have these scores."""
+        count = int(re.findall(r"nrefs:(\d+)", scores["signature"])[0])
+        files = [f"{stored.TEST_REFERENCES}{n if n > 1 else ''}" for n in range(1, count + 1)]
+        sources, lines, *references = (
+            self._test_lines(file)[start : start + scores["sentences"]]
+            for file in (stored.TEST_SOURCES, stored.TEST_HYPOTHESES, *files)
+        )
+        source_lang, target_lang = (
+            str(self.settings.get(f"dataset.{side}_lang")) for side in ("source", "target")
+        )
+        test = ScoredSet(
+            sources,
+            tuple(references),
+            tokenizer_in(scores["signature"]),
+            name,
+            (source_lang, target_lang),
+            parts=list(scores.get("parts", {})),
+        )
+        return test, Output(lines, scores)
+
     def _test_lines(self, name: str) -> tuple[str, ...]:
         path = self.folder / name
-        lines = path.read_bytes().decode(errors="replace").split("\n") if path.is_file() else []
-        if len(lines) - 1 != self.results["test"]["sentences"]:
+        text = path.read_bytes().decode(errors="replace") if path.is_file() else ""
+        checksum = self.results.get("test_files", {}).get(name)  # Format 1 has none.
+        is_changed = checksum not in (None, storage.text_checksum(text))
+        if is_changed or text.count("\n") != self.results["test"]["sentences"]:
             raise UserError(
                 f"{path} is missing or was changed. Delete {stored.RESULTS} beside it, and repeat "
                 "the run's command to write both again."
             )
-        return tuple(lines[:-1])
+        return tuple(text.split("\n")[:-1])
 
 
 def find_runs(paths: list[Path]) -> list[Run]:
     """The runs that these folders are or hold, each once."""
     folders: dict[Path, Path] = {}
     for path in paths:
-        found = _run_folders(path) if path.is_dir() else []
+        found = run_folders(path) if path.is_dir() else []
         if not found:
             raise UserError(f"{path} holds no run. Name a run folder or a sweep's folder.")
         for folder in found:
@@ -107,11 +140,9 @@ def read_run(folder: Path) -> Run:
     return Run(folder, settings, status, results)
 
 
-def read_dev_set(path: Path, model: "TranslationModel") -> "TestSet":
+def read_dev_set(path: Path, model: "TranslationModel") -> TestSet:
     """The dev set of a run, or of the run that a model or checkpoint lies in, from its cache."""
-    # Here, as a table of runs needs neither torch nor the readers.
-    from mtgraph.data.prepare import prepare
-    from mtgraph.evaluation.test_sets import TestSet
+    from mtgraph.data.prepare import prepare  # Here, as a table of runs does not need it.
 
     folder = stored.find_model(path).resolve()
     run = folder.parents[1] if folder.parent.name == "checkpoints" else folder.parent
@@ -129,14 +160,14 @@ def read_dev_set(path: Path, model: "TranslationModel") -> "TestSet":
     return TestSet(dev.source_text(), dev.reference_texts(), [], starts)
 
 
-def _run_folders(path: Path, depth: int = 3) -> list[Path]:
+def run_folders(path: Path, depth: int = 3) -> list[Path]:
     if (path / "checkpoints").is_dir() or any(
         (path / name).is_file() for name in (stored.RESULTS, stored.METRICS, stored.ERROR)
     ):
         return [path]
     children = [c for c in path.iterdir() if depth and c.is_dir() and not c.name.startswith(".")]
     children.sort(key=lambda child: child.name.zfill(8))
-    return [folder for child in children for folder in _run_folders(child, depth - 1)]
+    return [folder for child in children for folder in run_folders(child, depth - 1)]
 
 
 def _is_locked(path: Path) -> bool:

@@ -1,40 +1,135 @@
-"""Make a table of runs: what differs, the scores, and whether a gain is significant."""
+"""Make a table of systems: what differs, the scores, and whether a difference is significant."""
 
 import argparse
 import logging
+import os
+import re
 from dataclasses import replace
+from functools import partial
+from itertools import cycle, islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import mtgraph
-from mtgraph.cli.evaluate import CONTEXTS, add_context_files, cache_dir
-from mtgraph.cli.flags import Parser, add_trust
+from mtgraph.cli.evaluate import (
+    CONTEXTS,
+    add_context_files,
+    add_metrics,
+    cache_dir,
+    comma_separated,
+)
+from mtgraph.cli.flags import Parser, add_trust, beam_size
 from mtgraph.errors import UserError
 
 if TYPE_CHECKING:
     from mtgraph.analysis.runs import Run
+    from mtgraph.analysis.systems import System
+    from mtgraph.decoding.translator import Translator
+    from mtgraph.evaluation.test_sets import ScoredSet
 
 log = logging.getLogger(__name__)
 
 EXAMPLES = [
     "mtgraph compare runs/dense runs/bpt",
     "mtgraph compare runs/graphs --baseline graph=dense --format latex --html graphs.html",
+    "mtgraph compare runs/bpt models/t5 theirs.de --source test.en --reference test.de",
+    "mtgraph compare Ours=runs/bpt Theirs=14.de,16.de -t wmt14 -t wmt16 --metrics bleu,chrf++,ter",
     "mtgraph compare runs/sentences runs/documents --contrastive anaphora.json --context all",
 ]
+# A test set as it was typed: its source and references, or the name of one of sacreBLEU's and none.
+Typed = tuple[str, list[str]]
 
 
 def main(arguments: list[str]) -> None:
+    parser = _parser()
+    flags = parser.parse_intermixed_args(arguments)
+    typed = _typed_sets(parser, flags.sets)
+    _check(parser, flags, len(typed))
+
+    from mtgraph.analysis import tables as formats
+    from mtgraph.analysis.columns import check_columns
+    from mtgraph.analysis.compare import compare
+    from mtgraph.analysis.latex import as_latex
+    from mtgraph.analysis.systems import find_systems, split_label
+    from mtgraph.cli.streams import output_lines
+    from mtgraph.metrics import DEFAULT_METRICS, metric_named
+
+    for name in flags.metrics or []:  # If one cannot be had, say so before translating.
+        metric_named(name, "en")
+    systems, cache = find_systems(flags.systems), cache_dir()
+    inputs = [Path(name) for text, files in typed for name in (split_label(text)[1], *files)]
+    inputs += [path for system in systems for path in system.files or [] if path]
+    with output_lines(flags.html or Path(os.devnull), [*inputs, flags.frequencies]) as write:
+        runs = _translated(systems, typed, flags, cache)
+        if flags.contrastive:
+            runs = _with_hits(runs, [s for s in systems if s.has_model], flags, cache)
+        metrics = flags.metrics or DEFAULT_METRICS
+        tables = compare(runs, flags.baseline, metrics, cache, flags.device)
+        check_columns(tables, flags.columns or [])
+        show = as_latex if flags.format == "latex" else getattr(formats, f"as_{flags.format}")
+        print(show(tables, flags.columns))
+        if flags.html:
+            from mtgraph.analysis.page import as_html
+
+            write([as_html(tables, flags.columns, flags.frequencies)])
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = Parser("compare", __doc__, EXAMPLES)
     add = parser.add_argument
-    add("folders", type=Path, nargs="+", metavar="RUN_OR_SWEEP", help="a run, or a folder of runs")
-    add("--baseline", metavar="RUN|KEY=VALUE", help="what to test against (default: the first run)")
+    add(
+        "systems",
+        nargs="+",
+        metavar="[NAME=]SYSTEM",
+        help="a run, a folder of runs, a model, or a file of translations for each test set, "
+        "joined by commas",
+    )
+    add("--baseline", metavar="SYSTEM|KEY=VALUE", help="what to test against (default: the first)")
+    add_metrics(add)
+    add = parser.add_argument_group("the table").add_argument
     add(
         "--format",
         choices=["text", "markdown", "csv", "latex"],
         default="text",
         help="default: text",
     )
-    add("--html", type=Path, metavar="FILE", help="also write a page with curves and sentences")
+    add("--columns", type=comma_separated, metavar="NAMES", help="such as graph,bleu,p,parameters")
+    add("--html", type=Path, metavar="FILE", help="also write a page that shows where they differ")
+    add(
+        "--frequencies",
+        type=Path,
+        metavar="FILE",
+        help="the text in which the page counts words, such as the training targets (default: the "
+        "reference)",
+    )
+    add = parser.add_argument_group("test sets, in place of the runs' own").add_argument
+    for names, metavar, text in [
+        (["--source"], "[NAME=]FILE", "the sentences to translate; repeat it for several sets"),
+        (["--reference"], "FILE", "the translations of the --source before it; may be repeated"),
+        (["--test-set", "-t"], "NAME", "one of sacreBLEU's, such as wmt14; may be repeated"),
+    ]:
+        tagged = partial(lambda flag, value: (flag, value), names[0])
+        add(
+            *names,
+            dest="sets",
+            action="append",
+            type=tagged,
+            default=[],
+            metavar=metavar,
+            help=text,
+        )
+    for side in ("source", "target"):
+        add(
+            f"--{side}-lang",
+            action="append",
+            default=[],
+            metavar="CODE",
+            help="once, or once for each test set (default: the models')",
+        )
+    add("--translator", metavar="NAMES", help="which of a file's references to use: B, A,C or all")
+    add("--documents", action="store_true", help="use context; blank lines end documents")
+    add("--beam", type=beam_size, metavar="N", help="beam size (default: each model's)")
+    add("--length-penalty", type=float, metavar="ALPHA", help="higher gives longer translations")
     add = parser.add_argument_group("contrastive sets").add_argument
     add(
         "--contrastive",
@@ -45,32 +140,123 @@ def main(arguments: list[str]) -> None:
     )
     add_context_files(add)
     add("--context", choices=["own", "all"], help="all adds columns for none and for another's")
+    add = parser.add_argument
     add("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     add("--parser", metavar="NAME", help="the spaCy pipeline, for graphs that read trees")
     add_trust(parser)
-    flags = parser.parse_intermixed_args(arguments)
+    return parser
+
+
+def _check(parser: argparse.ArgumentParser, flags: argparse.Namespace, sets: int) -> None:
     if flags.context and not flags.contrastive:
         parser.error("--context goes with --contrastive")
     if flags.context_files and len(flags.contrastive or []) != 1:
         parser.error("--context-files goes with exactly one --contrastive")
-
-    from mtgraph.analysis.compare import compare
-    from mtgraph.analysis.runs import find_runs
-    from mtgraph.analysis.tables import FORMATS
-    from mtgraph.cli.streams import output_lines
-
-    runs = find_runs(flags.folders)
-    tables = compare(_with_hits(runs, flags) if flags.contrastive else runs, flags.baseline)
-    print(FORMATS[flags.format](tables))
-    if flags.html:
-        from mtgraph.analysis.page import as_html
-
-        with output_lines(flags.html) as write:
-            write([as_html(tables)])
+    if flags.frequencies and not flags.html:
+        parser.error("--frequencies goes with --html")
+    of_sets = "source-lang target-lang translator tokenize documents beam length-penalty"
+    for flag in [] if sets else of_sets.split():
+        name = flag.replace("-", "_")
+        if getattr(flags, name) != parser.get_default(name):
+            parser.error(f"--{flag} goes with --source or --test-set")
+    if {len(flags.source_lang), len(flags.target_lang)} - {0, 1, sets}:
+        parser.error("give --source-lang and --target-lang once, or once for each test set")
 
 
-def _with_hits(runs: list["Run"], flags: argparse.Namespace) -> list["Run"]:
-    """The runs, of which the finished ones are scored on the contrastive sets."""
+def _typed_sets(parser: argparse.ArgumentParser, given: list[tuple[str, str]]) -> list[Typed]:
+    """A source has the references that follow it, or else the n-th has the n-th."""
+    order = "".join(flag[2] for flag, _ in given if flag != "--test-set")
+    references = [value for flag, value in given if flag == "--reference"]
+    if re.fullmatch("(sr+)*", order):
+        counts = [len(own) for own in order.split("s")[1:]]
+    elif order.count("s") == 1 and references:
+        counts = [len(references)]
+    elif re.fullmatch("s+r+|(rs)+", order) and 2 * len(references) == len(order):
+        counts = [1] * len(references)
+    else:
+        parser.error("give each --source with its --reference after it")
+    remaining = iter(references)
+    return [
+        (value, list(islice(remaining, counts.pop(0))) if flag == "--source" else [])
+        for flag, value in given
+        if flag != "--reference"
+    ]
+
+
+def _read_sets(
+    typed: list[Typed], systems: list["System"], flags: argparse.Namespace
+) -> list["ScoredSet"]:
+    from mtgraph.analysis.systems import common_languages, split_label
+    from mtgraph.evaluation.named_sets import read_named_set
+    from mtgraph.evaluation.test_sets import UNKNOWN_LANGUAGE, ScoredSet, read_test_set
+    from mtgraph.metrics.tokenization import bleu_metric, default_tokenizer
+
+    sets: list[ScoredSet] = []
+    wanted = (cycle(codes or [""]) for codes in (flags.source_lang, flags.target_lang))
+    for (text, references), name, *codes in zip(typed, _names(typed), *wanted, strict=False):
+        source_lang, target_lang = languages = common_languages(systems, *codes)
+        source = Path(split_label(text)[1]).expanduser() if references else None
+        if source:
+            known = source_lang or UNKNOWN_LANGUAGE, target_lang or UNKNOWN_LANGUAGE
+            files = list(map(Path, references))
+            test = read_test_set(source, files, known, flags.translator, flags.documents)
+        else:
+            test = read_named_set(text, languages)
+        tokenize = flags.tokenize or default_tokenizer(target_lang, test.references[0])
+        bleu_metric(tokenize)  # If it lacks a package, say so before translating.
+        lines = tuple(test.sources), tuple(map(tuple, test.references))
+        own = ScoredSet(*lines, tokenize, name, languages, test.document_starts)
+        if own in sets:
+            raise UserError(f"The test set {text} is given twice. Keep one.")
+        sets.append(replace(own, source_file=source, left_out=test.left_out))
+    return sets
+
+
+def _names(typed: list[Typed]) -> list[str]:
+    """A set's NAME as given, or else its source's if that tells it apart, or its reference's."""
+    from mtgraph.analysis.systems import split_label
+
+    stems = [Path(text).name.removesuffix(".gz").rsplit(".", 1)[0] for text, _ in typed]
+    return [
+        split_label(text)[0] or (stem if stems.count(stem) == 1 else references[0])
+        if references
+        else text
+        for (text, references), stem in zip(typed, stems, strict=True)
+    ]
+
+
+def _translated(
+    systems: list["System"], typed: list[Typed], flags: argparse.Namespace, cache: Path
+) -> list["Run"]:
+    from mtgraph.analysis.systems import with_outputs
+    from mtgraph.evaluation.stored_translations import StoredTranslations
+
+    given = {"beam": flags.beam, "length_penalty": flags.length_penalty}
+    search = {key: value for key, value in given.items() if value is not None}
+    runs = with_outputs(
+        systems,
+        _read_sets(typed, systems, flags) if typed else None,
+        lambda path: StoredTranslations(path, partial(_load, flags), search, flags.device, cache),
+        use_context=flags.documents or not typed,
+    )
+    for system, run in zip(systems, runs, strict=True):
+        if run.is_foreign and not run.outputs and not (flags.contrastive and system.has_model):
+            raise UserError(
+                f"{run.named_as} has no test set of its own. Give --source and --reference, or "
+                "--test-set."
+            )
+    changed = {f"decoding.{key}": value for key, value in search.items()}
+    return [replace(run, settings=run.settings and run.settings | changed) for run in runs]
+
+
+def _load(flags: argparse.Namespace, path: Path) -> "Translator":
+    return mtgraph.load(path, device=flags.device, trust=flags.trust, parser=flags.parser)
+
+
+def _with_hits(
+    runs: list["Run"], models: list["System"], flags: argparse.Namespace, cache: Path
+) -> list["Run"]:
+    """The runs, of which the `models` are scored on the contrastive sets."""
     from mtgraph.analysis.compare import CONTEXT_SUFFIXES
     from mtgraph.evaluation.contrastive import answer
     from mtgraph.evaluation.contrastive_sets import read_items
@@ -83,21 +269,16 @@ def _with_hits(runs: list["Run"], flags: argparse.Namespace) -> list["Run"]:
         )
         for path in flags.contrastive
     }
-    finished = [run for run in runs if run.status == "finished"]
-    keys = "dataset.source_lang", "dataset.target_lang"
-    pairs = sorted({"-".join(str(run.settings.get(key)) for key in keys) for run in finished})
+    pairs = sorted({"-".join(pair) for system in models for pair in system.pairs})
     if len(pairs) > 1:
         raise UserError(
             f"A contrastive set is for one language pair, but the runs have {', '.join(pairs)}. "
             "Name only the runs of its pair."
         )
-    cache = cache_dir()
     hits: dict[Path, dict[str, list[bool]]] = {run.folder: {} for run in runs}
-    for run in finished:
+    for run in (system.run for system in models):
         log.info("Testing %s.", run.folder)
-        translator = mtgraph.load(
-            run.folder, device=flags.device, trust=flags.trust, parser=flags.parser
-        )
+        translator = _load(flags, run.folder)
         for name, items in sets.items():
             for context in CONTEXTS if flags.context == "all" else ["own"]:
                 answers = answer(translator, items, context, cache)

@@ -1,15 +1,19 @@
-"""Translate a test set and print sacreBLEU's BLEU and chrF, or test a model's use of context."""
+"""Translate a test set and print its scores, or test a model's use of context."""
 
 import argparse
 import json
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mtgraph.cli import flags as model_flags
+from mtgraph.config.training import METRICS
 from mtgraph.errors import UserError
 from mtgraph.evaluation import metrics
+from mtgraph.metrics import DEFAULT_METRICS, metric_named
+from mtgraph.metrics.metric import Metric
 from mtgraph.metrics.tokenization import TOKENIZERS, bleu_metric
 
 if TYPE_CHECKING:
@@ -23,6 +27,7 @@ Conditions = dict[str, tuple["Translator", str]]
 EXAMPLES = [
     "mtgraph evaluate runs/news --source test.en --reference test.de",
     "mtgraph evaluate runs/news --source test.en --reference a.de --reference b.de --json",
+    "mtgraph evaluate runs/news --source test.en --reference test.de --metrics chrf++,ter",
     "mtgraph evaluate runs/news --source wmt.xml --reference wmt.xml --translator all",
     "mtgraph evaluate runs/chats --source chats.csv --reference chats.csv --documents",
     "mtgraph evaluate runs/chats --contrastive anaphora.json --context all -o items.csv",
@@ -46,7 +51,8 @@ def main(arguments: list[str]) -> None:
     elif flags.cxmi:
         result, describe = _score_cxmi(translator, flags), cxmi.describe
     else:
-        result, describe = _score_test_set(translator, flags), metrics.describe  # type: ignore[assignment]
+        result, shown = _score_test_set(translator, flags)
+        describe = partial(metrics.describe, metrics=shown)
     print(json.dumps(result, indent=2) if flags.json else describe(result))
 
 
@@ -58,6 +64,24 @@ def add_context_files(add: Callable[..., Any]) -> None:
         metavar=("SOURCE", "TARGET"),
         help="ContraPro's context sentences",
     )
+
+
+def add_metrics(add: Callable[..., Any]) -> None:
+    add(
+        "--metrics",
+        type=comma_separated,
+        metavar="NAMES",
+        help=f"of {', '.join(METRICS)} and your own module.function (default: "
+        f"{','.join(DEFAULT_METRICS)})",
+    )
+    add("--tokenize", choices=TOKENIZERS, help="BLEU's tokeniser (default: by the target's script)")
+
+
+def comma_separated(text: str) -> list[str]:
+    names = [name.strip() for name in text.split(",")]
+    if not all(names):
+        raise argparse.ArgumentTypeError(f"{text!r} has an empty name. Write a,b without spaces.")
+    return list(dict.fromkeys(name.lower() if name.lower() in METRICS else name for name in names))
 
 
 def cache_dir() -> Path:
@@ -77,6 +101,8 @@ def _check(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> None:
         parser.error("--context-files and --losses go with --contrastive")
     if flags.cxmi and (flags.output or flags.tokenize or flags.baseline or flags.context == "none"):
         parser.error("-o, --tokenize, --baseline and --context none do not go with --cxmi")
+    if flags.metrics and (flags.contrastive or flags.cxmi):
+        parser.error("--metrics does not go with --contrastive or --cxmi")
     if flags.annotations and not flags.source:
         parser.error("--annotations goes with --source")
     if is_dev and flags.translator:
@@ -118,7 +144,7 @@ def _parser() -> argparse.ArgumentParser:
         help="which of a file's references to use: B, A,C or all (default: translator A of WMT's "
         "XML, and every reference column of a table)",
     )
-    add("--tokenize", choices=TOKENIZERS, help="BLEU's tokeniser (default: by the target's script)")
+    add_metrics(add)
     add(
         "--cxmi",
         action="store_true",
@@ -195,13 +221,19 @@ def _score_cxmi(translator: "Translator", flags: argparse.Namespace) -> dict[str
     return evaluate_cxmi(translator, test, CONTEXTS if context == "all" else [context])
 
 
-def _score_test_set(translator: "Translator", flags: argparse.Namespace) -> dict[str, Any]:
+def _score_test_set(
+    translator: "Translator", flags: argparse.Namespace
+) -> tuple[dict[str, Any], list[Metric]]:
+    """The scores, which always have BLEU and chrF, and the metrics that were asked for."""
     from mtgraph.cli.streams import output_lines
     from mtgraph.evaluation.significance import paired_bootstrap
     from mtgraph.evaluation.test_sets import documents_in_context, translate_in_context
 
     test = _read_test_set(translator, flags, flags.documents)
     sources, starts = test.sources, test.document_starts
+    names = flags.metrics or DEFAULT_METRICS
+    target = translator.model.target_lang, test.references[0], flags.tokenize, flags.device
+    measured = {name: metric_named(name, *target) for name in ["bleu", *names]}
     context = flags.context or ("own" if flags.documents else None)
     if context in ("other", "all"):
         if starts is None:
@@ -220,15 +252,31 @@ def _score_test_set(translator: "Translator", flags: argparse.Namespace) -> dict
     with output_lines(flags.output or Path(os.devnull), inputs) as write:
         lines = translate_in_context(first, sources, starts, first_context)
         write(lines)
-    scores = _scores(lines, test, translator, flags.tokenize)
+
+    def score(lines: list[str]) -> tuple[dict[str, Any], dict[str, Any]]:
+        scores, statistics = _scores(lines, test, translator, flags.tokenize), {}
+        for name, metric in measured.items():
+            if conditions or name not in scores:
+                statistics[name] = metric.statistics(sources, lines, test.references)
+                scores[name] = metric.score(statistics[name])
+                scores[metrics.signature_key(metric)] = metric.signature(len(test.references))
+        return scores, statistics
+
+    scores, statistics = score(lines)
     for name, (other, other_context) in conditions.items():
-        their_lines = translate_in_context(other, sources, starts, other_context)
-        theirs = _scores(their_lines, test, translator, flags.tokenize)
-        scores.setdefault("against", {})[name] = theirs | {
-            "gain": scores["bleu"] - theirs["bleu"],
-            "p": paired_bootstrap(lines, their_lines, test.references, scores["signature"]),
+        theirs, their_statistics = score(
+            translate_in_context(other, sources, starts, other_context)
+        )
+        tests = {
+            key: {
+                "gain": scores[key] - theirs[key],
+                "p": paired_bootstrap(metric, statistics[key], their_statistics[key]),
+            }
+            for key, metric in measured.items()
         }
-    return scores | ({"references": test.names} if test.names else {})
+        scores.setdefault("against", {})[name] = theirs | tests["bleu"] | {"tests": tests}
+    scores |= {"references": test.names} if test.names else {}
+    return scores, [measured[name] for name in names]
 
 
 def _read_test_set(

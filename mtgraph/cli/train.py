@@ -170,7 +170,7 @@ def _with_inherited(overrides: list[str], flags: list[str]) -> list[str]:
 def _print_table(folders: list[Path]) -> None:
     from mtgraph.analysis.compare import compare
     from mtgraph.analysis.runs import Run, find_runs
-    from mtgraph.analysis.tables import FORMATS
+    from mtgraph.analysis.tables import as_text
     from mtgraph.distributed.ranks import Rank, given_rank
 
     runs: dict[Path, Run] = {}
@@ -178,7 +178,7 @@ def _print_table(folders: list[Path]) -> None:
         with suppress(UserError):  # A job that was refused has left no run.
             runs |= {run.folder.resolve(): run for run in find_runs([folder])}
     if runs:
-        print(f"\n{FORMATS['text'](compare(list(runs.values()), None))}")
+        print(f"\n{as_text(compare(list(runs.values())))}")
 
 
 def _for_slurm(

@@ -19,8 +19,9 @@ class Options(DecodingConfig):
     top_k: int | None = None
     top_p: float | None = None
     seed: int = 1
-    # Put first the candidate that agrees most with the others, by chrF.
+    # Put first the candidate that agrees most with the others, by `mbr_metric`.
     mbr: bool = False
+    mbr_metric: str = "chrf"
     # A line of more tokens than this is translated sentence by sentence.
     sentence_tokens: int | None = None
 
@@ -34,6 +35,7 @@ class Options(DecodingConfig):
         check.positive("temperature", "top_p")
         check.that("top_p", (self.top_p or 1) <= 1, "Use 1 or less.")
         check.that("n_best", self.n_best > 1 or not self.mbr, "MBR needs 2 or more candidates.")
+        check.that("mbr_metric", self.mbr or self.mbr_metric == "chrf", "Ask for `mbr` too.")
         for key, is_set in [
             ("temperature", self.temperature != 1),
             ("top_k", self.top_k is not None),

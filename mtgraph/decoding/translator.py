@@ -33,6 +33,7 @@ from mtgraph.decoding.scoring import log_probs
 from mtgraph.decoding.search import Hypothesis
 from mtgraph.decoding.sentence_search import search_sentences
 from mtgraph.errors import UserError
+from mtgraph.metrics import metric_named
 from mtgraph.model.stored import TranslationModel
 
 log = logging.getLogger(__name__)
@@ -340,18 +341,23 @@ class Translator:
             ]
             results = search_sentences(decoder, tasks, self.speller, options)
             for sentence, hypotheses in zip(current[active], results, strict=True):
-                found[sentence] = self._ranked(hypotheses, options)
+                found[sentence] = self._ranked(hypotheses, sentences[sentence], options)
             if (goes_on := current + 1 < stops).any():
                 commit(goes_on)
             current = current + 1
 
-    def _ranked(self, hypotheses: list[Hypothesis], options: Options) -> list[Hypothesis]:
+    def _ranked(
+        self, hypotheses: list[Hypothesis], source: list[int], options: Options
+    ) -> list[Hypothesis]:
         if not hypotheses:
             raise gpu.NotNumbersError
         if not options.mbr:
             return hypotheses
-        texts = self.model.subwords.target.decode([hypothesis.ids for hypothesis in hypotheses])
-        return [hypotheses[index] for index in rank_by_agreement(texts)]
+        subwords, device = self.model.subwords, str(self.networks[0].device)
+        texts = subwords.target.decode([hypothesis.ids for hypothesis in hypotheses])
+        metric = metric_named(options.mbr_metric, self.model.target_lang, texts, device=device)
+        order = rank_by_agreement(texts, metric, subwords.source.decode([source])[0])
+        return [hypotheses[index] for index in order]
 
     def _join(self, line: list[list[Hypothesis]]) -> list[Candidate]:
         """A line's n-th candidate is made of the n-th hypothesis of each of its pieces."""

@@ -8,9 +8,8 @@ from sacrebleu.metrics import CHRF
 
 from mtgraph.errors import UserError
 from mtgraph.evaluation.significance import describe_p
+from mtgraph.metrics.metric import Metric, Streams
 from mtgraph.metrics.tokenization import bleu_metric, default_tokenizer
-
-Streams = Sequence[Sequence[str]]
 
 
 def score(
@@ -43,17 +42,24 @@ def score(
         "sentences": len(hypotheses),
     }
     if document_starts is not None:
-        spans = list(pairwise([*document_starts, len(hypotheses)]))
-        joined = [[" ".join(side[a:b]) for a, b in spans] for side in (hypotheses, *streams)]
-        scores["document_bleu"] = bleu.corpus_score(joined[0], joined[1:]).score
+        scores["document_bleu"] = document_bleu(hypotheses, streams, document_starts, tokenize)
     return scores
 
 
-def describe(scores: dict[str, Any]) -> str:
-    lines = [
-        f"BLEU {scores['bleu']:.2f}  {scores['signature']}",
-        f"chrF {scores['chrf']:.2f}  {scores['chrf_signature']}",
-    ]
+def document_bleu(
+    hypotheses: Sequence[str], references: Streams, starts: Sequence[int], tokenize: str
+) -> float:
+    spans = list(pairwise([*starts, len(hypotheses)]))
+    joined = [[" ".join(side[a:b]) for a, b in spans] for side in (hypotheses, *references)]
+    return bleu_metric(tokenize).corpus_score(joined[0], joined[1:]).score
+
+
+def signature_key(metric: Metric) -> str:
+    return "signature" if metric.name == "bleu" else f"{metric.name}_signature"
+
+
+def describe(scores: dict[str, Any], metrics: Sequence[Metric]) -> str:
+    lines = [f"{m.title} {scores[m.name]:{m.style}}  {scores[signature_key(m)]}" for m in metrics]
     if "document_bleu" in scores:
         lines.append(f"document BLEU {scores['document_bleu']:.2f}  {scores['signature']}")
     if (terms := scores.get("term_consistency")) and terms["pairs"]:
@@ -63,10 +69,14 @@ def describe(scores: dict[str, Any]) -> str:
         )
     for name, own in scores.get("against", {}).items():
         ltcr = own.get("term_consistency", {}).get("ltcr")
-        lines.append(
-            f"Against {name}, at BLEU {own['bleu']:.2f}: {own['gain']:+.2f}, {describe_p(own['p'])}"
-            + ("" if ltcr is None else f". Its term consistency is {ltcr:.1f}%")
+        tests = "; ".join(
+            f"at {m.title} {own[m.name]:{m.style}}: {test['gain']:+{m.style}}, "
+            + describe_p(test["p"])
+            for m in metrics
+            for test in [own["tests"][m.name]]
         )
+        consistency = "" if ltcr is None else f". Its term consistency is {ltcr:.1f}%"
+        lines.append(f"Against {name}, {tests}{consistency}")
     if "references" in scores:
         lines.append(f"References: {', '.join(scores['references'])}")
     return "\n".join(lines)

@@ -1,15 +1,14 @@
 """Confidence intervals, and paired tests between two systems on the same test items."""
 
-import logging
+import os
 from collections.abc import Sequence
 from math import sqrt
 from statistics import NormalDist
 
 import numpy as np
 from numpy.typing import ArrayLike
-from sacrebleu.significance import PairedTest
 
-from mtgraph.metrics.tokenization import bleu_metric, tokenizer_in
+from mtgraph.metrics.metric import Metric
 
 SIGNIFICANCE_LEVEL = 0.05
 RESAMPLES = 1000
@@ -44,20 +43,23 @@ def mcnemar(hits: Sequence[bool], others: Sequence[bool]) -> float:
     return min(1.0, 2 * float(bdtr(fewer, len(winners), 0.5)))
 
 
-def paired_bootstrap(
-    lines: Sequence[str],
-    baseline: Sequence[str],
-    references: Sequence[Sequence[str]],
-    signature: str,
-) -> float:
-    """sacreBLEU's p-value for the difference in BLEU, with the tokeniser of `signature`."""
-    logging.getLogger("sacrebleu").setLevel(logging.WARNING)
-    systems = [("baseline", baseline), ("system", lines)]
-    metrics = {"BLEU": bleu_metric(tokenizer_in(signature))}
-    _, scores = PairedTest(systems, metrics, references, "bs", RESAMPLES)()  # type: ignore[arg-type]
-    theirs, ours = scores["BLEU"]
-    # For two equal outputs, sacreBLEU would report its smallest p-value.
-    return 1.0 if ours.score == theirs.score else float(ours.p_value)  # type: ignore[union-attr,arg-type]
+def paired_bootstrap(metric: Metric, ours: np.ndarray, theirs: np.ndarray) -> float:
+    """The p-value of `sacrebleu --paired-bs`, from two systems' statistics: [lines, figures].
+
+    sacreBLEU's own test takes only its own metrics, and measures both texts again for each pair.
+    This has its draws and its precision.
+    """
+    gap = abs(metric.score(ours) - metric.score(theirs))
+    if not gap:  # For two equal outputs, sacreBLEU would report its smallest p-value.
+        return 1.0
+    seed, lines = os.environ.get("SACREBLEU_SEED", "12345"), len(ours)
+    random = np.random.default_rng(int(seed) if seed.isdecimal() else None)
+    gaps = np.empty(RESAMPLES)
+    for resample in range(RESAMPLES):
+        counts = np.bincount(random.choice(lines, lines), minlength=lines).astype(float)
+        first, second = (metric.of_sums((counts @ s).astype(np.float32)) for s in (ours, theirs))
+        gaps[resample] = abs(first - second)
+    return (int((gaps - gaps.mean() > gap).sum()) + 1) / (RESAMPLES + 1)
 
 
 def describe_interval(interval: Sequence[float] | None, style: str) -> str:

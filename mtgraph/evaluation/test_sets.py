@@ -3,17 +3,21 @@
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from mtgraph.data.formats.readers import is_plain_text, read_references, read_side
+from mtgraph.data.formats.readers import References, Text, is_plain_text, read_references, read_side
 from mtgraph.data.windows import blank_separated
-from mtgraph.decoding.translator import Candidate, Translator
 from mtgraph.errors import UserError
 
+if TYPE_CHECKING:
+    from mtgraph.decoding.translator import Candidate, Translator
+
 log = logging.getLogger(__name__)
+# For the readers, which then take a table's columns by their role.
+UNKNOWN_LANGUAGE = "und"
 
 
 @dataclass
@@ -22,12 +26,40 @@ class TestSet:
 
     references: [references, lines]. names: their translators or columns, where they have any.
     document_starts: None unless the files mark documents.
+    left_out: the sentences of the files that have no reference, by their index there.
     """
 
     sources: list[str]
     references: list[list[str]]
     names: list[str]
     document_starts: list[int] | None
+    left_out: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class ScoredSet:
+    """What scores were measured on. They are comparable if its text and BLEU's tokeniser are equal.
+
+    languages: each "" if it is unknown. parts: the names of the sets that it is pooled from.
+    """
+
+    sources: tuple[str, ...]
+    references: tuple[tuple[str, ...], ...]
+    tokenize: str
+    name: str = field(compare=False)
+    languages: tuple[str, str] = field(compare=False)
+    document_starts: list[int] | None = field(default=None, compare=False)
+    parts: Sequence[str] = field(default=(), compare=False)
+    source_file: Path | None = field(default=None, compare=False)
+    left_out: list[int] = field(default_factory=list, compare=False)
+
+    def read_target(self, path: Path) -> Text:
+        source, target = (language or UNKNOWN_LANGUAGE for language in self.languages)
+        return read_side(path, target, "target", source)
+
+    def matching(self, text: Text) -> list[str]:
+        """A source's or translation's lines, less those that have no reference if it has them."""
+        return References([list(self.sources)], [], None, self.left_out).matching(text).lines
 
 
 def read_test_set(
@@ -48,10 +80,11 @@ def read_test_set(
     files = [read_references(path, languages[1], translator, languages[0]) for path in references]
     for file in files:
         text = file.matching(text)
+    left_out = next((file.left_out for file in files if file.left_out), [])
     if not text.lines:
         raise UserError(f"{source} is empty. Name a file with one sentence a line.")
 
-    test_set = TestSet(text.lines, [], [], text.document_starts)
+    test_set = TestSet(text.lines, [], [], text.document_starts, left_out)
     for path, file in zip(references, files, strict=True):
         if len(file.streams[0]) != len(text.lines):
             raise UserError(
@@ -102,7 +135,7 @@ def documents_in_context(
 
 
 def translate_in_context(
-    translator: Translator,
+    translator: "Translator",
     lines: list[str],
     document_starts: list[int] | None,
     context: str,

@@ -10,6 +10,8 @@ from mtgraph.metrics.comet import Comet
 from mtgraph.metrics.metric import Metric, OwnFunction, SacreMetric
 from mtgraph.metrics.tokenization import bleu_metric, default_tokenizer, script_tokenizer
 
+DEFAULT_METRICS = ("bleu", "chrf")
+
 
 def metric_named(
     name: str,

@@ -14,6 +14,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import yaml
 
 from mtgraph.errors import UserError, require
@@ -21,6 +22,7 @@ from mtgraph.metrics.metric import Lines, SentenceMean
 
 DEFAULT_MODEL = "Unbabel/wmt22-comet-da"
 SETTINGS, CHECKPOINT = "hparams.yaml", "checkpoints/model.ckpt"
+TOKEN_KEYS = "input_ids", "attention_mask"
 BATCH = 16
 
 
@@ -40,8 +42,7 @@ class Comet(SentenceMean):
     def measure(self, sources: Lines, hypotheses: Lines, references: Lines) -> list[float]:
         import torch
 
-        network = _load(self.folder, self.fingerprint)
-        network.to(self.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        network = self._network()
         # Stripped, as by comet-score.
         samples = [
             {"src": source.strip(), "mt": hypothesis.strip(), "ref": reference.strip()}
@@ -58,6 +59,26 @@ class Comet(SentenceMean):
             scores.update(zip(indices, found, strict=True))
         return [scores[index] for index in range(len(samples))]
 
+    def pair_scores(self, source: str, texts: Lines) -> np.ndarray:
+        """The usual kind of model reads each text alone, so each is encoded once for all pairs."""
+        import torch
+
+        network = self._network()
+        if type(network).__name__ != "RegressionMetric":
+            return super().pair_scores(source, texts)
+        lines, embedded = [text.strip() for text in (source, *texts)], []
+        with torch.no_grad():
+            for start in range(0, len(lines), BATCH):
+                batch = network.encoder.prepare_sample(lines[start : start + BATCH])
+                tokens, mask = (batch[key].to(network.device) for key in TOKEN_KEYS)
+                embedded.append(network.get_sentence_embedding(tokens, mask))
+            of_source, of_texts = torch.cat(embedded).split([1, len(texts)])
+            rows = [
+                network.estimate(of_source.expand_as(of_texts), own.expand_as(of_texts), of_texts)
+                for own in of_texts
+            ]
+        return np.array([row.score.tolist() for row in rows])
+
     def signature(self, references: int) -> str:
         return f"nrefs:{references}|model:{self.model}|version:{self.version}"
 
@@ -66,6 +87,12 @@ class Comet(SentenceMean):
         # Not a hash, since the checkpoint has gigabytes. Any write moves the change time.
         files = [(self.folder / name).stat() for name in (SETTINGS, CHECKPOINT)]
         return str(self.folder), self.version, *((s.st_size, s.st_ctime_ns) for s in files)
+
+    def _network(self) -> Any:
+        import torch
+
+        device = self.device or ("cuda" if torch.cuda.is_available() else "cpu")
+        return _load(self.folder, self.fingerprint).to(device)
 
 
 def _folder(model: str) -> Path:

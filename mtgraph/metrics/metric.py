@@ -48,6 +48,13 @@ class Metric(ABC):
     def sentence_scores(self, statistics: np.ndarray) -> np.ndarray:
         return np.array([self.of_sums(own) for own in statistics.tolist()])
 
+    def pair_scores(self, source: str, texts: Lines) -> np.ndarray:
+        """Each translation of `source` against each of them: [hypothesis, reference]."""
+        hypotheses = [text for text in texts for _ in texts]
+        sources, references = [source] * len(hypotheses), [list(texts) * len(texts)]
+        scores = self.sentence_scores(self.statistics(sources, hypotheses, references))
+        return scores.reshape(len(texts), len(texts))
+
 
 class SacreMetric(Metric):
     """One of sacreBLEU's, through the two methods that its own significance tests call."""

@@ -26,7 +26,7 @@ ERROR = "error.txt"
 LOCK = ".lock"
 
 
-def find_model(path: Path) -> Path:
+def find_model(path: Path, wanted: str = "model") -> Path:
     """The model folder that `path` is or holds: a run's model/, or else its latest checkpoint."""
     if path.name == WEIGHTS:
         path = path.parent
@@ -34,7 +34,7 @@ def find_model(path: Path) -> Path:
         if (folder / WEIGHTS).is_file() or (folder / CONFIG).is_file():
             _refuse_hugging_face(folder)
             return folder
-    problem = "holds no model" if path.exists() else "does not exist"
+    problem = f"holds no {wanted}" if path.exists() else "does not exist"
     raise UserError(f"{path} {problem}. Name a run folder, a checkpoint or a model folder.")
 
 

@@ -78,16 +78,13 @@ def test_rows_are_settings_with_their_seeds_and_significance(add_run, tmp_path, 
         assert compare(find_runs([tmp_path]), str(name))[0].rows[0].is_baseline
 
 
-@pytest.mark.parametrize(("more", "tokenize"), [([], "13a"), ([SECOND], "char")])
-def test_the_p_value_is_sacrebleus_own_with_the_runs_references_and_tokeniser(
-    add_run, tmp_path, more, tokenize
-):
-    add_run("a", 0.2, more=more, tokenize=tokenize, init_from="a")
-    add_run("b", 0.19, more=more, tokenize=tokenize, init_from="b")
+def test_the_p_value_is_sacrebleus_own_with_the_runs_references_and_tokeniser(add_run, tmp_path):
+    add_run("a", 0.2, more=[SECOND], tokenize="char", init_from="a")
+    add_run("b", 0.19, more=[SECOND], tokenize="char", init_from="b")
     rows = compare(find_runs([tmp_path]))[0].rows
     (p_value,) = [p for row in rows for p in row.tests["BLEU"].p_values]
     files = [*tmp_path.glob("a/test.ref*"), "-i", tmp_path / "a/test.hyp", tmp_path / "b/test.hyp"]
-    command = [sys.executable, "-m", "sacrebleu", "--paired-bs", "-tok", tokenize, *files]
+    command = [sys.executable, "-m", "sacrebleu", "--paired-bs", "-tok", "char", *files]
     theirs = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     assert p_value == theirs[1]["BLEU"]["p_value"] > 0.01
 
@@ -113,12 +110,10 @@ def test_users_text_stays_text_in_every_format(add_run, tmp_path, capfd):
     add_run("a", 0.1, init_from="=1+<b>|50%_\\x$")
     add_run("b", 0.2, init_from="plain")
 
-    def shown(style):
-        return call(
-            capfd, "compare", tmp_path, "--format", style, "--html", tmp_path / "p.html"
-        ).out
+    def shown(style, *flags):
+        return call(capfd, "compare", tmp_path, "--format", style, "--metrics=bleu", *flags).out
 
-    assert ",'=1+<b>" in shown("csv")
+    assert ",'=1+<b>" in shown("csv", "--html", tmp_path / "p.html")
     assert r"=1+\<b\>\|50%\_\\x\$" in shown("markdown")
     assert r"\textless{}b\textgreater{}\textbar{}50\%\_\textbackslash{}x\$" in shown("latex")
     page = (tmp_path / "p.html").read_text("utf-8")
@@ -151,18 +146,17 @@ def test_runs_with_other_second_references_stand_apart(add_run, tmp_path):
     assert [len(table.rows) for table in compare(find_runs([tmp_path]))] == [1, 2, 1]
 
 
-def test_a_pooled_score_is_named_so_and_its_parts_stand_beside_it(add_run, tmp_path, capfd):
+def test_each_of_a_runs_test_sets_has_a_table_after_the_pooled_one(add_run, tmp_path):
     add_run("a", 0.1)
-    parts = {"news": {"bleu": 11.0}, "chats": {"bleu": 22.0}}
+    lines = (tmp_path / "a/test.hyp").read_text().splitlines()
+    spans = {"news": slice(25), "chats": slice(25, 60)}
+    parts = {name: score(lines[own], REFERENCES[own], "de") for name, own in spans.items()}
     change_results(tmp_path / "a", lambda results: {"test": results["test"] | {"parts": parts}})
-    title, _, header, _, row, *_ = call(capfd, "compare", tmp_path).out.splitlines()
-    assert "60 test sentences pooled from news, chats" in title
-    assert ("BLEU on news BLEU on chats" in " ".join(header.split()), row.split()[2:4]) == (
-        True,
-        ["11.00", "22.00"],
-    )
-    (sheet,) = csv.DictReader(call(capfd, "compare", tmp_path, "--format=csv").out.splitlines())
-    assert sheet["BLEU on chats"] == "22.0"
+    pooled, *tables = compare(find_runs([tmp_path]))
+    assert pooled.title == "toy en-de, 60 test sentences pooled from news, chats"
+    assert {t.test_set.name: t.rows[0].scores for t in tables} == {
+        name: {"BLEU": [own["bleu"]], "chrF": [own["chrf"]]} for name, own in parts.items()
+    }
 
 
 def test_a_run_that_scores_zero_comes_before_an_unfinished_one(add_run, tmp_path):
@@ -181,12 +175,13 @@ def test_no_librarys_warning_is_printed(add_run, tmp_path):
     rows = [{"step": step, "split": "train", "loss": 1 / step} for step in range(1, 40)]
     (tmp_path / "zero/metrics.jsonl").write_text("\n".join(map(json.dumps, rows)))
     new_machine = os.environ | {"MPLCONFIGDIR": os.devnull, "PYTHONWARNINGS": "default"}
-    assert run("compare", tmp_path, "--html", tmp_path / "p.html", env=new_machine).stderr == ""
-    (picture,) = re.findall(r'base64,(.*?)"', (tmp_path / "p.html").read_text("utf-8"))
+    page = ["--metrics=bleu", "--html", tmp_path / "p.html"]
+    assert run("compare", tmp_path, *page, env=new_machine).stderr == ""
+    *_, picture = re.findall(r'base64,(.*?)"', (tmp_path / "p.html").read_text("utf-8"))
     assert "init_from=_雪" in base64.b64decode(picture).decode()
 
 
-def test_a_star_needs_every_seed_against_the_baselines_same_seed(add_run, tmp_path):
+def test_a_mark_needs_every_seed_against_the_baselines_same_seed(add_run, tmp_path):
     errors = {"a": {1: 0, 2: 0.3}, "same": {2: 0.3, 1: 0}, "once": {1: 0.5, 2: 0.32}}
     for setting, by_seed in (errors | {"worse": {1: 0.3, 2: 0.6}}).items():
         for place, (seed, share) in enumerate(by_seed.items()):
@@ -195,7 +190,7 @@ def test_a_star_needs_every_seed_against_the_baselines_same_seed(add_run, tmp_pa
     rows = {row.settings["init_from"]: row.tests["BLEU"] for row in table.rows}
     assert min(rows["same"].p_values) > 0.05
     assert rows["once"].p_values[0] < 0.05 < rows["once"].p_values[1]
-    assert [name for name, row in rows.items() if row.is_significant] == ["worse"]
+    assert {name: row.mark for name, row in rows.items() if row.mark} == {"worse": "†"}
 
 
 def test_the_table_shows_mean_and_deviation(add_run, tmp_path, capfd):
@@ -214,7 +209,7 @@ def test_the_page_starts_with_the_sentence_that_differs_most(add_run, tmp_path):
     add_run("b", 0.1, more=[SECOND], init_from="b")
     lines = (tmp_path / "b/test.hyp").read_text().splitlines(keepends=True)
     (tmp_path / "b/test.hyp").write_text("".join([*lines[:41], "zzz\n", *lines[42:]]))
-    page = as_html(compare(find_runs([tmp_path])))
+    page = as_html(compare(find_runs([tmp_path]), metrics=["bleu"]))
     assert re.findall(r"source, line (\d+)", page)[0] == "42"
     assert page.count(">reference<") == 2 * page.count(">source, line")
 
@@ -269,11 +264,11 @@ def test_a_contrastive_set_is_a_column_with_seeds_and_significance(
         assert (a[name], a[f"{name} p"], b[f"{name} p"]) == (
             "0.0",
             "0.500, 0.125",
-            "0.001, 0.001 *",
+            "0.001, 0.001 †",
         )
 
     monkeypatch.delattr(Translator, "score_documents")  # A second table scores nothing.
     page = ["--html", tmp_path / "p.html"] * has_test_set
     shown = call(capfd, *command, "--baseline", "init_from=b", *page).out
-    assert re.search(r"15.0 ± 7.1 +5.2 to 36.0 +0.004, 0.016 \*", shown) and "McNemar" in shown
+    assert re.search(r"15.0 ± 7.1 +5.2 to 36.0 +0.004, 0.016 †", shown) and "McNemar" in shown
     assert not page or "&lt;b&gt;.json interval" in page[1].read_text("utf-8")

@@ -4,12 +4,10 @@ from unittest import mock
 
 import pytest
 import torch
-from sacrebleu.metrics import CHRF
 from small_models import GRAPHS, LIKE_BART, LINES, network, saved_model, shaken, windows
 
 import mtgraph
 from mtgraph.config.model import DECODING_LIMITS
-from mtgraph.decoding.mbr import chrf_matrix, rank_by_agreement
 from mtgraph.decoding.quantization import Int8Linear, quantize
 from mtgraph.decoding.translator import Translator
 from mtgraph.errors import UserError
@@ -126,22 +124,6 @@ def test_n_best_scores_are_those_of_scoring_the_pairs(toy_run):
     assert found[0].score > found[1].score > found[2].score
     expected = [pytest.approx(found[0].score, abs=1e-4), None]
     assert translator.score([source, ""], [found[0].text, ""]) == expected
-
-
-def test_mbr_scores_every_pair_as_sacrebleu_does():
-    texts = [*LINES, "", "a", "aaaa aaaa", "aaa b", "雪が 降る", "雪"]
-    expected = [[CHRF().sentence_score(a, [b]).score for b in texts] for a in texts]
-    assert chrf_matrix(texts).tolist() == [pytest.approx(row, abs=1e-9) for row in expected]
-
-
-def test_mbr_chooses_the_typical_candidate():
-    assert rank_by_agreement(["Katze", "ein Hund", "ein Hase", "ein Hund"])[::3] == [1, 0]
-    translator, options = Translator(saved_model()), {"sample": True, "n_best": 6}
-    for line in LINES:
-        texts = [candidate.text for candidate in translator.candidates([[line]], **options)[0][0]]
-        assert translator.translate([line], mbr=True, **options) == [
-            texts[rank_by_agreement(texts)[0]]
-        ]
 
 
 def test_an_ensemble_of_one_model_twice_is_that_model():

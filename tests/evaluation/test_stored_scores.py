@@ -3,7 +3,7 @@ import torch
 from small_models import saved_model
 
 from mtgraph.decoding.translator import Translator
-from mtgraph.evaluation import stored_scores
+from mtgraph.evaluation import kept
 from mtgraph.evaluation.stored_scores import last_scores
 
 PAIRS = [(("No.", "A dog runs."), ("No.", "It rains today."))]
@@ -30,7 +30,7 @@ def test_stored_scores_serve_only_the_same_model_text_and_code(is_scored, monkey
     with torch.no_grad():
         model.network.output_matrix[7, 7] += 1e-3
     assert is_scored(model) and not is_scored(model)
-    monkeypatch.setattr(stored_scores, "_CODE", ["edited"])
+    monkeypatch.setattr(kept, "_CODE", ["edited"])
     assert is_scored(model)
 
 

@@ -1,0 +1,158 @@
+"""The runs, models and files of translations that `compare` is given, and their outputs."""
+
+import logging
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from mtgraph import storage
+from mtgraph.analysis.runs import Output, Run, read_run, run_folders
+from mtgraph.data.languages import similarity
+from mtgraph.errors import UserError
+from mtgraph.evaluation.stored_translations import StoredTranslations
+from mtgraph.evaluation.test_sets import ScoredSet
+from mtgraph.model import folder as stored
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class System:
+    """A run or a model, or else `files`: one for each test set, or None where it has no output."""
+
+    run: Run
+    files: list[Path | None] | None = None
+
+    @property
+    def has_model(self) -> bool:
+        return self.files is None and self.run.status == "finished"
+
+    @property
+    def description(self) -> dict[str, Any]:
+        path = stored.find_model(self.run.folder) / stored.CONFIG
+        return storage.read_json(path, stored.FORMAT_VERSION)
+
+    @property
+    def pairs(self) -> list[tuple[str, str]]:
+        """The directions that its model translates."""
+        description = self.description
+        return [(description["source_lang"], description["target_lang"])]
+
+    def translates(self, languages: tuple[str, str]) -> bool:
+        return any(is_pair(languages, pair) for pair in self.pairs)
+
+
+def is_pair(wanted: Sequence[str | None], pair: tuple[str, str]) -> bool:
+    """A language that is left out of `wanted` may be any."""
+    return all(not a or a == b or similarity(a, b) for a, b in zip(wanted, pair, strict=True))
+
+
+def common_languages(systems: list[System], source: str, target: str) -> tuple[str, str]:
+    """A test set's languages: those given, and for each that is "", the models' own."""
+    pairs = [p for s in systems if s.has_model for p in s.pairs if is_pair((source, target), p)]
+    if pairs and not all(is_pair(pairs[0], pair) for pair in pairs):
+        raise UserError(
+            f"The models translate {', '.join(dict.fromkeys(map('-'.join, pairs)))}. Give each "
+            "test set's languages with --source-lang and --target-lang."
+        )
+    theirs = pairs[0] if pairs else ("", "")
+    return source or theirs[0], target or theirs[1]
+
+
+def split_label(text: str) -> tuple[str, str]:
+    """NAME=PATH as its halves. A path that exists is whole: a folder may be named graph=bpt."""
+    label, is_labelled, rest = text.partition("=")
+    is_path = not is_labelled or any(_exists(path) for path in (text, text.partition(",")[0]))
+    return ("", text) if is_path else (label, rest)
+
+
+def find_systems(arguments: Sequence[str]) -> list[System]:
+    """Each system once, in the order given."""
+    systems: dict[Any, System] = {}
+    for label, text in map(split_label, arguments):
+        path = Path(text).expanduser()
+        other = Run(path, {}, "finished", {}, named_as=text, label=label)
+        if text and (path.name == stored.WEIGHTS or (_exists(text) and path.is_dir())):
+            runs = map(read_run, run_folders(path) if path.is_dir() else [])
+            found = [replace(run, named_as=text, label=label) for run in runs]
+            if not found:
+                stored.find_model(path, wanted="run or model")
+            for run in found or [other]:
+                systems.setdefault(run.folder.resolve(), System(run))
+        else:
+            names = [text] if _exists(text) else text.split(",")
+            for name in list(filter(None, names)) or [text]:
+                if not _exists(name):
+                    raise UserError(
+                        f"{name} does not exist. Name a run, a sweep, a model or a file of "
+                        "translations."
+                    )
+            files = [Path(name).expanduser() if name else None for name in names]
+            systems.setdefault((label, text), System(other, files))
+    return list(systems.values())
+
+
+def with_outputs(
+    systems: list[System],
+    sets: list[ScoredSet] | None,
+    open_model: Callable[[Path], StoredTranslations],
+    use_context: bool,
+) -> list[Run]:
+    """Without `sets`, runs keep their own test sets, and the other systems are put on those."""
+    wanting = [s for s in systems if s.run.status == "finished" and (sets or not s.run.results)]
+    if sets is None:
+        sets = list({test: None for system in systems for test in system.run.outputs})
+        if not sets:
+            return [system.run for system in systems]
+    # Every refusal comes before the first translation.
+    outputs = {id(system): _read_files(system, sets) for system in wanting if system.files}
+    work = [(system, _sets_for(system, sets)) for system in wanting if not system.files]
+    for system, own in work:
+        model, reads_context = open_model(system.run.folder), bool(system.description["context"])
+        if reads_context and not (use_context and all(test.document_starts for test in own)):
+            log.warning(
+                f"{system.run.folder} can use context, but translates each line alone. It needs "
+                "--documents and a test set with documents."
+            )
+        context = use_context and reads_context
+        outputs[id(system)] = {test: Output(model.of(test, context)) for test in own}
+    return [replace(system.run, new_outputs=outputs.get(id(system))) for system in systems]
+
+
+def _sets_for(system: System, sets: list[ScoredSet]) -> list[ScoredSet]:
+    own = [test for test in sets if system.translates(test.languages)]
+    if not own:
+        theirs = ", ".join(dict.fromkeys("-".join(test.languages) for test in sets))
+        raise UserError(
+            f"{system.run.folder} translates {', '.join(map('-'.join, system.pairs))}, and the "
+            f"test sets are {theirs}. Leave it out, or check --source-lang and --target-lang."
+        )
+    return own
+
+
+def _read_files(system: System, sets: list[ScoredSet]) -> dict[ScoredSet, Output]:
+    files = system.files or []
+    if len(files) != len(sets):
+        raise UserError(
+            f"{system.run.named_as} names {len(files)} file(s) for {len(sets)} test set(s): "
+            f"{', '.join(test.name for test in sets)}. Give one for each, in that order and joined "
+            "by commas, as in NAME=a.de,b.de. Leave a place empty to skip its set."
+        )
+    outputs = {}
+    for path, test in zip(files, sets, strict=True):
+        if path:
+            lines = test.matching(test.read_target(path))
+            if len(lines) != len(test.sources):
+                raise UserError(
+                    f"{path} has {len(lines)} lines, but the test set "
+                    f"{test.source_file or test.name} has {len(test.sources)}. Give one "
+                    "translation for each source line."
+                )
+            outputs[test] = Output(lines)
+    return outputs
+
+
+def _exists(name: str) -> bool:
+    return os.path.exists(os.path.expanduser(name))  # noqa: PTH110, PTH111  # Path's raise.

@@ -26,6 +26,8 @@ def load(
     precision: str = "auto",
     trust: Collection[str] = (),
     parser: str | None = None,
+    source_lang: str | None = None,
+    target_lang: str | None = None,
 ) -> "Translator":
     """Open a run folder, a checkpoint or a model folder. Several make an ensemble.
 
@@ -34,7 +36,10 @@ def load(
     precision: fp32, bf16 or fp16 for the search on a GPU. By default the fastest that is safe.
     trust: the `_target_` of each graph or layer from outside mtgraph that may be imported.
     parser: the spaCy pipeline for a graph that reads trees, in place of the model's own.
+    source_lang, target_lang: the direction of a multilingual model. Each call may name it instead.
     """
     from mtgraph.decoding.loading import load_translator  # Here, as torch is slow to import.
 
-    return load_translator([run, *more_runs], device, int8, trust, parser, precision)
+    translator = load_translator([run, *more_runs], device, int8, trust, parser, precision)
+    is_chosen = source_lang is not None or target_lang is not None
+    return translator.for_languages(source_lang, target_lang) if is_chosen else translator

@@ -88,7 +88,7 @@ def kill_once(run_dir: Path, overrides: list[str], step: int, rng: random.Random
 def outcome(run_dir: Path, steps: int) -> dict[str, object]:
     last = f"checkpoints/step-{steps:08d}"
     files = [f"{last}/model.safetensors", f"{last}/training.safetensors"]
-    files += ["model/model.safetensors", "test.hyp"]
+    files += ["model/model.safetensors", *sorted(path.name for path in run_dir.glob("test*.hyp"))]
     metrics = [{k: v for k, v in row.items() if k not in TIMINGS} for row in rows(run_dir)]
     return {name: (run_dir / name).read_bytes() for name in files} | {"metrics.jsonl": metrics}
 
@@ -111,7 +111,7 @@ def main() -> int:
         expected, found = outcome(calm, steps), outcome(killed, steps)
     print(f"{steps} steps. Kills: " + ", ".join(f"{n} {when}" for when, n in sorted(hits.items())))
     for name in expected:
-        print(f"{name}: {'identical' if found[name] == expected[name] else 'DIFFERENT'}")
+        print(f"{name}: {'identical' if found.get(name) == expected[name] else 'DIFFERENT'}")
     return int(found != expected)
 
 

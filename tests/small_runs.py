@@ -132,4 +132,4 @@ def outcome(run_dir):
         {key: value for key, value in row.items() if "second" not in key}
         for row in rows(run_dir) + rows(run_dir, "dev")
     ]
-    return metrics, [file.read_bytes() for file in [*files, run_dir / "test.hyp"]]
+    return metrics, [file.read_bytes() for file in [*files, *sorted(run_dir.glob("test*.hyp"))]]

@@ -79,7 +79,7 @@ def by_frequency(test: ScoredSet, rows: list[Row], counts: Counter[str], where: 
     scores = [
         np.mean([f_measures(lines) for lines in outputs_of(row, test)], 0).tolist() for row in rows
     ]
-    labels = {_label(bucket, FREQUENCIES): int(sizes[bucket]) for bucket in used}
+    labels = {_label(int(bucket), FREQUENCIES): int(sizes[bucket]) for bucket in used}
     return Breakdown("word F-measure", ".1f", f"frequency in {where}", "words", labels, scores)
 
 

@@ -121,7 +121,9 @@ def compare(
     named = _named(runs, baseline) if baseline else []
     # A run that is not finished stands with the finished ones of its dataset.
     of_dataset = {_dataset(run): run.outputs for run in runs if run.outputs and run.settings}
-    sets_of = {id(run): list(run.outputs or of_dataset.get(_dataset(run), [None])) for run in runs}
+    sets_of: dict[int, list[ScoredSet | None]] = {
+        id(run): [*(run.outputs or of_dataset.get(_dataset(run), {}))] or [None] for run in runs
+    }
     tables = []
     for number, group in enumerate(_groups(runs, sets_of)):
         rows = _rows(group)

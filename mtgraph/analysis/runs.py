@@ -14,6 +14,7 @@ import yaml
 
 from mtgraph import storage
 from mtgraph.config.dataset import DatasetConfig
+from mtgraph.config.directions import Direction, parse_direction
 from mtgraph.config.run import dotted
 from mtgraph.errors import UserError
 from mtgraph.evaluation.test_sets import ScoredSet, TestSet
@@ -59,11 +60,13 @@ class Run:
     def outputs(self) -> dict[ScoredSet, Output]:
         if self.new_outputs is not None or not self.results.get("test"):
             return self.new_outputs or {}
-        test, start = self.results["test"], 0
-        outputs = [self._own(str(self.settings.get("dataset.name")), test, 0)]
-        for name, scores in test.get("parts", {}).items():
-            outputs.append(self._own(name, scores, start))
-            start += scores["sentences"]
+        test, outputs = self.results["test"], []
+        for direction, whole in test.get("directions", {"": test}).items():
+            name, start = str(self.settings.get("dataset.name")), 0
+            outputs.append(self._own(name, whole, 0, direction))
+            for name, scores in whole.get("parts", {}).items():
+                outputs.append(self._own(name, scores, start, direction))
+                start += scores["sentences"]
         return dict(outputs)
 
     def curve(self, split: str, key: str) -> list[tuple[int, float]]:
@@ -78,15 +81,17 @@ class Run:
                     points.append((row["step"], row[key]))
         return points
 
-    def _own(self, name: str, scores: dict[str, Any], start: int) -> tuple[ScoredSet, Output]:
-        """The lines of its test files from `start` on, which have these scores."""
+    def _own(
+        self, name: str, scores: dict[str, Any], start: int, direction: str
+    ) -> tuple[ScoredSet, Output]:
+        """The lines of a direction's test files from `start` on, which have these scores."""
         count = int(re.findall(r"nrefs:(\d+)", scores["signature"])[0])
         files = [f"{stored.TEST_REFERENCES}{n if n > 1 else ''}" for n in range(1, count + 1)]
         sources, lines, *references = (
-            self._test_lines(file)[start : start + scores["sentences"]]
+            self._test_lines(file, direction)[start : start + scores["sentences"]]
             for file in (stored.TEST_SOURCES, stored.TEST_HYPOTHESES, *files)
         )
-        source_lang, target_lang = (
+        source_lang, target_lang = parse_direction(direction) or (
             str(self.settings.get(f"dataset.{side}_lang")) for side in ("source", "target")
         )
         test = ScoredSet(
@@ -99,12 +104,13 @@ class Run:
         )
         return test, Output(lines, scores)
 
-    def _test_lines(self, name: str) -> tuple[str, ...]:
-        path = self.folder / name
+    def _test_lines(self, name: str, direction: str) -> tuple[str, ...]:
+        name, test = stored.test_file(name, direction), self.results["test"]
+        path, count = self.folder / name, test.get("directions", {"": test})[direction]["sentences"]
         text = path.read_bytes().decode(errors="replace") if path.is_file() else ""
         checksum = self.results.get("test_files", {}).get(name)  # Format 1 has none.
         is_changed = checksum not in (None, storage.text_checksum(text))
-        if is_changed or text.count("\n") != self.results["test"]["sentences"]:
+        if is_changed or text.count("\n") != count:
             raise UserError(
                 f"{path} is missing or was changed. Delete {stored.RESULTS} beside it, and repeat "
                 "the run's command to write both again."
@@ -156,6 +162,10 @@ def read_dev_set(path: Path, model: "TranslationModel") -> TestSet:
         ) from None
     subwords = model.subwords if config.get("init_from") else None
     dev = prepare(dataset, cache_dir, subwords, model.network.topology.reads_annotations).dev
+    direction = Direction(model.source_lang, model.target_lang)
+    if dev.by_direction and direction not in dev.by_direction:
+        raise UserError(f"{run} has no dev set for {direction}. Give --source and --reference.")
+    dev = dev.by_direction.get(direction, dev)
     starts = dev.document_starts.tolist() if dev.has_documents else None
     return TestSet(dev.source_text(), dev.reference_texts(), [], starts)
 

@@ -9,11 +9,13 @@ from typing import Any
 
 from mtgraph import storage
 from mtgraph.analysis.runs import Output, Run, read_run, run_folders
+from mtgraph.config.directions import Direction, parse_directions
 from mtgraph.data.languages import similarity
 from mtgraph.errors import UserError
 from mtgraph.evaluation.stored_translations import StoredTranslations
 from mtgraph.evaluation.test_sets import ScoredSet
 from mtgraph.model import folder as stored
+from mtgraph.tokenizers.tagging import fitting_tags
 
 log = logging.getLogger(__name__)
 
@@ -35,13 +37,25 @@ class System:
         return storage.read_json(path, stored.FORMAT_VERSION)
 
     @property
-    def pairs(self) -> list[tuple[str, str]]:
-        """The directions that its model translates."""
+    def pairs(self) -> list[Direction]:
+        """The directions that its model was trained on, or imported for."""
         description = self.description
-        return [(description["source_lang"], description["target_lang"])]
+        own = Direction(description["source_lang"], description["target_lang"])
+        return parse_directions(description.get("pairs") or []) or [own]
 
     def translates(self, languages: tuple[str, str]) -> bool:
-        return any(is_pair(languages, pair) for pair in self.pairs)
+        if any(is_pair(languages, pair) for pair in self.pairs):
+            return True
+        if not self.run.is_foreign:
+            return False
+        from mtgraph.tokenizers.subwords import Subwords  # Here, as few tables need it.
+
+        # An imported model may know more directions than the one that it was imported for.
+        subwords = Subwords.load(stored.find_model(self.run.folder))
+        if subwords.task:
+            tasks = parse_directions((self.description.get("origin") or {}).get("pairs", []))
+            return any(is_pair(languages, pair) for pair in tasks)
+        return bool(subwords.pretrained and fitting_tags(languages[1], subwords.language_tags))
 
 
 def is_pair(wanted: Sequence[str | None], pair: tuple[str, str]) -> bool:

@@ -154,7 +154,8 @@ def _check(parser: argparse.ArgumentParser, flags: argparse.Namespace, sets: int
         parser.error("--context-files goes with exactly one --contrastive")
     if flags.frequencies and not flags.html:
         parser.error("--frequencies goes with --html")
-    of_sets = "source-lang target-lang translator tokenize documents beam length-penalty"
+    of_sets = "translator tokenize documents beam length-penalty"
+    of_sets += "" if flags.contrastive else " source-lang target-lang"
     for flag in [] if sets else of_sets.split():
         name = flag.replace("-", "_")
         if getattr(flags, name) != parser.get_default(name):
@@ -258,6 +259,7 @@ def _with_hits(
 ) -> list["Run"]:
     """The runs, of which the `models` are scored on the contrastive sets."""
     from mtgraph.analysis.compare import CONTEXT_SUFFIXES
+    from mtgraph.analysis.systems import common_languages
     from mtgraph.evaluation.contrastive import answer
     from mtgraph.evaluation.contrastive_sets import read_items
 
@@ -269,16 +271,17 @@ def _with_hits(
         )
         for path in flags.contrastive
     }
-    pairs = sorted({"-".join(pair) for system in models for pair in system.pairs})
-    if len(pairs) > 1:
+    given = flags.source_lang, flags.target_lang
+    languages = common_languages(models, *(codes[0] if codes else "" for codes in given))
+    if others := [system for system in models if not system.translates(languages)]:
         raise UserError(
-            f"A contrastive set is for one language pair, but the runs have {', '.join(pairs)}. "
-            "Name only the runs of its pair."
+            f"A contrastive set is for one language pair, and {others[0].run.folder} does not "
+            f"translate {'-'.join(languages)}. Name only the runs of its pair."
         )
     hits: dict[Path, dict[str, list[bool]]] = {run.folder: {} for run in runs}
     for run in (system.run for system in models):
         log.info("Testing %s.", run.folder)
-        translator = _load(flags, run.folder)
+        translator = _load(flags, run.folder).for_languages(*languages)
         for name, items in sets.items():
             for context in CONTEXTS if flags.context == "all" else ["own"]:
                 answers = answer(translator, items, context, cache)

@@ -82,6 +82,12 @@ def add_trust(parser: Parser) -> None:
     )
 
 
+def add_languages(parser: Parser) -> None:
+    add = parser.add_argument_group("for a multilingual model").add_argument
+    add("--target-lang", metavar="L", help="the language to translate into, such as fr")
+    add("--source-lang", metavar="L", help="the source's language, where the model has several")
+
+
 def model_parser(command: str, description: str | None, examples: Sequence[str]) -> Parser:
     """A parser with the flags that `translate` and `evaluate` share."""
     parser = Parser(command, description, examples)
@@ -95,6 +101,7 @@ def model_parser(command: str, description: str | None, examples: Sequence[str])
         help="let the model use context, within the documents that the file marks, or else between "
         "blank lines (default: each line is translated alone)",
     )
+    add_languages(parser)
     add = parser.add_argument_group("for a graph that reads annotations").add_argument
     add(
         "--annotations",
@@ -144,7 +151,7 @@ def load(flags: argparse.Namespace) -> "Translator":
             precision=flags.precision,
             trust=flags.trust,
             parser=flags.parser,
-        )
+        ).for_languages(flags.source_lang, flags.target_lang)
     memory.reuse_freed_memory()
     given = {name: getattr(flags, name) for name in ("beam", "length_penalty", "batch_tokens")}
     changes = {name: value for name, value in given.items() if value is not None}

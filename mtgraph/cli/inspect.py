@@ -28,6 +28,9 @@ def main(arguments: list[str]) -> None:
     shapes = [(name.split("."), weights.get_slice(name).get_shape()) for name in names]
 
     print(f"{folder}\n")
+    # Of a model with several directions, the two languages are only those of the first.
+    for key in ["source_lang", "target_lang"] if description.get("pairs") else ["pairs"]:
+        description.pop(key, None)
     description.pop("crc32", None)
     if description.pop("partial", None):
         print(f"Only the trained weights are here. The rest are in the run's {stored.FROZEN}.\n")

@@ -5,6 +5,7 @@ were read. Training does the same first, and shares the cache, so this command i
 
 examples:
   mtgraph prepare dataset=multi30k
+  mtgraph prepare dataset=multi30k 'dataset.pairs=[en-de,en-fr]'
   mtgraph prepare dataset=custom dataset.path=corpus dataset.source_lang=en dataset.target_lang=fr
   mtgraph prepare dataset=custom dataset.path=crawl.tsv 'dataset.columns=[3,4]'
   mtgraph prepare dataset=custom dataset.path=corpus 'dataset.test={source:t.en,target:[a.de,b.de]}'
@@ -13,12 +14,14 @@ keys (every key of training is accepted):
   dataset=NAME           toy, toy_documents, multi30k, iwslt, iwslt14, iwslt17, wmt or custom
   dataset.path=PATH      a folder, an archive or one file; nothing is downloaded
   dataset.source_lang=L  any language code, such as de, pt-BR or tha_Thai; also .target_lang
+  dataset.pairs=[A-B,..] several directions for one model, in place of those two
   dataset.train=FILES    the files, where their names do not say it; also .dev and .test
   dataset.columns=[S,T]  a table's source and target columns, by name or by number from 1
   dataset.translator=B   whose references to read from WMT's XML, or all (default: A)
   dataset.documents=M    auto, blank (blank lines separate documents) or none
   dataset.parser=NAME    parse the source with this spaCy pipeline, such as en_core_web_sm
   dataset.vocab_size=N   the number of subwords
+  dataset.vocab_from=RUN take this run's subwords, and learn none
   dataset.max_length=N   training pairs with more subwords on a side are dropped
   init_from=MODEL        encode with this model's vocabulary, as fine-tuning it will
   cache_dir=DIR          where downloads and prepared data are kept

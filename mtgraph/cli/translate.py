@@ -46,6 +46,8 @@ def main(arguments: list[str]) -> None:
     read = [flags.input, flags.score, flags.prefixes, flags.glossary, *flags.annotations]
     streams.check_output(flags.output, read)
     controls.check_flags(flags)
+    if flags.mbr_metric and not flags.mbr:
+        raise UserError("--mbr-metric goes with --mbr. Add it, as in --mbr 8.")
     if flags.shard or flags.nproc > 1:
         if streams.is_stream(flags.input) or streams.is_stream(flags.output):
             raise UserError("--shard and --nproc need files. Name them with -i and -o.")
@@ -132,6 +134,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--n-best", type=beam_size, metavar="N", help="print N of: line number, score, translation")
     add("--mbr", type=beam_size, metavar="N", help="of N candidates, print the most typical one")
     add("--score", type=Path, metavar="FILE", help="print the log-probability of these targets")
+    parser.add_argument("--mbr-metric", metavar="NAME", help="what --mbr goes by (default: chrf)")
     controls.add_flags(parser)
     add = parser.add_argument_group("sampling").add_argument
     add("--sample", action="store_true", help="draw translations at random instead of searching")
@@ -156,6 +159,7 @@ def _options(flags: argparse.Namespace) -> dict[str, Any]:
         **{name: getattr(flags, name) for name in sampling},
         "n_best": flags.n_best or flags.mbr,
         "mbr": flags.mbr is not None,
+        "mbr_metric": flags.mbr_metric,
     }
 
 

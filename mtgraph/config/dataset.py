@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mtgraph.config.checks import Checks
+from mtgraph.config.directions import FORM, Direction, parse_direction, parse_directions
 from mtgraph.errors import UserError, suggest
 
 SPLITS = ("train", "dev", "test")
@@ -14,7 +15,12 @@ LIMITS = {
     # A huge value of these means "all of it", and costs nothing.
     **dict.fromkeys(["max_length", "context", "vocab_sample", "dev_size", "dev_every"], 10**15),
 }
+MAX_WEIGHT = 10**12
 _ENTRY_OPTIONS = (
+    "name",
+    "pairs",
+    "weight",
+    "tag",
     "ids",
     "starts",
     "columns",
@@ -38,6 +44,9 @@ class DatasetConfig:
     source_lang: str = "en"
     target_lang: str = "de"
     languages: list[str] | None = None
+    # Several directions for one model. The two keys above then hold the first.
+    pairs: list[str] = field(default_factory=list)
+    temperature: float = 5.0
 
     # A file name, a mapping of names and reading options, or a list of these.
     train: Any = None
@@ -60,15 +69,16 @@ class DatasetConfig:
     vocab_size: int = 8000
     joint_vocab: bool = True
     vocab_sample: int = 500_000
+    vocab_from: str | None = None
     max_length: int = 256
     max_ratio: float = 9.0
     context: int = 0
     overlap: float = 0.0
 
     def __post_init__(self) -> None:
-        self.source_lang = language_code(self.source_lang)
-        self.target_lang = language_code(self.target_lang)
         check = Checks("dataset", self)
+        self._check_pairs(check)
+        self.source_lang, self.target_lang = map(language_code, self.directions[0])
         for key in ("source_lang", "target_lang"):
             check.that(key, bool(getattr(self, key)), "Give a language code, such as en.")
             if self.languages:
@@ -82,7 +92,7 @@ class DatasetConfig:
         check.one_of("documents", DOCUMENT_MODES)
         check.at_least(300, "vocab_size")  # 260 ids are taken by bytes and special tokens
         check.at_least(2, "dev_every")
-        check.at_least(1, "dev_size", "vocab_sample", "max_length", "max_ratio")
+        check.at_least(1, "dev_size", "vocab_sample", "max_length", "max_ratio", "temperature")
         check.at_least(0, "context")
         check.that("overlap", 0 <= self.overlap <= 1, "Give a share of the window, from 0 to 1.")
         for key, limit in LIMITS.items():
@@ -100,6 +110,36 @@ class DatasetConfig:
         )
         for split in SPLITS:
             split_entries(self, split)
+        check.that(
+            "temperature",
+            self.temperature == DatasetConfig.temperature
+            or not any("weight" in entry for entry in split_entries(self, "train")),
+            "The weights in dataset.train decide the shares. Leave out one of the two.",
+        )
+
+    @property
+    def directions(self) -> list[Direction]:
+        return parse_directions(self.pairs) or [Direction(self.source_lang, self.target_lang)]
+
+    @property
+    def corpus_tags(self) -> list[str]:
+        entries = split_entries(self, "train")
+        return sorted({entry["tag"] for entry in entries if "tag" in entry})
+
+    def _check_pairs(self, check: Checks) -> None:
+        check.that("pairs", all(map(parse_direction, self.pairs)), FORM)
+        check.that("pairs", len(set(self.pairs)) == len(self.pairs), "Name each direction once.")
+        directions = parse_directions(self.pairs)
+        known = [language_code(code) for code in self.languages or ()]
+        for lang in (lang for direction in directions for lang in direction if known):
+            problem = f"{self.name} has no {lang}. Choose from: {', '.join(known)}."
+            check.that("pairs", lang in known, problem)
+        check.that(
+            "parser",
+            not self.parser or len({direction.source for direction in directions}) < 2,
+            "It parses one language, and dataset.pairs has several sources. Give their trees in "
+            "CoNLL-U files instead.",
+        )
 
 
 def split_entries(config: DatasetConfig, split: str) -> list[dict[str, Any]]:
@@ -113,20 +153,41 @@ def split_entries(config: DatasetConfig, split: str) -> list[dict[str, Any]]:
         for entry in given
     ]
     for entry in entries:
-        if problem := _entry_problem(entry, config):
+        if problem := _entry_problem(entry, config, split):
             raise UserError(f"dataset.{split}={value} is not possible. {problem}")
     return entries
 
 
-def _entry_problem(entry: dict[str, Any], config: DatasetConfig) -> str | None:
-    langs = (config.source_lang, config.target_lang)
+def entry_directions(entry: dict[str, Any], config: DatasetConfig) -> list[Direction]:
+    """The run's directions for which an entry names one file, or else both sides."""
+    asked = parse_directions(entry["pairs"]) if "pairs" in entry else config.directions
+    return [
+        direction
+        for direction in config.directions
+        if direction in asked
+        and all(
+            (role in entry or lang in entry) != ("file" in entry)
+            for role, lang in zip(direction._fields, direction, strict=True)
+        )
+    ]
+
+
+def _entry_problem(entry: dict[str, Any], config: DatasetConfig, split: str) -> str | None:
+    langs = {lang for direction in config.directions for lang in direction}
+    targets = {direction.target for direction in config.directions}
     names = {"file", "source", "target", *langs, *map(language_code, config.languages or ())}
     for key, value in entry.items():
         if key not in (*names, *_ENTRY_OPTIONS):
             return f"It has no key {key}. {suggest(key, (*names, *_ENTRY_OPTIONS))}"
+        if key in ("pairs", "weight", "tag"):
+            if problem := _mixing_problem(key, value, config, split):
+                return problem
+            continue
         if key == "columns":
             is_valid = _are_columns(value)
-        elif key in ("target", config.target_lang, "annotations") and isinstance(value, list):
+        elif key == "name":
+            is_valid = isinstance(value, str | int)
+        elif key in ("target", *targets, "annotations") and isinstance(value, list):
             is_valid = all(isinstance(name, str) and name for name in value)
         elif key == "starts" and isinstance(value, dict):
             is_valid = all(str(k).isdecimal() and isinstance(v, str) for k, v in value.items())
@@ -134,13 +195,30 @@ def _entry_problem(entry: dict[str, Any], config: DatasetConfig) -> str | None:
             is_valid = value in DOCUMENT_MODES if key == "documents" else isinstance(value, str)
         if not is_valid or not (value or (key, value) == ("annotations", [])):
             return f"See docs/data.md for what {key} takes."
-    sides = [
-        role in entry or lang in entry
-        for role, lang in zip(("source", "target"), langs, strict=True)
-    ]
-    if sides != ["file" not in entry] * 2:
+    if not (served := entry_directions(entry, config)):
         return "Give either one file, or a source and a target."
+    for role, own in zip(Direction._fields, zip(*served, strict=True), strict=True):
+        if role in entry and len(set(own)) > 1:
+            return (
+                f"Which language is the {role} {entry[role]}? Write that language in place of "
+                f"`{role}`, or add pairs:[{served[0]}]."
+            )
     return None
+
+
+def _mixing_problem(key: str, value: Any, config: DatasetConfig, split: str) -> str | None:
+    if key == "pairs":
+        own = list(map(str, config.directions))
+        asked = value if isinstance(value, list) else [value]
+        is_valid = bool(asked) and all(pair in own for pair in asked)
+        return None if is_valid else f"Choose its pairs from those of the run: {', '.join(own)}."
+    if split != "train":
+        return f"Only a training corpus has a {key}."
+    if key == "weight":
+        is_valid = type(value) in (int, float) and 0 <= value <= MAX_WEIGHT
+        return None if is_valid else f"A weight is a number from 0 to {MAX_WEIGHT:,}."
+    is_valid = isinstance(value, str) and bool(re.fullmatch(r"[\w-]{1,40}", value, re.ASCII))
+    return None if is_valid else "A tag is one short word, as in tag:bt."
 
 
 def _are_columns(value: Any) -> bool:

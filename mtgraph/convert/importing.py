@@ -48,7 +48,14 @@ def import_model(
     # Before the weights, so that a wrong language costs no long download.
     vocabulary = _vocabulary(repository)
     subwords = Subwords.of_pretrained(vocabulary, source_lang, target_lang)
-    _warn_of_unseen_pair(repository, vocabulary, source_lang, target_lang)
+    pairs = _named_pairs(repository, vocabulary)
+    if pairs and not any(all(map(is_same_language, pair, subwords.languages)) for pair in pairs):
+        log.warning(
+            f"{name} names the pairs {', '.join(map('-'.join, pairs))}, and not "
+            f"{source_lang}-{target_lang}. It may need fine-tuning for that one."
+        )
+    if pairs and subwords.task:
+        origin = origin | {"pairs": list(map("-".join, pairs))}
 
     theirs = {key.removeprefix("model."): w for key, w in repository.read_weights().items()}
     try:
@@ -180,9 +187,7 @@ def _token_tables(
     return replace(config, tie=ties[len(tables)]), tables
 
 
-def _warn_of_unseen_pair(
-    repository: Repository, vocabulary: PretrainedVocabulary, *languages: str
-) -> None:
+def _named_pairs(repository: Repository, vocabulary: PretrainedVocabulary) -> list[list[str]]:
     """T5 and Marian take any languages, but know only those that they were trained on."""
     tasks = repository.read_json(CONFIG).get("task_specific_params") or {}
     prefix = "translation_"
@@ -191,8 +196,4 @@ def _warn_of_unseen_pair(
         pair = [vocabulary.settings.get(f"{side}_lang") or "" for side in ("source", "target")]
         # A longer name may be that of a group of languages.
         pairs = [pair] if all(len(language) == 2 for language in pair) else []
-    if pairs and not any(all(map(is_same_language, pair, languages)) for pair in pairs):
-        log.warning(
-            f"{repository.name} names the pairs {', '.join(map('-'.join, pairs))}, and not "
-            f"{'-'.join(languages)}. It may need fine-tuning for that one."
-        )
+    return pairs

@@ -9,7 +9,7 @@ import yaml
 
 from mtgraph import __version__, storage
 from mtgraph.model.folder import RESULTS, RUN_CONFIG
-from mtgraph.model.stored import TranslationModel
+from mtgraph.model.stored import TranslationModel, read_description
 
 # These say where a run took place, and not what it was.
 NOT_THE_RECIPE = ("cluster", "wandb", "run_dir", "cache_dir")
@@ -37,17 +37,22 @@ def model_card(model: TranslationModel, library: str, usage: str, source: Path |
     # The run's scores are those of its model/, and not of each checkpoint.
     if run and source and source.name == "model" and (run / RESULTS).is_file():
         results = _read(run / RESULTS, json.loads)
-        scores = {
-            split: {key: value for key, value in results[split].items() if key in SCORES}
-            for split in ("dev", "test")
-            if results.get(split)
-        }
-        parts += ["## Scores", "By sacreBLEU, with mtgraph's own search.", _yaml_block(scores)]
+        if scores := _scores(results, "-".join(languages), read_description(source)):
+            parts += ["## Scores", "By sacreBLEU, with mtgraph's own search.", _yaml_block(scores)]
     if run:
         config = _read(run / RUN_CONFIG, yaml.safe_load)
         recipe = {key: value for key, value in config.items() if key not in NOT_THE_RECIPE}
         parts += ["## Recipe", _yaml_block(recipe)]
     return "\n\n".join(parts) + "\n"
+
+
+def _scores(results: dict[str, Any], direction: str, stored: dict[str, Any]) -> dict[str, Any]:
+    """Those of the direction that is exported, if the run scored it."""
+    scores, usual = {}, f"{stored['source_lang']}-{stored['target_lang']}"
+    for split in filter(results.get, ("dev", "test")):
+        if own := results[split].get("directions", {usual: results[split]}).get(direction):
+            scores[split] = {key: value for key, value in own.items() if key in SCORES}
+    return scores
 
 
 def _run_of(folder: Path) -> Path | None:

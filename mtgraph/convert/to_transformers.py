@@ -263,9 +263,12 @@ def _write_grown_json(
 
 
 def _text_prefix(subwords: Subwords) -> str:
-    """What users of transformers write before a source: T5's task, or Marian's tag."""
-    if subwords.pretrained and subwords.pretrained.tagging == "marian":
-        return "".join(f"{tag} " for tag in subwords.source.pieces(subwords.framing.source_prefix))
+    """What users of transformers write before a source: T5's task, or a tag like Marian's."""
+    tags = subwords.source.pieces(subwords.framing.source_prefix)
+    if not subwords.pretrained:
+        return "".join(tags)  # Our vocabularies would read a space after it as text.
+    if subwords.pretrained.tagging == "marian":
+        return "".join(f"{tag} " for tag in tags)
     return subwords.task
 
 

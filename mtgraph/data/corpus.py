@@ -30,6 +30,8 @@ class Corpus:
     `ids` gives each line's document. `starts` are files of the lines at which documents start,
     keyed by the line that each file counts from. `annotations` are files of trees or edges for
     the source. They are no part of the corpus's `identity`, as most graphs never read them.
+    `entry` is its place in the config's list. Corpora that one wildcard found share it, and
+    its `weight`.
     """
 
     files: list[Path]
@@ -37,6 +39,10 @@ class Corpus:
     ids: Path | None = None
     starts: dict[int, Path] = field(default_factory=dict)
     annotations: list[Path] = field(default_factory=list)
+    given_name: str | None = None
+    entry: int = 0
+    weight: float | None = None
+    tag: str | None = None
 
     def __str__(self) -> str:
         return " and ".join(map(str, self.files))
@@ -47,8 +53,9 @@ class Corpus:
 
     @property
     def name(self) -> str:
-        """The first file's name, less its language."""
-        return without_compression(self.files[0].name).removesuffix(f".{self.layout.langs[0]}")
+        """By default the first file's name, less its language."""
+        plain = without_compression(self.files[0].name)
+        return self.given_name or plain.removesuffix(f".{self.layout.langs[0]}")
 
     @property
     def formats(self) -> list[str]:

@@ -33,9 +33,10 @@ Annotator = Callable[[list[str], list[list[int]]], list[Annotation]]
 
 @dataclass
 class _Survey:
-    """What the first pass learns of the training text."""
+    """What the first pass learns of the training text. `sizes` counts each corpus's pairs."""
 
     opens: bytearray = field(default_factory=bytearray)
+    sizes: list[int] = field(default_factory=list)
     sample: list[tuple[int, str, str]] = field(default_factory=list)
 
 
@@ -67,8 +68,11 @@ def encode_corpora(
     }
     survey = _survey(corpora["train"], config.vocab_sample, warnings)
     documents = np.cumsum(np.frombuffer(survey.opens, np.uint8), dtype=np.int64)
-    is_dev = np.zeros(len(documents), bool) if "dev" in held else _hold_out(documents, config)
-    subwords = subwords or _train_on_sample(survey.sample, is_dev, config)
+    is_dev = _split_off(survey, corpora, config)
+    last_documents = documents[np.cumsum(survey.sizes) - 1]
+    subwords = subwords or train_subwords(
+        *_usable(survey, is_dev), config.vocab_size, config.joint_vocab
+    )
     subwords.save(folder)
     examples = choose_examples(
         (row[1:] for row in survey.sample if not is_dev[row[0]]),
@@ -89,7 +93,9 @@ def encode_corpora(
     test_sources = Counter(texts[0] for texts, _ in test_sentences if texts[0].strip())
     unseen = set(test_sources)
     counted = _counted(corpora["train"])
-    train, dropped = _write_train(chunks, subwords, annotator, config, unseen, folder / "train")
+    train, dropped, sizes = _write_train(
+        chunks, subwords, annotator, config, unseen, last_documents, folder / "train"
+    )
     if split_off:
         fitting = _without_overlong(split_off, subwords, config)
         too_long = {"dropped: too long": len(split_off) - len(fitting)}
@@ -108,8 +114,17 @@ def encode_corpora(
         "held_out": bool(split_off),
         "warnings": warnings,
         "parts": {name: held[name].parts for name in held},
+        "train_sizes": sizes,
         "examples": examples,
     }
+
+
+def vocabulary_text(
+    corpora: dict[str, list[Corpus]], config: DatasetConfig, pairs: int
+) -> tuple[list[str], list[str]]:
+    """Sources and targets of up to this many training pairs, none of which will be the dev set."""
+    survey = _survey(corpora["train"], pairs, [])
+    return _usable(survey, _split_off(survey, corpora, config))
 
 
 def choose_examples(
@@ -224,9 +239,15 @@ def _checked(corpus: Corpus, warnings: list[str]) -> Iterator[Sentence]:
 def _survey(corpora: list[Corpus], sample_size: int, warnings: list[str]) -> _Survey:
     """Read everything once, keeping a uniform reservoir sample."""
     survey, draw = _Survey(), random.Random(0).random
-    sentences = chain.from_iterable(_checked(corpus, warnings) for corpus in corpora)
+
+    def sentences() -> Iterator[Sentence]:
+        for corpus in corpora:
+            before = len(survey.opens)
+            yield from _checked(corpus, warnings)
+            survey.sizes.append(len(survey.opens) - before)
+
     several = 0
-    for index, (texts, opens) in enumerate(_progress(sentences, "Reading")):
+    for index, (texts, opens) in enumerate(_progress(sentences(), "Reading")):
         survey.opens.append(opens)
         several += len(texts) > 2
         # `str` leaves a line's arcs behind, which would take most of the sample's memory.
@@ -239,8 +260,21 @@ def _survey(corpora: list[Corpus], sample_size: int, warnings: list[str]) -> _Su
     return survey
 
 
+def _split_off(
+    survey: _Survey, corpora: dict[str, list[Corpus]], config: DatasetConfig
+) -> np.ndarray:
+    """Which training pairs become the dev set. A tagged corpus, likely synthetic, gives none."""
+    opens = np.frombuffer(survey.opens, np.uint8)
+    is_dev = np.zeros(len(opens), bool)
+    if not corpora["dev"]:
+        is_plain = np.repeat([not corpus.tag for corpus in corpora["train"]], survey.sizes)
+        is_plain |= not is_plain.any()
+        is_dev[is_plain] = _hold_out(np.cumsum(opens[is_plain], dtype=np.int64), config)
+    return is_dev
+
+
 def _hold_out(documents: np.ndarray, config: DatasetConfig) -> np.ndarray:
-    """Which training pairs become the dev set: whole documents, or every n-th pair."""
+    """Whole documents, or every n-th pair."""
     count = len(documents)
     if config.dev_every:
         is_dev = np.arange(1, count + 1) % config.dev_every == 0
@@ -260,14 +294,13 @@ def _hold_out(documents: np.ndarray, config: DatasetConfig) -> np.ndarray:
     return is_dev
 
 
-def _train_on_sample(
-    sample: list[tuple[int, str, str]], is_dev: np.ndarray, config: DatasetConfig
-) -> Subwords:
-    usable = [row for row in sample if not is_dev[row[0]] and row[1].strip() and row[2].strip()]
+def _usable(survey: _Survey, is_dev: np.ndarray) -> tuple[list[str], list[str]]:
+    usable = [
+        row for row in survey.sample if not is_dev[row[0]] and row[1].strip() and row[2].strip()
+    ]
     if not usable:
         raise UserError("No training pair has text on both sides. Check the files and languages.")
-    source, target = [row[1] for row in usable], [row[2] for row in usable]
-    return train_subwords(source, target, config.vocab_size, config.joint_vocab)
+    return [row[1] for row in usable], [row[2] for row in usable]
 
 
 def _training_chunks(
@@ -293,10 +326,15 @@ def _write_train(
     annotator: Annotator,
     config: DatasetConfig,
     unseen: set[str],
+    last_documents: np.ndarray,
     folder: Path,
-) -> tuple[Split, dict[str, int]]:
-    """Clean and store the pairs, striking their sources from `unseen`. Counts those dropped."""
+) -> tuple[Split, dict[str, int], list[int]]:
+    """Clean and store the pairs, striking their sources from `unseen`.
+
+    Counts those dropped, and those kept of each corpus, which ends at its `last_documents`.
+    """
     writer, dropped = SplitWriter(folder), Counter[str]()
+    sizes = np.zeros(len(last_documents), np.int64)
     for chunk, source, target in _encoded(chunks, subwords):
         keep = np.ones(len(source), bool)
         for reason, is_bad in _faults(chunk, source, target, config).items():
@@ -306,6 +344,7 @@ def _write_train(
         unseen.difference_update(compress(chunk.source, flags))
         source, target = list(compress(source, flags)), list(compress(target, flags))
         writer.add(source, target, chunk.documents[keep])
+        np.add.at(sizes, last_documents.searchsorted(chunk.documents[keep]), 1)
         writer.add_annotations(annotator(list(compress(chunk.source, flags)), source))
     if not writer.pairs:
         counts = ", ".join(f"{count:,} {reason}" for reason, count in dropped.items())
@@ -313,7 +352,8 @@ def _write_train(
             f"Every training pair was dropped ({counts}). Check the files, or raise "
             "dataset.max_length or dataset.max_ratio."
         )
-    return writer.finish(), {f"dropped: {reason}": count for reason, count in dropped.items()}
+    named = {f"dropped: {reason}": count for reason, count in dropped.items()}
+    return writer.finish(), named, sizes.tolist()
 
 
 def _encoded(

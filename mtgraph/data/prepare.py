@@ -2,21 +2,24 @@
 
 import logging
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any
 
 from mtgraph import storage
 from mtgraph.config.dataset import DatasetConfig
-from mtgraph.data import cache
+from mtgraph.config.directions import Direction
+from mtgraph.data import cache, mixture, vocabulary
 from mtgraph.data.annotations import EDGES, TREES
 from mtgraph.data.corpus import Corpus, read_sentences
 from mtgraph.data.encode import check_lengths, choose_examples, encode_corpora, is_annotated
 from mtgraph.data.formats.readers import annotation_stem
 from mtgraph.data.formats.rows import TURNED
+from mtgraph.data.joined import JoinedSplit
 from mtgraph.data.parser import load_parser, parser_version
-from mtgraph.data.sources.resolve import Sources, find_sources
+from mtgraph.data.sources.directions import sources_by_direction
+from mtgraph.data.sources.resolve import Sources
 from mtgraph.data.store import ACROSS, Part, Split
 from mtgraph.data.summary import format_examples, format_table
 from mtgraph.errors import UserError
@@ -35,7 +38,8 @@ log = logging.getLogger(__name__)
 class PreparedData:
     """A dataset that is ready for training. `fingerprint` stands for its files and settings.
 
-    Annotations are a part of that only if they were asked for.
+    Annotations are a part of that only if they were asked for. With several directions, the
+    splits join those of `by_direction`, and `contrastive` and `summary` are the first one's.
     """
 
     subwords: Subwords
@@ -46,6 +50,7 @@ class PreparedData:
     checksums: dict[str, str]
     contrastive: Path | None
     summary: dict[str, Any]
+    by_direction: dict[Direction, "PreparedData"] = field(default_factory=dict)
 
     @property
     def turned(self) -> int:
@@ -53,11 +58,21 @@ class PreparedData:
         return self.summary["splits"]["train"].get(TURNED, 0)
 
     def table(self) -> str:
-        return format_table(self.summary["splits"])
+        titled = {str(direction): data for direction, data in self.by_direction.items()}
+        tables = [
+            format_table(data.summary["splits"], title)
+            for title, data in (titled or {"": self}).items()
+        ]
+        if self.train.parts:
+            tables.append(mixture.format_shares(self.train.parts))
+        return "\n\n".join(tables)
 
     def examples(self, source_lang: str, target_lang: str) -> str:
         """A few pairs as they were read, under their languages."""
-        return format_examples(self.summary["examples"], (source_lang, target_lang))
+        each = self.by_direction or {Direction(source_lang, target_lang): self}
+        return "\n\n".join(
+            format_examples(d.summary["examples"], langs) for langs, d in each.items()
+        )
 
 
 def prepare(
@@ -72,31 +87,87 @@ def prepare(
     split comes with its annotations, and a dataset that lacks some is refused.
     """
     try:
-        data = _prepare(config, cache_dir.expanduser(), subwords, annotated)
+        return _prepare_all(config, cache_dir.expanduser(), subwords, annotated)
     except OSError as error:
         raise UserError(
             f"Cannot prepare the data: {error}. Check that the files can be read, and that "
             f"cache_dir={cache_dir} is a writable folder with free space."
         ) from error
-    _report(data, config, is_trained=subwords is None)
-    return data
+
+
+def _prepare_all(
+    config: DatasetConfig, cache_dir: Path, subwords: Subwords | None, annotated: bool
+) -> PreparedData:
+    """Each direction is prepared and cached by itself, with the vocabulary of all."""
+    subwords = subwords or vocabulary.borrowed(config)
+    is_trained, sources = subwords is None, sources_by_direction(config, cache_dir)
+    corpora = [corpus for own in sources.values() for corpus in own.corpora["train"]]
+    is_mixed = len(sources) > 1 or any(c.tag or c.weight is not None for c in corpora)
+    if is_trained and len(sources) > 1:
+        identities = [_identity(own, cache_dir) for own in sources.values()]
+        subwords = vocabulary.learn_jointly(list(sources.values()), cache_dir, identities)
+    subwords = subwords and vocabulary.for_dataset(subwords, config)[0]
+    each = {
+        direction: _prepare(own, cache_dir, subwords, annotated, is_mixed)
+        for direction, own in sources.items()
+    }
+    first = each[config.directions[0]]
+    if is_trained:
+        _report_vocabulary(first.subwords, config)
+    for direction, data in each.items():
+        _report(data, config, f"{direction}: " * (len(each) > 1))
+    if not is_mixed:
+        return first
+
+    first.subwords = subwords or vocabulary.for_dataset(first.subwords, config)[0]
+    splits = {direction: data.train for direction, data in each.items()}
+    mixture.mix(splits, corpora, first.subwords, config.temperature)
+    shares = (
+        [(c.layout.langs, c.tag) for c in corpora],
+        [p.passes for s in splits.values() for p in s.parts],
+    )
+    fingerprint = cache.digest([[data.fingerprint for data in each.values()], shares])
+    if len(each) == 1:
+        return replace(first, fingerprint=fingerprint)
+    tests = {direction: data.test for direction, data in each.items() if data.test}
+    checksums = [_checksums(own.corpora, cache_dir) for own in sources.values()]
+    return replace(
+        first,
+        train=JoinedSplit(splits),
+        dev=JoinedSplit({direction: data.dev for direction, data in each.items()}),
+        test=JoinedSplit(tests) if tests else None,
+        fingerprint=fingerprint,
+        checksums=_by_name({path: value for own in checksums for path, value in own.items()}),
+        by_direction=each,
+    )
+
+
+def _identity(sources: Sources, cache_dir: Path) -> str:
+    return _key(sources.config, sources.corpora, _checksums(sources.corpora, cache_dir), None)
 
 
 def _prepare(
-    config: DatasetConfig, cache_dir: Path, subwords: Subwords | None, annotated: bool
+    sources: Sources, cache_dir: Path, subwords: Subwords | None, annotated: bool, is_mixed: bool
 ) -> PreparedData:
-    sources = find_sources(config, cache_dir)
+    """One direction. If `is_mixed`, its training split has a part for each corpus."""
+    config = sources.config
     kinds = _common_kinds(sources, config) if annotated else set()
     checksums = _checksums(sources.corpora, cache_dir)
     arcs = _annotation_key(sources, config, cache_dir)
     key = _key(config, sources.corpora, checksums, subwords)
     name = _folder_name(key, sources.corpora)
+    if is_mixed:  # What the first release cached does not tell where each corpus ends.
+        name = cache.digest([name, "train_sizes"])[:32]
     folder = cache_dir / "prepared" / (cache.digest([name, arcs])[:32] if arcs else name) / "data"
 
     def load() -> PreparedData:
         cache.verify(folder, cache_dir)
         content = cache.digest([key, arcs]) if annotated else key
-        return _load(folder, content, sources, checksums, config, kinds)
+        data = _load(folder, content, sources, checksums, subwords, kinds)
+        if is_mixed:
+            sizes: list[tuple[int, list]] = [(size, []) for size in data.summary["train_sizes"]]
+            data.train.parts = _parts(sources.corpora["train"], sizes)
+        return data
 
     with suppress(storage.DamagedError):
         return load()
@@ -181,14 +252,15 @@ def _key(
     checksums: dict[Path, str],
     subwords: Subwords | None,
 ) -> str:
-    vocabulary = [config.vocab_size, config.joint_vocab, config.vocab_sample]
+    settings = [config.vocab_size, config.joint_vocab, config.vocab_sample]
+    tagged = [number for number, corpus in enumerate(corpora["train"]) if corpus.tag]
     return cache.digest(
         {
             "version": FORMAT_VERSION,
             "corpora": {name: [c.identity(checksums) for c in corpora[name]] for name in corpora},
-            "subwords": subwords.fingerprint if subwords else vocabulary,
+            "subwords": subwords.fingerprint if subwords else settings,
             "cleaning": [config.max_length, float(config.max_ratio)],
-            "dev": None if corpora["dev"] else [config.dev_size, config.dev_every],
+            "dev": None if corpora["dev"] else [config.dev_size, config.dev_every, *tagged],
         }
     )
 
@@ -198,7 +270,7 @@ def _load(
     key: str,
     sources: Sources,
     checksums: dict[Path, str],
-    config: DatasetConfig,
+    subwords: Subwords | None,
     kinds: set[str],
 ) -> PreparedData:
     summary = storage.read_json(folder / "summary.json", FORMAT_VERSION)
@@ -213,15 +285,12 @@ def _load(
             Split(folder / name, kinds),
             sources.corpora[name],
             summary["parts"].get(name, []),
-            config,
+            sources.config,
         )
         for name in ("dev", "test")
         if name in summary["splits"]
     }
-    subwords = Subwords.load(folder)
-    by_name: dict[str, str] = {}
-    for number, (path, value) in enumerate(checksums.items(), 1):
-        by_name[f"{path.name} ({number})" if path.name in by_name else path.name] = value
+    subwords = subwords or Subwords.load(folder)
     return PreparedData(
         subwords=subwords,
         train=Split(folder / "train", kinds),
@@ -229,24 +298,34 @@ def _load(
         test=held.get("test"),
         # Another release of sentencepiece may learn other pieces from the same text.
         fingerprint=cache.digest([key, subwords.fingerprint]),
-        checksums=by_name,
+        checksums=_by_name(checksums),
         contrastive=sources.contrastive,
         summary=summary,
     )
 
 
+def _by_name(checksums: dict[Path, str]) -> dict[str, str]:
+    by_name: dict[str, str] = {}
+    for number, (path, value) in enumerate(checksums.items(), 1):
+        by_name[f"{path.name} ({number})" if path.name in by_name else path.name] = value
+    return by_name
+
+
 def _held_out(
     split: Split, corpora: list[Corpus], parts: list[Any], config: DatasetConfig
 ) -> Split:
-    sizes = [size for size, _ in parts]
-    check_lengths(split, corpora, sizes, config)
-    split.parts = [
-        Part(name, range(stop - size, stop), references)
-        for name, stop, (size, references) in zip(
-            _names(corpora), accumulate(sizes), parts, strict=True
-        )
-    ] or [Part(split.folder.name, range(len(split)), [""])]
+    check_lengths(split, corpora, [size for size, _ in parts], config)
+    split.parts = _parts(corpora, parts) or [Part(split.folder.name, range(len(split)), [""])]
     return split
+
+
+def _parts(corpora: list[Corpus], parts: list[Any]) -> list[Part]:
+    """`parts` has each corpus's size and its references' names."""
+    stops = accumulate(size for size, _ in parts)
+    return [
+        Part(name, range(stop - size, stop), references)
+        for name, stop, (size, references) in zip(_names(corpora), stops, parts, strict=True)
+    ]
 
 
 def _names(corpora: list[Corpus]) -> list[str]:
@@ -275,33 +354,40 @@ def _missing_from_summary(corpora: dict[str, list[Corpus]]) -> dict[str, Any]:
     }
 
 
-def _report(data: PreparedData, config: DatasetConfig, is_trained: bool) -> None:
-    sizes = sorted({len(data.subwords.source), len(data.subwords.target)})
-    if is_trained and sizes[0] < config.vocab_size:
+def _report_vocabulary(subwords: Subwords, config: DatasetConfig) -> None:
+    sizes = sorted({len(subwords.source), len(subwords.target)})
+    if sizes[0] < config.vocab_size:
         log.info(
             "The corpus is too small for dataset.vocab_size=%d: the vocabulary shrinks to %s.",
             config.vocab_size,
             " and ".join(map(str, sizes)),
         )
+
+
+def _report(data: PreparedData, config: DatasetConfig, title: str) -> None:
     if data.summary["held_out"]:
-        log.info("The dev set is %d pairs split off the training data.", len(data.dev))
+        log.info("%sThe dev set is %d pairs split off the training data.", title, len(data.dev))
     counts = data.summary["splits"]["train"]
     if counts["pairs"] < 0.9 * counts["pairs read"]:
         log.warning(
-            "Cleaning kept only %d of %d training pairs. See dataset.max_length and .max_ratio.",
+            "%sCleaning kept only %d of %d training pairs. See dataset.max_length and .max_ratio.",
+            title,
             counts["pairs"],
             counts["pairs read"],
         )
     # toy_documents repeats its few sentences by design: it is the documents that are unseen.
     for warning in data.summary["warnings"] if config.name != "toy_documents" else ():
-        log.warning("%s", warning)
+        log.warning("%s%s", title, warning)
     if data.train.annotations and counts[ACROSS] and not config.context:
         log.warning(
-            "%d edges cross sentences, and have no effect with dataset.context=0.", counts[ACROSS]
+            "%s%d edges cross sentences, and have no effect with dataset.context=0.",
+            title,
+            counts[ACROSS],
         )
     if config.context and not data.train.has_documents:
         log.warning(
-            "dataset.context=%d has no effect: the training data marks no documents. "
+            "%sdataset.context=%d has no effect: the training data marks no documents. "
             "If blank lines separate them, set dataset.documents=blank.",
+            title,
             config.context,
         )

@@ -35,6 +35,8 @@ class BatchPlan:
 
     min_context: each epoch draws the windows' sizes anew, from this up to `context`.
     sentence_share: each epoch also has this share of the sentences alone, drawn anew.
+
+    An epoch takes each part of the split as often as its `passes` say.
     """
 
     split: Split
@@ -52,6 +54,8 @@ class BatchPlan:
     def epoch(self, number: int) -> Sequence[Step]:
         random = np.random.default_rng([self.seed % 2**64, number])
         spans = self._windows(random)
+        if any(part.passes != 1 for part in self.split.parts):
+            spans = spans.repeat(self._copies(spans, number), axis=0)
         spans = spans[random.permutation(len(spans))]
         sizes = self.offsets[spans[:, 2]] - self.offsets[spans[:, 0]]
         return _Epoch(self, spans, sizes, _cut(sizes, self.batch_tokens))
@@ -67,6 +71,24 @@ class BatchPlan:
             alone = np.flatnonzero(random.random(len(split)) < self.sentence_share)
             spans = np.concatenate([spans, np.stack([alone, alone, alone + 1], axis=1)])
         return spans
+
+    def _copies(self, spans: np.ndarray, epoch: int) -> np.ndarray:
+        """How often this epoch holds each window: [windows].
+
+        A part is an endless row of shuffled passes, of which each epoch takes the next stretch.
+        So all of a large corpus is seen before any of it comes again.
+        """
+        copies, by_line = np.zeros(len(spans), np.int64), np.argsort(spans[:, 1], kind="stable")
+        stops = spans[by_line, 1].searchsorted([part.lines.stop for part in self.split.parts])
+        for number, own in enumerate(np.split(by_line, stops)[:-1]):
+            # What has been drawn by the end of this epoch, less what had been by its start.
+            for sign, epochs in ((1, epoch + 1), (-1, epoch)) if len(own) else ():
+                drawn = round(epochs * self.split.parts[number].passes * len(own))
+                whole, rest = divmod(drawn, len(own))
+                random = np.random.default_rng([self.seed % 2**64, whole, number + 1])
+                copies[own] += sign * whole
+                copies[random.permutation(own)[:rest]] += sign
+        return copies
 
 
 @dataclass

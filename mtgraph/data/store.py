@@ -1,5 +1,6 @@
 """Encoded splits on disk: raw little-endian arrays, memory-mapped for reading."""
 
+from bisect import bisect_right
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,8 +11,10 @@ from typing import Any
 import numpy as np
 
 from mtgraph import storage
+from mtgraph.config.directions import Direction
 from mtgraph.data.annotations import AnnotatedLine, Annotation, Arc
 from mtgraph.data.windows import Window
+from mtgraph.tokenizers.protocol import Framing
 
 FORMAT_VERSION = 1
 SIDES = ("source", "target")
@@ -70,22 +73,29 @@ class Annotations:
 
 @dataclass(frozen=True)
 class Part:
-    """One of the corpora that a dev or test set was joined from, and its references' names."""
+    """One of the corpora that a split was joined from, and its references' names.
+
+    In training, an epoch takes `passes` through it, and its windows get `framing`.
+    """
 
     name: str
     lines: range
     references: list[str]
+    passes: float = 1.0
+    framing: Framing | None = None
 
 
 class Split:
-    """The training, dev or test set, as token ids. Dev and test also have their text and parts.
+    """The training, dev or test set, as token ids. Dev and test also have their text.
 
     Its annotations are opened only if `kinds` says which it has, for a graph that reads them.
+    `by_direction` is empty unless it is a `JoinedSplit`.
     """
 
     def __init__(self, folder: Path, kinds: Collection[str] = ()) -> None:
         self.folder = folder
         self.parts: list[Part] = []
+        self.by_direction: dict[Direction, Split] = {}
         counts = storage.read_json(folder / "split.json", FORMAT_VERSION)
         self.source, self.target = (Sentences(folder, side, counts["pairs"]) for side in SIDES)
         self.document_starts = _map(folder / "document.starts", _INDEX, counts["documents"])
@@ -124,9 +134,14 @@ class Split:
                 [self.target[i] for i in range(first, stop)],
                 context=start - first,
                 annotations=[arcs[i] for i in range(first, stop)] if arcs else None,
+                framing=self._framing(first),
             )
             for first, start, stop in np.asarray(spans).tolist()
         ]
+
+    def _framing(self, line: int) -> Framing | None:
+        index = bisect_right(self.parts, line, key=lambda part: part.lines.stop)
+        return self.parts[index].framing if self.parts else None
 
 
 class SplitWriter:

@@ -27,11 +27,11 @@ def describe(split: Split, found: Mapping[str, int]) -> dict[str, Any]:
     return counts | split.arc_counts
 
 
-def format_table(splits: dict[str, dict[str, Any]]) -> str:
+def format_table(splits: dict[str, dict[str, Any]], title: str = "") -> str:
     found = dict.fromkeys(key for counts in splits.values() for key in counts)
     # Counts that only dev or test has go among their kind.
     keys = sorted(found, key=lambda key: not key.startswith(("pairs read", TURNED, "dropped")))
-    lines = [" " * 24 + "".join(f"{name:>13}" for name in splits)]
+    lines = [f"{title:<24}" + "".join(f"{name:>13}" for name in splits)]
     for key in keys:
         values = [counts.get(key) for counts in splits.values()]
         cells = ["-" if value is None else f"{value:,}" for value in values]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from mtgraph.data.annotations import Annotation
+from mtgraph.tokenizers.protocol import Framing
 
 
 @dataclass
@@ -13,12 +14,14 @@ class Window:
     """Consecutive sentences of one document, as ids without BOS or EOS.
 
     context: this many at its start belong to the window before, and are here only to be read.
+    framing: its own language and corpus tags, in place of the model's special ids.
     """
 
     source: list[np.ndarray]
     target: list[np.ndarray]
     context: int = 0
     annotations: list[Annotation] | None = field(default=None, kw_only=True)  # of each source
+    framing: Framing | None = field(default=None, kw_only=True)
 
 
 def blank_separated(lines: Iterable[str]) -> Iterator[list[str]]:

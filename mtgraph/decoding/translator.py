@@ -4,7 +4,8 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence, Sized
 from contextlib import contextmanager
-from dataclasses import asdict
+from copy import copy
+from dataclasses import asdict, replace
 from functools import cached_property, partial
 from itertools import chain, islice
 from os import PathLike
@@ -34,6 +35,7 @@ from mtgraph.decoding.search import Hypothesis
 from mtgraph.decoding.sentence_search import search_sentences
 from mtgraph.errors import UserError
 from mtgraph.metrics import metric_named
+from mtgraph.model.directions import in_direction
 from mtgraph.model.stored import TranslationModel
 
 log = logging.getLogger(__name__)
@@ -65,6 +67,7 @@ class Translator:
     The keyword options are the fields of `Options`. Left out or None, they are the model's own.
     `prefix` is a text that translations start with, or a list of one for each line. `glossary` is
     a dict or a file of source terms, with the translations that must appear.
+    A multilingual model also takes `source_lang` and `target_lang`, as `for_languages` does.
     """
 
     def __init__(
@@ -91,8 +94,24 @@ class Translator:
             self._spellers[lang] = Speller(subwords.target, lang, subwords.framing.end)
         return self._spellers[lang]
 
-    def read(self, path: str | PathLike[str], *annotations: str | PathLike[str]) -> Text:
+    def for_languages(
+        self, source_lang: str | None = None, target_lang: str | None = None
+    ) -> "Translator":
+        """The same models in one of their directions. Leave out a language that is in no doubt."""
+        model = in_direction(self.model, source_lang, target_lang)
+        if model is self.model:
+            return self
+        chosen = copy(self)
+        chosen.model = model
+        chosen.annotator = self.annotator and replace(self.annotator, lang=model.source_lang)
+        return chosen
+
+    def read(
+        self, path: str | PathLike[str], *annotations: str | PathLike[str], **languages: str
+    ) -> Text:
         """A source file in any format. Its lines carry the trees and edges of `annotations`."""
+        if (chosen := self.for_languages(**languages)) is not self:
+            return chosen.read(path, *annotations)
         files = self.annotation_files(Path(path), list(map(Path, annotations)))
         return read_side(
             Path(path), self.model.source_lang, "source", self.model.target_lang, files
@@ -126,6 +145,9 @@ class Translator:
 
         `line_numbers` are what warnings call the lines, by default 1, 2, 3 and on.
         """
+        languages = options.pop("source_lang", None), options.pop("target_lang", None)
+        if (chosen := self.for_languages(*languages)) is not self:
+            return chosen.candidates(documents, line_numbers, **options)
         prefix, glossary = options.pop("prefix", None), options.pop("glossary", None)
         settings = self._settings(options)
         if glossary is not None and settings.sample:
@@ -147,15 +169,19 @@ class Translator:
         ]
         return _split(joined, sizes)
 
-    def score(self, sources: Sequence[str], targets: Sequence[str]) -> list[float | None]:
+    def score(
+        self, sources: Sequence[str], targets: Sequence[str], **languages: str
+    ) -> list[float | None]:
         """The log-probability of each target line given its source line."""
         documents = [[[line] for line in _as_lines(side)] for side in (sources, targets)]
-        return [document[0] for document in self.score_documents(*documents)]
+        return [document[0] for document in self.score_documents(*documents, **languages)]
 
     def score_documents(
-        self, sources: Sequence[Sequence[str]], targets: Sequence[Sequence[str]]
+        self, sources: Sequence[Sequence[str]], targets: Sequence[Sequence[str]], **languages: str
     ) -> list[list[float | None]]:
         """The log-probability of each target line in its window. None where the source is blank."""
+        if (chosen := self.for_languages(**languages)) is not self:
+            return chosen.score_documents(sources, targets)
         sources, targets = _in_step(sources, targets)
         subwords = self.model.subwords
         documents = [self.source_ids([line for line in d if line.strip()]) for d in sources]
@@ -175,15 +201,19 @@ class Translator:
             scores = iter(log_probs(self.networks, windows, tokens, subwords.framing))
         return [[next(scores) if line.strip() else None for line in d] for d in sources]
 
-    def align(self, sources: Sequence[str], targets: Sequence[str]) -> list[list[alignment.Link]]:
+    def align(
+        self, sources: Sequence[str], targets: Sequence[str], **languages: str
+    ) -> list[list[alignment.Link]]:
         """For each pair of lines, a (source word, target word) for each target word, from 0."""
         documents = [[[line] for line in _as_lines(side)] for side in (sources, targets)]
-        return [document[0] for document in self.align_documents(*documents)]
+        return [document[0] for document in self.align_documents(*documents, **languages)]
 
     def align_documents(
-        self, sources: Sequence[Sequence[str]], targets: Sequence[Sequence[str]]
+        self, sources: Sequence[Sequence[str]], targets: Sequence[Sequence[str]], **languages: str
     ) -> list[list[list[alignment.Link]]]:
         """`align`, with each line read in its window."""
+        if (chosen := self.for_languages(**languages)) is not self:
+            return chosen.align_documents(sources, targets)
         sources, targets = _in_step(sources, targets)
         lines, sizes = self.annotated(list(chain(*sources))), list(map(len, sources))
         options = self._settings({})
@@ -223,7 +253,8 @@ class Translator:
         return [self.annotator.place(line, [line], [ids]) for line, ids in encoded]
 
     def _settings(self, options: dict[str, Any]) -> Options:
-        own = asdict(self.model.decoding) | {"sentence_tokens": self.model.sentence_tokens}
+        own = asdict(self.model.decoding)
+        own["sentence_tokens"] = self.model.sentence_tokens
         usual = own["batch_tokens"] * gpu.batch_scale(self.networks[0].device)
         own["batch_tokens"] = self.batch_tokens or min(usual, DECODING_LIMITS["batch_tokens"])
         return Options(**own | {key: value for key, value in options.items() if value is not None})
@@ -341,7 +372,7 @@ class Translator:
             ]
             results = search_sentences(decoder, tasks, self.speller, options)
             for sentence, hypotheses in zip(current[active], results, strict=True):
-                found[sentence] = self._ranked(hypotheses, sentences[sentence], options)
+                found[sentence] = self._ranked(hypotheses, sentences[sentence].ids, options)
             if (goes_on := current + 1 < stops).any():
                 commit(goes_on)
             current = current + 1
@@ -393,7 +424,7 @@ class Translator:
 def _task(model: TranslationModel) -> tuple:
     config = model.network.config
     windows = model.context, model.overlap, config.running_text, config.target_context
-    languages = model.source_lang, model.target_lang
+    languages = model.source_lang, model.target_lang, model.pairs
     return *languages, model.subwords.fingerprint, windows if model.context else None
 
 

@@ -39,7 +39,7 @@ class StoredTranslations:
         if (lines := entry.read()) is not None:
             return lines
         log.info(f"Translating {test.name} with {self.path}.")
-        translator = self._loaded()
+        translator = self._loaded().for_languages(*(code or None for code in test.languages))
         sources = list(test.sources)
         if translator.annotator and test.source_file:
             sources = test.matching(translator.read(test.source_file))

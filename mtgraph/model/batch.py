@@ -84,8 +84,9 @@ def make_batch(
     label_context: bool = False,
 ) -> Batch:
     """label_context: the sentences that are only context get labels too."""
+    framings = [window.framing or framing for window in windows]
     sources, annotations = [w.source for w in windows], [w.annotations for w in windows]
-    source = make_side(sources, topology, False, framing, config, annotations)
+    source = make_side(sources, topology, False, framings, config, annotations)
     is_own = np.array(
         [n >= window.context for window in windows for n in range(len(window.source))]
     )
@@ -94,7 +95,8 @@ def make_batch(
     if not config.target_context:
         sentences = sentences[is_own]
         targets = [[ids] for window in windows for ids in window.target[window.context :]]
-    target = make_side(targets, topology, True, framing, config)
+        framings = [w.framing or framing for w in windows for _ in w.target[w.context :]]
+    target = make_side(targets, topology, True, framings, config)
 
     labels, is_own = target.ids.roll(-1), is_own[sentences]
     labels[target.sentence_bounds[1:] - 1] = framing.end
@@ -112,29 +114,32 @@ def make_side(
     windows: Sequence[Sentences],
     topology: Topology,
     causal: bool,
-    framing: Framing = OUR_FRAMING,
+    framing: Framing | Sequence[Framing] = OUR_FRAMING,
     config: ModelConfig = DEFAULT_MODEL,
     annotations: Sequence[Sequence[Annotation] | None] | None = None,
 ) -> Side:
-    """The encoder's input, or the decoder's if `causal`.
+    """The encoder's input, or the decoder's if `causal`. `framing` may be one for each window.
 
     Each sentence gets the special tokens, or with running text each window does. A later target
     sentence then starts from a copy of the token before it, since that token predicts the end.
     """
-    prefix, suffix = framing.source_prefix, framing.source_suffix
-    if causal:
-        prefix, suffix = (framing.start, *framing.target_prefix), ()
+    framings = [framing] * len(windows) if isinstance(framing, Framing) else framing
+    prefixes = [(f.start, *f.target_prefix) if causal else f.source_prefix for f in framings]
+    suffixes = [() if causal else f.source_suffix for f in framings]
     sizes = np.array([len(sentence) for window in windows for sentence in window])
     window_bounds = bounds([len(window) for window in windows])
+    owners = np.repeat(np.arange(len(windows)), np.diff(window_bounds))
+    heads, tails = (np.array(list(map(len, part)))[owners] for part in (prefixes, suffixes))
     opens, closes = np.full((2, len(sizes)), not config.running_text)
     opens[window_bounds[:-1]] = closes[window_bounds[1:] - 1] = True
-    before = np.where(opens, len(prefix), int(causal))
-    sentence_bounds = bounds(before + sizes + closes * len(suffix))
+    before = np.where(opens, heads, int(causal))
+    sentence_bounds = bounds(before + sizes + closes * tails)
     starts, stops = sentence_bounds[:-1], sentence_bounds[1:]
 
     ids = np.empty(stops[-1], dtype=np.int64)
-    ids[starts[opens, None] + np.arange(len(prefix))] = prefix
-    ids[stops[closes, None] + np.arange(-len(suffix), 0)] = suffix
+    ids[ranges(starts, opens * heads)] = [i for w in owners[opens].tolist() for i in prefixes[w]]
+    ends = ranges(stops - tails, closes * tails)
+    ids[ends] = [i for w in owners[closes].tolist() for i in suffixes[w]]
     ids[ranges(starts + before, sizes)] = np.concatenate([s for window in windows for s in window])
     for row in starts[~opens] if causal else ():
         ids[row] = ids[row - 1]
@@ -150,8 +155,8 @@ def make_side(
     if is_pooled:
         frame = None
         if config.is_anchored:
-            specials = (1, 0) if causal else (len(prefix), len(suffix))
-            frame = _frame(sentence_bounds, window_bounds, words, *specials)
+            anchored = np.ones_like(heads) if causal else heads
+            frame = _frame(sentence_bounds, window_bounds, words, anchored, int(tails[0]))
         graph = pool(graph, positions, config, causal, empty_extents(graph.nodes), frame)
     return Side(
         torch.from_numpy(ids),
@@ -203,18 +208,22 @@ def mask_words(batch: Batch, rate: float, random: np.random.Generator) -> Batch:
 
 
 def _frame(
-    sentence_bounds: np.ndarray, window_bounds: np.ndarray, words: np.ndarray, head: int, tail: int
+    sentence_bounds: np.ndarray,
+    window_bounds: np.ndarray,
+    words: np.ndarray,
+    heads: np.ndarray,
+    tail: int,
 ) -> Frame:
-    """The anchors are the first `head` tokens of each window, and its last `tail`."""
+    """Each sentence's anchors: the first `heads[sentence]` and last `tail` tokens of its window."""
     sentences = np.repeat(np.arange(len(words)), np.diff(sentence_bounds))
     windows = np.searchsorted(window_bounds, sentences, side="right") - 1
     opening, closing = (sentence_bounds[window_bounds[windows + n], None] for n in (0, 1))
     own = np.stack([sentence_bounds[sentences], sentence_bounds[sentences + 1] - 1], axis=1)
     starts, stops = own[:, :1], words[sentences, 1:]
-    before, after = np.arange(head), np.arange(tail)
+    head, before, after = heads[sentences, None], np.arange(heads.max()), np.arange(tail)
     # Where they would lie around this sentence. The first sentence begins with them.
     places = np.hstack([starts - head * (starts > opening) + before, stops + after])
-    anchors = np.hstack([opening + before, closing - tail + after])
+    anchors = np.hstack([np.where(before < head, opening + before, -1), closing - tail + after])
     return Frame(own - opening, anchors, np.arange(len(sentences))[:, None] - places)
 
 

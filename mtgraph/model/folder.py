@@ -26,6 +26,11 @@ ERROR = "error.txt"
 LOCK = ".lock"
 
 
+def test_file(name: str, direction: str) -> str:
+    """In a run of several directions, test.hyp is test.en-de.hyp."""
+    return name.replace(".", f".{direction}.") if direction else name
+
+
 def find_model(path: Path, wanted: str = "model") -> Path:
     """The model folder that `path` is or holds: a run's model/, or else its latest checkpoint."""
     if path.name == WEIGHTS:

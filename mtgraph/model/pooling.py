@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from mtgraph.config.model import ModelConfig
 from mtgraph.graphs.batching import BatchedGraph
-from mtgraph.graphs.edges import Edges, int32
+from mtgraph.graphs.edges import Edges, bounds, int32
 from mtgraph.model.positions import edge_buckets
 
 
@@ -32,7 +32,8 @@ class Frame(NamedTuple):
     attention rests on them. So every token reads those of its window, at the distances it knows.
 
     sentence: [tokens, 2], the first and the last position of the token's own sentence.
-    anchors, leftwards: [tokens, special tokens], the key of each and its distance.
+    anchors, leftwards: [tokens, special tokens], the key of each and its distance. Where windows
+        have prefixes of different lengths, the key is -1 for those that one lacks.
     """
 
     sentence: np.ndarray
@@ -111,15 +112,17 @@ def _by_distance(
 
     # The anchors take the place of the graph's own edges from the special tokens.
     is_anchor = np.zeros(len(keys.centres), dtype=bool)
-    is_anchor[frame.anchors] = True
+    is_there = frame.anchors >= 0
+    anchors, counts = frame.anchors[is_there], is_there.sum(1)
+    is_anchor[anchors] = True
     replaced = np.flatnonzero(is_anchor[sources])
     offsets = offsets - np.searchsorted(replaced, offsets)
-    places = np.repeat(offsets[:-1], frame.anchors.shape[1])
-    anchor_types = edge_buckets(config, frame.leftwards.ravel(), causal)
+    places = np.repeat(offsets[:-1], counts)
+    anchor_types = edge_buckets(config, frame.leftwards[is_there], causal)
     return replace(
         edges,
-        offsets=int32(offsets + frame.anchors.shape[1] * np.arange(len(offsets))),
-        sources=int32(np.insert(np.delete(sources, replaced), places, frame.anchors.ravel())),
+        offsets=int32(offsets + bounds(counts)),
+        sources=int32(np.insert(np.delete(sources, replaced), places, anchors)),
         types=int32(np.insert(np.delete(types, replaced), places, anchor_types)),
     )
 

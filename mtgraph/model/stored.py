@@ -3,7 +3,7 @@
 import logging
 import shlex
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ from mtgraph.tokenizers.subwords import Subwords
 
 log = logging.getLogger(__name__)
 # Fields of a TranslationModel that format 1 lacks.
-OPTIONAL_FACTS = ("sentence_tokens", "origin", "reads_letterless", "annotations", "parser")
+OPTIONAL_FACTS = ("sentence_tokens", "origin", "reads_letterless", "annotations", "parser", "pairs")
 
 
 @dataclass
@@ -36,6 +36,8 @@ class TranslationModel:
     reads_letterless: whether many training sources had no letters, as in a task on numbers.
     context, overlap: how documents are cut into windows, as by the keys of `dataset`.
     annotations, parser: the kinds that its graph read in training, and the `dataset.parser`.
+    pairs: the directions of a run that had several. The languages are then the first one's, and
+        stand for no choice until it `is_directed`.
     """
 
     network: Transformer
@@ -50,6 +52,18 @@ class TranslationModel:
     overlap: float = 0.0
     annotations: list[str] | None = None
     parser: str | None = None
+    pairs: list[str] | None = None
+    is_directed: bool = False
+
+    def directed(self, source_lang: str, target_lang: str) -> "TranslationModel":
+        """The same network, with the tags of these languages."""
+        return replace(
+            self,
+            subwords=self.subwords.for_languages(source_lang, target_lang),
+            source_lang=source_lang,
+            target_lang=target_lang,
+            is_directed=True,
+        )
 
 
 def save_model(

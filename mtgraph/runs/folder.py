@@ -79,7 +79,8 @@ def _write_error(run_dir: Path, error: Exception) -> None:
 def _spare_foreign_files(run_dir: Path) -> None:
     if count_starts(run_dir) or files.list_checkpoints(run_dir):
         return
-    tests = files.TEST_SOURCES, files.TEST_REFERENCES, files.TEST_HYPOTHESES
+    tests = [files.TEST_SOURCES, files.TEST_REFERENCES, files.TEST_HYPOTHESES]
+    tests += [path.name for name in tests for path in run_dir.glob(files.test_file(name, "*-*"))]
     for name in (files.RUN_CONFIG, files.METRICS, files.RESULTS, files.FROZEN, "model", *tests):
         if (run_dir / name).exists():
             raise UserError(f"A run would replace {run_dir / name}. Set another run_dir.")

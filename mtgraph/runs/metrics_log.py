@@ -66,7 +66,10 @@ class MetricsLog:
             log.info(_status(progress.step, sums, seconds_left))
 
     def dev_row(self, scores: dict[str, Any], is_best: bool) -> None:
-        self.write({"step": scores["step"], "split": "dev"} | scores)
+        row = {"step": scores["step"], "split": "dev"} | scores
+        for direction, own in row.pop("directions", {}).items():
+            row |= {f"{direction}/{key}": value for key, value in own.items()}
+        self.write(row)
         log.info("step %d  %s%s", scores["step"], describe(scores), "  (best)" * is_best)
 
     def show(self, progress: Progress, seconds_left: float) -> None:
@@ -103,9 +106,11 @@ class MetricsLog:
 
 def describe(scores: dict[str, Any]) -> str:
     other = scores.get("best_metric")
+    each = [f"{name} {own['bleu']:.2f}" for name, own in scores.get("directions", {}).items()]
     return (
         "dev loss {loss:.3f}  perplexity {perplexity:.5g}  accuracy {accuracy:.1%}  "
         "greedy BLEU {bleu:.2f}".format(**scores)
+        + f" ({', '.join(each)})" * bool(each)
     ) + (f"  {other} {scores[other]:.4g}" if other else "")
 
 

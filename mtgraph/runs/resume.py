@@ -18,6 +18,7 @@ from mtgraph.runs import checkpoints
 log = logging.getLogger(__name__)
 FINGERPRINT, FILES = "dataset.fingerprint", "dataset.files"
 WINDOW_KEYS = ("dataset.context", "dataset.overlap")
+VOCABULARY_SOURCE = "dataset.vocab_from"
 VOCABULARY_KEYS = ("dataset.vocab_size", "dataset.joint_vocab", "dataset.vocab_sample")
 
 
@@ -51,20 +52,20 @@ def identity_of(config: RunConfig, data: PreparedData) -> dict[str, Any]:
 
 def has_same_sources(stored: dict[str, Any], wanted: dict[str, Any]) -> bool:
     """Whether the same files were prepared with the same settings, whatever came of it."""
+    stored = _with_newer_keys(stored)
     keys = {key for key in stored if key.startswith("dataset.")} - {FINGERPRINT, "dataset.path"}
     return all(stored[key] == wanted.get(key) for key in keys)
 
 
 def check_resumable(run_dir: Path, stored: dict[str, Any], wanted: dict[str, Any]) -> None:
-    # A key that came after the run began has the default that does what was done before.
-    newer = {k: v for k, v in _weight_settings(RunConfig()).items() if not k.startswith("graph.")}
-    stored = newer | stored
+    stored = _with_newer_keys(stored)
     changed = [key for key in stored | wanted if stored.get(key) != wanted.get(key)]
     if FINGERPRINT in changed:
         named = [key for key in changed if key.startswith("dataset.") and key != FINGERPRINT]
         changed = [key for key in changed if key != FINGERPRINT or not named]
     else:  # The same data, wherever it lies now.
-        used = WINDOW_KEYS + VOCABULARY_KEYS * bool(wanted.get("finetune.new_vocabulary"))
+        used = [*WINDOW_KEYS, VOCABULARY_SOURCE]
+        used += VOCABULARY_KEYS * bool(wanted.get("finetune.new_vocabulary"))
         changed = [key for key in changed if not key.startswith("dataset.") or key in used]
     # The folder in hf:FOLDER is made absolute only while it exists.
     name = str(wanted.get("init_from")).removeprefix(HUB_PREFIX)
@@ -81,6 +82,12 @@ def check_resumable(run_dir: Path, stored: dict[str, Any], wanted: dict[str, Any
             f"{run_dir} holds a run with other settings:\n{differences}\nRestore them to continue "
             "it, or choose another run_dir. With init_from, a new run can start from its weights."
         )
+
+
+def _with_newer_keys(stored: dict[str, Any]) -> dict[str, Any]:
+    """A key that came after the run began has the default that does what was done before."""
+    newer = {k: v for k, v in _weight_settings(RunConfig()).items() if not k.startswith("graph.")}
+    return newer | stored
 
 
 def _weight_settings(config: RunConfig) -> dict[str, Any]:

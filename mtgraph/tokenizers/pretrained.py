@@ -81,6 +81,10 @@ class PretrainedVocabulary:
         grown = source.with_tokens(self.added)
         return grown, grown if target is source else target.with_tokens(self.added)
 
+    @cached_property
+    def tags(self) -> dict[str, str]:
+        return language_tags(self.tagging, self.tokenizers[0].table)
+
     def _as_published(self) -> tuple[ImportedTokenizer, ImportedTokenizer]:
         if self.tagging == "marian":
             own = TARGET_VOCAB if self.settings.get("separate_vocabs") else VOCAB
@@ -109,9 +113,8 @@ class PretrainedVocabulary:
         return [models[0], models[-1]] if models else []
 
     def framing(self, source_lang: str, target_lang: str) -> Framing:
-        source = self.tokenizers[0]
+        source, tags = self.tokenizers[0], self.tags
         plain = Framing((), (self.end,), self.start, (), self.end)
-        tags = language_tags(self.tagging, source.table)
 
         def tag(language: str) -> tuple[int]:
             return (source.ids[find_tag(language, tags)],)

@@ -55,7 +55,13 @@ class SentencePieceTokenizer:
     @cached_property
     def forbidden(self) -> list[int]:
         breaks = [i for i, text in enumerate(self._bytes) if b"\n" in text or b"\r" in text]
-        return [PAD, UNK, BOS, *breaks]
+        return [PAD, UNK, BOS, *breaks, *self.tags.values()]
+
+    @cached_property
+    def tags(self) -> dict[str, int]:
+        """The ids of the language and corpus tags. No text is ever encoded as one."""
+        rows = [row for row in range(RESERVED, len(self)) if self._processor.is_control(row)]
+        return dict(zip(self.pieces(rows), rows, strict=True))
 
     @cached_property
     def _bytes(self) -> list[bytes]:
@@ -63,7 +69,7 @@ class SentencePieceTokenizer:
         return [
             *[b""] * 4,
             *(bytes([value]) for value in range(256)),
-            *(piece.replace(SPACE_MARK, " ").encode() for piece in learnt),
+            *(b"" if p in self.tags else p.replace(SPACE_MARK, " ").encode() for p in learnt),
         ]
 
     def _encode_with_marks(self, line: str) -> list[int]:
@@ -100,12 +106,13 @@ def train_tokenizer(sentences: list[str], size: int) -> SentencePieceTokenizer:
     return SentencePieceTokenizer(model.getvalue())
 
 
-def with_pieces(model: bytes, pieces: Sequence[str]) -> bytes:
-    """A sentencepiece model that also has `pieces`, as user-defined symbols after its last id."""
+def with_pieces(model: bytes, pieces: Sequence[str], are_tags: bool = False) -> bytes:
+    """A sentencepiece model that also has `pieces`, after its last id."""
     processor = sentencepiece.SentencePieceProcessor(model_proto=model)
     new = [piece for piece in pieces if processor.is_unknown(processor.piece_to_id(piece))]
     # ModelProto.pieces is field 1. In it, field 1 is the text and field 3 the type.
-    return model + b"".join(_field(1, _field(1, piece.encode()) + b"\x18\x04") for piece in new)
+    kind = b"\x18\x03" if are_tags else b"\x18\x04"  # A control or a user-defined symbol.
+    return model + b"".join(_field(1, _field(1, piece.encode()) + kind) for piece in new)
 
 
 def with_leading_space(model: bytes) -> bytes:

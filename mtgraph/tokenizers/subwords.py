@@ -13,10 +13,10 @@ from mtgraph.errors import UserError
 from mtgraph.tokenizers.pretrained import TOKENIZER_FILES, PretrainedVocabulary
 from mtgraph.tokenizers.protocol import SPACE_MARK, Framing, Tokenizer
 from mtgraph.tokenizers.sentencepiece import SentencePieceTokenizer, train_tokenizer, with_pieces
-from mtgraph.tokenizers.tagging import t5_task
+from mtgraph.tokenizers.tagging import find_tag, language_tags, t5_task
 
-# A vocabulary of our own keeps format 1, which every release reads.
-FORMAT_VERSION, PRETRAINED_FORMAT_VERSION = 1, 2
+# A vocabulary of our own that has no tags keeps format 1, which every release reads.
+PLAIN_FORMAT_VERSION, FORMAT_VERSION = 1, 2
 DESCRIPTION = "subwords.json"
 MAX_TOKEN_LENGTH = 100
 
@@ -28,7 +28,8 @@ NewRows = dict[int, list[int]]
 class Subwords:
     """The tokenizers of a model's source and target, and the special ids around a sentence.
 
-    Those of an imported model keep its files in `pretrained`, and are framed for `languages`.
+    Those of an imported model keep its files in `pretrained`. They are framed for `languages`,
+    as are our own if they have language tags.
     """
 
     source: Tokenizer
@@ -61,6 +62,13 @@ class Subwords:
         is_t5 = self.pretrained and self.pretrained.tagging == "t5"
         return t5_task(*self.languages) if is_t5 else ""
 
+    @property
+    def language_tags(self) -> dict[str, str]:
+        """The language of each tag that can ask for one."""
+        if self.pretrained:
+            return self.pretrained.tags
+        return language_tags("mtgraph", self._own_tags)
+
     def sentencepiece_models(self) -> list[bytes]:
         """Of the source and of the target. Empty for an imported model that has none."""
         if self.pretrained:
@@ -71,7 +79,35 @@ class Subwords:
         """The same tokenizers, with the task prefix or the tags of another language pair."""
         if self.pretrained:
             return Subwords.of_pretrained(self.pretrained, source_lang, target_lang)
-        return self
+        if not (tags := self.language_tags):
+            return self
+        framing = Framing(source_prefix=(self._own_tags[find_tag(target_lang, tags)],))
+        return replace(self, framing=framing, languages=(source_lang, target_lang))
+
+    def tagged_framing(self, corpus_tag: str | None) -> Framing:
+        """For a training corpus, whose tag comes just before the source's text."""
+        if corpus_tag is None:
+            return self.framing
+        ids = self.pretrained.tokenizers[0].ids if self.pretrained else self._own_tags
+        prefix = (*self.framing.source_prefix, ids[_corpus_token(corpus_tag)])
+        return replace(self.framing, source_prefix=prefix)
+
+    def with_tags(
+        self, target_langs: Sequence[str], corpus_tags: Sequence[str]
+    ) -> tuple["Subwords", list[NewRows]]:
+        """As `with_tokens`. An imported model has its own way to name the languages."""
+        names = {_corpus_token(tag): tag for tag in corpus_tags}
+        if self.pretrained:
+            return self.with_tokens(list(names)) if names else (self, [{}, {}])
+        if len(set(target_langs)) > 1 or self.language_tags:
+            names = {f">>{lang}<<": lang for lang in target_langs} | names
+        model = with_pieces(self.sentencepiece_models()[0], list(names), are_tags=True)
+        source = SentencePieceTokenizer(model) if names else self.source
+        added = range(len(self.source), len(source))
+        spellings = self.source.encode([names[tag] for tag in source.pieces(added)])
+        rows = dict(zip(added, spellings, strict=True))
+        grown = replace(self, source=source, target=source if self.joint else self.target)
+        return grown, [rows, rows if self.joint else {}]
 
     def with_tokens(self, tokens: Sequence[str]) -> tuple["Subwords", list[NewRows]]:
         """Subwords that also have `tokens`, and the new rows of the source and of the target."""
@@ -84,7 +120,7 @@ class Subwords:
         else:
             models = [with_pieces(model, tokens) for model in self.sentencepiece_models()]
             sides = [SentencePieceTokenizer(model) for model in models[: 1 if self.joint else 2]]
-            grown = Subwords(sides[0], sides[-1], self.framing)
+            grown = replace(self, source=sides[0], target=sides[-1])
         return grown, [_new_rows(self.source, grown.source), _new_rows(self.target, grown.target)]
 
     def save(self, folder: Path) -> None:
@@ -93,24 +129,30 @@ class Subwords:
         else:
             files = dict(zip(_names(self.joint), self.sentencepiece_models(), strict=False))
             content = {"joint": self.joint}
+            content |= {"languages": self.languages} if self.languages else {}
         for name, data in files.items():
             with storage.atomic_file(folder / name) as partial:
                 partial.write_bytes(data)
-        version = PRETRAINED_FORMAT_VERSION if self.pretrained else FORMAT_VERSION
+        version = FORMAT_VERSION if self.pretrained or self._own_tags else PLAIN_FORMAT_VERSION
         content = content | {"fingerprint": self.fingerprint}
         storage.write_json(folder / DESCRIPTION, content, version)
 
     @staticmethod
     def load(folder: Path) -> "Subwords":
-        content = storage.read_json(folder / DESCRIPTION, PRETRAINED_FORMAT_VERSION)
-        if content.pop("format_version") == PRETRAINED_FORMAT_VERSION:
+        content = storage.read_json(folder / DESCRIPTION, FORMAT_VERSION)
+        if content.pop("format_version") == FORMAT_VERSION and "joint" not in content:
             return _load_pretrained(folder, content)
         paths = [folder / name for name in _names(bool(content.get("joint")))]
         models = list(map(_read, paths))
         if hashlib.sha256(models[0] + models[-1]).hexdigest() != content.get("fingerprint"):
             raise _damaged(*paths)
         tokenizers = [SentencePieceTokenizer(model) for model in models]
-        return Subwords(tokenizers[0], tokenizers[-1])
+        subwords, languages = Subwords(tokenizers[0], tokenizers[-1]), content.get("languages")
+        return subwords.for_languages(*languages) if languages else subwords
+
+    @property
+    def _own_tags(self) -> dict[str, int]:
+        return cast(SentencePieceTokenizer, self.source).tags
 
     @property
     def _description(self) -> dict[str, Any]:
@@ -160,6 +202,10 @@ def _new_rows(old: Tokenizer, new: Tokenizer) -> NewRows:
         bare = "".join(c if old.knows(c) else unicodedata.normalize("NFD", c)[0] for c in token)
         spellings[row] = old.encode([bare])[0]
     return spellings
+
+
+def _corpus_token(tag: str) -> str:
+    return f"<tag:{tag}>"
 
 
 def _names(joint: bool) -> list[str]:

@@ -1,4 +1,4 @@
-"""How each pretrained family is told the languages: by a task in words, or by language tags."""
+"""How each family of models is told the languages: by a task in words, or by language tags."""
 
 import re
 from collections.abc import Collection
@@ -11,6 +11,7 @@ from mtgraph.errors import UserError
 
 # The shape of each tagging's tags. The group is the language.
 TAG_PATTERNS = {
+    "mtgraph": r">>([\w-]+)<<",  # Marian's, which its tokenizer in transformers knows.
     "marian": r">>(\w+)<<",
     "m2m100": r"__([a-z]{2,3})__",
     "nllb": r"([a-z]{3}_[A-Z][a-z]{3})",
@@ -47,8 +48,8 @@ def language_tags(tagging: str, pieces: Collection[str]) -> dict[str, str]:
     return {match[0]: match[1] for match in matches if match}
 
 
-def find_tag(language: str, tags: dict[str, str]) -> str:
-    """The tag for the model's own code of a language, or for a standard one: de for deu_Latn."""
+def fitting_tags(language: str, tags: dict[str, str]) -> list[str]:
+    """The tags for the model's own code of a language, or for a standard one: de for deu_Latn."""
     found = [tag for tag, code in tags.items() if language in (tag, code)]
     if not found:
         wanted = _identity(language)
@@ -58,6 +59,11 @@ def find_tag(language: str, tags: dict[str, str]) -> str:
         ]
         if len(found) > 1:  # Of Marian's cmn and cmn_Hans, the one that names the script.
             found = [tag for tag in found if "_" in tags[tag]] or found
+    return found
+
+
+def find_tag(language: str, tags: dict[str, str]) -> str:
+    found = fitting_tags(language, tags)
     if len(found) == 1:
         return found[0]
     problem = "several tags" if found else "no tag"

@@ -4,6 +4,7 @@ import logging
 import math
 import shlex
 from dataclasses import asdict
+from itertools import chain, zip_longest
 from typing import Any
 
 import yaml
@@ -22,6 +23,7 @@ from mtgraph.runs.metrics_log import describe
 from mtgraph.runs.progress import selection_key
 from mtgraph.training.stability import DivergedError
 from mtgraph.training.trainer import Trainer
+from mtgraph.training.validation import Validator, mean_scores
 
 log = logging.getLogger(__name__)
 PRINTED_SAMPLES, TRACKED_SAMPLES = 3, 20
@@ -55,7 +57,7 @@ def final_evaluation(trainer: Trainer, job: Job) -> dict[str, Any]:
         "test": test,
     }
     if path := data.contrastive:
-        translator = Translator(model)
+        translator = Translator(model.directed(model.source_lang, model.target_lang))
         results["contrastive"] = world.on_rank_zero(lambda: evaluate_contrastive(translator, path))
     results["peak_memory_bytes"] = int(world.max([memory.peak_memory()[world.device.type]])[0])
     results |= {"command": job.command, "overrides": job.overrides, "checksums": data.checksums}
@@ -100,17 +102,27 @@ def standing_results(trainer: Trainer) -> dict[str, Any] | None:
 
 def announce(results: dict[str, Any], trainer: Trainer) -> None:
     if test := results["test"]:
-        parts = test.get("parts", {})
-        pooled = f", {len(parts)} sets pooled," if parts else ""
-        for name, s in {pooled: test, **{f" {name}": s for name, s in parts.items()}}.items():
-            log.info(f"Test{name} BLEU {s['bleu']:.2f}  chrF {s['chrf']:.2f}  {s['signature']}")
+        for direction, scores in test.get("directions", {"": test}).items():
+            title, parts = f"Test {direction}".strip(), scores.get("parts", {})
+            _announce_scores(title + f", {len(parts)} sets pooled," * bool(parts), scores)
+            for name, own in parts.items():
+                _announce_scores(f"{title} {name}", own)
+        if len(test.get("directions", ())) > 1:
+            _announce_scores("Test, mean of the directions,", test)
     if contrastive := results.get("contrastive"):
         log.info("Contrastive accuracy %.1f%%", contrastive["accuracy"])
     config, command = trainer.config, ["python", "-m", "mtgraph", "translate", str(trainer.run_dir)]
     for target in outside_targets(config.model, config.graph):
         command += ["--trust", target]
     command += ["--documents"] * (config.dataset.context > 0)
+    directions = config.dataset.directions
+    for side, languages in zip(("source", "target"), zip(*directions, strict=True), strict=True):
+        command += [f"--{side}-lang", languages[0]] * (len(set(languages)) > 1)
     log.info("Translate with: %s", shlex.join(command))
+
+
+def _announce_scores(title: str, s: dict[str, Any]) -> None:
+    log.info(f"{title} BLEU {s['bleu']:.2f}  chrF {s['chrf']:.2f}  {s['signature']}")
 
 
 def load_checkpoints(trainer: Trainer, steps: list[int]) -> None:
@@ -155,22 +167,35 @@ def _choose_model(trainer: Trainer) -> tuple[list[int], dict[str, Any]]:
 def _test(trainer: Trainer, test: Split) -> tuple[dict[str, Any], dict[str, str]]:
     """The scores, and the text of each test file by its name."""
     log.info("Translating %d test sentences.", len(test))
-    validator, sources, streams = trainer.validator, test.source_text(), test.reference_texts()
-    lines = validator.translate(test)
-    triples = list(zip(sources, streams[0], lines, strict=True))
-    samples = triples[:: max(1, len(triples) // TRACKED_SAMPLES)][:TRACKED_SAMPLES]
+    scores, texts, samples = {}, {}, []
+    splits: dict[Any, Split] = test.by_direction or {"": test}
+    for direction, split in splits.items():
+        validator = trainer.validator.directed(direction) if direction else trainer.validator
+        scores[str(direction)], own = _test_direction(validator, split)
+        for name, lines in own.items():
+            texts[files.test_file(name, str(direction))] = "".join(f"{line}\n" for line in lines)
+        shown = files.TEST_SOURCES, files.TEST_REFERENCES, files.TEST_HYPOTHESES
+        triples = list(zip(*(own[name] for name in shown), strict=True))
+        samples.append(triples[:: max(1, len(triples) // TRACKED_SAMPLES)])
+    in_turn = list(filter(None, chain(*zip_longest(*samples))))[:TRACKED_SAMPLES]
     if trainer.metrics.tracker:
-        trainer.metrics.tracker.show_samples(samples)
-    for sample in samples[:PRINTED_SAMPLES]:
+        trainer.metrics.tracker.show_samples(in_turn)
+    for sample in in_turn[:PRINTED_SAMPLES]:
         log.info("\n  source     %s\n  reference  %s\n  output     %s", *sample)
     log.info("")
+    return mean_scores(scores) if test.by_direction else scores[""], texts
+
+
+def _test_direction(
+    validator: Validator, test: Split
+) -> tuple[dict[str, Any], dict[str, list[str]]]:
+    lines = validator.translate(test)
 
     def score() -> dict[str, Any]:
         parts = {"parts": validator.score_parts(test, lines)} if len(test.parts) > 1 else {}
         return validator.score(test, lines) | parts
 
-    texts = {files.TEST_SOURCES: sources, files.TEST_HYPOTHESES: lines}
-    for number, stream in enumerate(streams, 1):
+    texts = {files.TEST_SOURCES: test.source_text(), files.TEST_HYPOTHESES: lines}
+    for number, stream in enumerate(test.reference_texts(), 1):
         texts[files.TEST_REFERENCES + (str(number) if number > 1 else "")] = stream
-    joined = {name: "".join(f"{line}\n" for line in text) for name, text in texts.items()}
-    return trainer.world.on_rank_zero(score), joined
+    return validator.world.on_rank_zero(score), texts

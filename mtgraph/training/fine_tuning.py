@@ -18,7 +18,8 @@ from mtgraph.convert.importing import import_model
 from mtgraph.convert.tokens import TOKEN_TABLES, grow_tables
 from mtgraph.data.corpus import read_pairs
 from mtgraph.data.prepare import prepare
-from mtgraph.data.sources.resolve import find_sources
+from mtgraph.data.sources.directions import sources_by_direction
+from mtgraph.data.vocabulary import for_dataset
 from mtgraph.errors import UserError
 from mtgraph.graphs.parts import outside_functions, targets_of
 from mtgraph.graphs.topology import Topology
@@ -29,7 +30,7 @@ from mtgraph.model.stored import describe, read_description, read_weights
 from mtgraph.model.transformer import Transformer
 from mtgraph.tokenizers.coverage import measure_coverage
 from mtgraph.tokenizers.protocol import SPACE_MARK
-from mtgraph.tokenizers.subwords import Subwords
+from mtgraph.tokenizers.subwords import NewRows, Subwords
 
 log = logging.getLogger(__name__)
 COVERAGE_SAMPLE = 100_000  # pairs
@@ -55,21 +56,34 @@ def read_initial_model(config: RunConfig) -> InitialModel:
         str(config.init_from),
         (config.dataset.source_lang, config.dataset.target_lang),
     )
+    if config.dataset.vocab_from and not config.finetune.new_vocabulary:
+        raise UserError(
+            "init_from brings its own vocabulary. Leave out dataset.vocab_from, or add "
+            "finetune.new_vocabulary=true."
+        )
     if start.startswith(HUB_PREFIX):
         name, revision = hub_name(start)
         model = import_model(name, *languages, revision)
         initial = InitialModel(describe(model), model.subwords, model.network.state_dict())
     else:
         folder = find_model(Path(start))
-        subwords = Subwords.load(folder).for_languages(*languages)
-        initial = InitialModel(read_description(folder), subwords, read_weights(folder))
+        initial = InitialModel(
+            read_description(folder), Subwords.load(folder), read_weights(folder)
+        )
     if config.finetune.new_vocabulary:
         _replace_vocabulary(initial, prepare(config.dataset, Path(config.cache_dir)).subwords)
-    elif tokens := [*config.finetune.add_tokens, *_missing_characters(initial.subwords, config)]:
-        initial.subwords, rows = initial.subwords.with_tokens(tokens)
-        initial.weights, initial.has_new_tokens = grow_tables(initial.weights, rows), any(rows)
-        log.info("The vocabulary gains %d tokens.", max(map(len, rows)))
+        return initial
+    _grow(initial, *for_dataset(initial.subwords, config.dataset), "tags")
+    if tokens := [*config.finetune.add_tokens, *_missing_characters(initial.subwords, config)]:
+        _grow(initial, *initial.subwords.with_tokens(tokens), "tokens")
     return initial
+
+
+def _grow(initial: InitialModel, subwords: Subwords, rows: list[NewRows], what: str) -> None:
+    initial.subwords = subwords
+    if any(rows):
+        initial.weights, initial.has_new_tokens = grow_tables(initial.weights, rows), True
+        log.info("The vocabulary gains %d %s.", max(map(len, rows)), what)
 
 
 def hub_name(init_from: str) -> tuple[str, str | None]:
@@ -172,11 +186,13 @@ def _missing_characters(subwords: Subwords, config: RunConfig) -> list[str]:
     is_asked = config.finetune.add_characters
     if not (is_asked or subwords.pretrained):
         return []  # Our own vocabularies spell any character in bytes.
-    corpora = find_sources(config.dataset, Path(config.cache_dir)).corpora["train"]
+    directions = sources_by_direction(config.dataset, Path(config.cache_dir)).values()
+    limit = None if is_asked else COVERAGE_SAMPLE // len(directions)
 
     def lines(side: int) -> Iterator[str]:
-        pairs = chain.from_iterable(map(read_pairs, corpora))
-        return (pair[side] for pair in islice(pairs, None if is_asked else COVERAGE_SAMPLE))  # type: ignore[misc]
+        for sources in directions:
+            pairs = chain.from_iterable(map(read_pairs, sources.corpora["train"]))
+            yield from (pair[side] for pair in islice(pairs, limit))  # type: ignore[misc]
 
     missing = []
     for side, (name, tokenizer) in enumerate(

@@ -132,7 +132,10 @@ def _open_folder(trainer: Trainer, job: Job) -> None:
         steps = [progress.step if progress.best_step is None else progress.best_step]
         with suppress(storage.DamagedError, KeyError):
             steps = storage.read_json(run_dir / files.RESULTS, files.FORMAT_VERSION)["model_steps"]
-        for stale in (files.RESULTS, files.TEST_HYPOTHESES):
+        outputs = [
+            files.test_file(files.TEST_HYPOTHESES, str(d)) for d in trainer.data.by_direction
+        ]
+        for stale in (files.RESULTS, files.TEST_HYPOTHESES, *outputs):
             (run_dir / stale).unlink(missing_ok=True)
         storage.write_text(run_dir / files.RUN_CONFIG, as_yaml(config))
         if files.list_checkpoints(run_dir):

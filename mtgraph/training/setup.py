@@ -128,7 +128,8 @@ def _begin(config: RunConfig, world: World, job: Job) -> Start:
 def _resume(config: RunConfig, world: World, checkpoint: Path) -> Start:
     record = checkpoints.read_record(checkpoint)
     identity, subwords = record["identity"], Subwords.load(checkpoint)
-    data = _prepare(config, world, subwords if identity["init_from"] else None)
+    is_borrowed = identity["init_from"] or identity.get(resume.VOCABULARY_SOURCE)
+    data = _prepare(config, world, subwords if is_borrowed else None)
     wanted = resume.identity_of(config, data)
     is_relearnt = data.subwords.fingerprint != subwords.fingerprint
     if is_relearnt and resume.has_same_sources(identity, wanted):
@@ -179,7 +180,8 @@ def _facts(config: RunConfig, data: PreparedData, parent: dict[str, Any] | None)
         "reads_letterless": letterless,
         "origin": parent and parent.get("origin"),
         "annotations": data.train.annotation_kinds or None,
-        "parser": config.dataset.parser if data.train.annotations else None,
+        "parser": config.dataset.parser if data.train.annotation_kinds else None,
+        "pairs": list(map(str, data.by_direction)) or None,
     }
 
 

@@ -4,11 +4,13 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any
 
 import torch
 
+from mtgraph.config.directions import Direction
 from mtgraph.config.training import TrainerConfig
 from mtgraph.data.sampler import evaluation_batches
 from mtgraph.data.store import Split
@@ -22,6 +24,19 @@ from mtgraph.model.stored import TranslationModel
 
 class _Interrupted(Exception):
     """The way out of an evaluation that a signal has cut short."""
+
+
+def mean_scores(by_direction: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """Each score's mean over the directions, and their own under "directions"."""
+    each = list(by_direction.values())
+    mean: dict[str, Any] = {}
+    for key in (key for key in each[0] if key != "parts" and all(key in own for own in each)):
+        values = [own[key] for own in each]
+        if isinstance(values[0], str):  # Signatures differ where languages are tokenised apart.
+            mean[key] = " ".join(dict.fromkeys(values))
+        else:
+            mean[key] = sum(values) if key == "sentences" else fmean(values)
+    return mean | {"directions": by_direction}
 
 
 @dataclass
@@ -40,6 +55,8 @@ class Validator:
         self, split: Split, interrupted: Callable[[], bool] = lambda: False
     ) -> dict[str, Any] | None:
         """Loss, perplexity, accuracy and greedy BLEU; None if any rank was interrupted."""
+        if split.by_direction:
+            return self._evaluate_directions(split, interrupted)
         sums = torch.zeros(3, dtype=torch.float64, device=self.world.device)
         lines = []
         with self._until(interrupted):
@@ -58,6 +75,9 @@ class Validator:
                 scores |= self.world.on_rank_zero(lambda: self._selection(split, everyones))
         return scores
 
+    def directed(self, direction: Direction) -> "Validator":
+        return replace(self, model=self.model.directed(*direction))
+
     def translate(self, split: Split) -> list[str]:
         return self._gather(self._own_translations(split, beam=None))
 
@@ -75,6 +95,17 @@ class Validator:
             documents = starts if len(starts) < len(part.lines) else None
             scores[part.name] = score(lines[own], references, self.model.target_lang, documents)
         return scores
+
+    def _evaluate_directions(
+        self, split: Split, interrupted: Callable[[], bool]
+    ) -> dict[str, Any] | None:
+        each = {}
+        for direction, own in split.by_direction.items():
+            if (scores := self.directed(direction).evaluate(own, interrupted)) is None:
+                return None
+            each[str(direction)] = scores
+        mean = mean_scores(each)
+        return mean | {"perplexity": math.exp(min(mean["nll"], 700))}
 
     def _selection(self, split: Split, lines: list[str]) -> dict[str, Any]:
         """The score by trainer.best_metric, and as `selection` so signed that more is better."""

@@ -29,12 +29,13 @@ OWN_SOURCES = [*LINES[:2], "A ☃  runs."]
 OWN_LAYER = {"_target_": "mtgraph.model.layers.EncoderLayer"}
 
 
-def own_model(**settings):
-    random_network = network("dense", len(subwords().target), **{"tie": "none"} | settings)
+def own_model(vocabulary=None, **settings):
+    vocabulary = vocabulary or subwords()
+    random_network = network("dense", len(vocabulary.target), **{"tie": "none"} | settings)
     with torch.no_grad():
         for weight in random_network.parameters():
             weight.add_(torch.randn_like(weight), alpha=0.1)
-    return replace(saved_model(), network=random_network)
+    return replace(saved_model(), network=random_network, subwords=vocabulary)
 
 
 def translate_as_the_card_says(folder, lines, forced):
@@ -99,6 +100,20 @@ def test_added_tokens_are_exported(pretrained, family, kind, tmp_path):
 )
 def test_our_own_dense_model_translates_alike_after_export(kind, settings, tmp_path):
     assert_exports_alike(own_model(**settings), kind, tmp_path / "out", OWN_SOURCES)
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_each_direction_of_our_own_model_is_exported_with_its_tag(kind, tmp_path, capfd):
+    tagged = subwords().with_tags(["de", "fr"], ["bt"])[0].for_languages("en", "de")
+    model = replace(own_model(tagged, positions="absolute"), pairs=["en-de", "en-fr"])
+    save_model(tmp_path, model)
+    command = "export", tmp_path, "--format", kind, "-o", tmp_path / "out"
+    assert "several target languages: de, fr" in call(capfd, *command, expect=1).err
+    call(capfd, *command, "--target-lang", "fr")  # It compares the log-probabilities itself.
+    holder = tmp_path / "out" / ("README.md" if kind == "transformers" else "config.json")
+    assert ">>fr<<" in holder.read_text("utf-8")
+    found = translate_as_the_card_says(tmp_path / "out", OWN_SOURCES, 0)
+    assert list(found) == greedy(mtgraph.load(tmp_path, target_lang="fr"), OWN_SOURCES)
 
 
 @pytest.mark.slow

@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from small_models import TAGGED, network, shaken, windows
+from small_models import LIKE_T5, TAGGED, network, shaken, windows
 from torch.testing import assert_close
 
 from mtgraph.data.windows import Window
@@ -56,6 +56,23 @@ def test_the_loss_of_context_sentences_is_discounted_and_stays_out_of_the_scores
     assert (batch.target_tokens, len(batch.labels)) == (12, 20)
     assert_close(loss.total, own.total + 0.25 * (everything.total - own.total))
     assert_close(loss.nll, own.nll)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"target_context": False}, LIKE_T5 | {"spans": "pooled", "running_text": True}],
+)
+def test_a_window_with_its_own_tags_is_read_as_in_a_batch_of_those(settings):
+    model = shaken(network(**settings))
+    framings = [
+        TAGGED,
+        replace(TAGGED, source_prefix=(4, 5, 6, 7), start=9),
+        replace(TAGGED, source_prefix=()),
+    ]
+    plain = windows([(3, 4), (9, 2)], [(12, 2), (1, 3), (4, 4)], [(20, 6)])
+    alone = [model.decode(model.batch([w], f)) for w, f in zip(plain, framings, strict=True)]
+    mixed = [replace(w, framing=f) for w, f in zip(plain, framings, strict=True)]
+    assert_close(model.decode(model.batch(mixed, TAGGED)), torch.cat(alone))
 
 
 def test_a_masked_word_is_hidden_and_no_special_token_is():

@@ -18,6 +18,7 @@ from omegaconf.errors import ConfigKeyError, MissingMandatoryValue, OmegaConfBas
 
 from mtgraph.cli.hydra import inherit as defaults
 from mtgraph.cli.hydra.overrides import key_of, offer_unions, quote, schema_keys
+from mtgraph.config.dataset import language_code
 from mtgraph.config.run import HUB_PREFIX, RunConfig
 from mtgraph.config.training import OptimizerConfig
 from mtgraph.errors import UserError, suggest
@@ -66,6 +67,11 @@ def validate(composed: DictConfig, hydra_config: Any = None) -> RunConfig:
             f"optimizer.factor has no effect beside optimizer.peak_rate={rate}. Set that instead, "
             "or use optimizer=noam."
         )
+    for key, own in zip(
+        ("source_lang", "target_lang"), zip(*config.dataset.directions, strict=True), strict=True
+    ):
+        if f"dataset.{key}" in typed and {*own} != {language_code(composed.dataset[key])}:
+            raise UserError(f"dataset.{key} has no effect beside dataset.pairs. Leave out one.")
     return config
 
 
@@ -122,6 +128,7 @@ def _as_config(settings: dict[str, Any], typed_keys: set[str]) -> RunConfig:
         config = cast(RunConfig, OmegaConf.to_object(typed))
     config.cache_dir = absolute(config.cache_dir)
     config.dataset.path = config.dataset.path and absolute(config.dataset.path)
+    config.dataset.vocab_from = config.dataset.vocab_from and absolute(config.dataset.vocab_from)
     if start := config.init_from:
         name = start.removeprefix(HUB_PREFIX)
         if name == start or Path(name).expanduser().is_dir():

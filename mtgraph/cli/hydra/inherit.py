@@ -102,8 +102,9 @@ def inherited_defaults(
     if start["model"]["tie"] in ("all", "inputs"):
         defaults["dataset.joint_vocab"] = True
     languages = {f"dataset.{key}": start.get(key) for key in ("source_lang", "target_lang")}
-    if config.dataset.name == "custom" and all(languages.values()) and not explicit & {*languages}:
-        defaults |= languages
+    is_open = not explicit & {*languages} and not config.dataset.pairs
+    if config.dataset.name == "custom" and all(languages.values()) and is_open:
+        defaults |= languages | ({"dataset.pairs": start["pairs"]} if start.get("pairs") else {})
     graph = _graph(start["graph"], config, explicit)
     before, now = start["graph"]["_target_"], graph.get("graph._target_", config.graph["_target_"])
     is_t5 = start["model"]["relative"] == "buckets"

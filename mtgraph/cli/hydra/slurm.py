@@ -96,7 +96,8 @@ def register() -> None:
 def request(composed: DictConfig) -> dict[str, Any]:
     """What one job asks of submitit."""
     launcher = cast(dict, OmegaConf.to_container(composed.hydra.launcher, resolve=True))
-    wanted = {"nodes": 1, "ntasks_per_node": 1} | {
+    wanted: dict[str, Any] = {"nodes": 1, "ntasks_per_node": 1}
+    wanted |= {
         SBATCH_NAMES.get(k, k): v for k, v in launcher.items() if v and k not in NOT_FOR_SBATCH
     }
     if memory := wanted.pop("mem_gb", None):

@@ -28,13 +28,15 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Sources:
-    """A dataset's files: each split's corpora, and any contrastive test set."""
+    """The files of one direction: each split's corpora, and any contrastive test set."""
 
+    config: DatasetConfig
     corpora: dict[str, list[Corpus]]
     contrastive: Path | None
 
 
 def find_sources(config: DatasetConfig, cache_dir: Path) -> Sources:
+    """Of a config with one direction."""
     root, only_file = _root(config, cache_dir)
     locator = Locator(config, root, cache_dir)
     entries = {split: split_entries(config, split) for split in SPLITS}
@@ -44,8 +46,8 @@ def find_sources(config: DatasetConfig, cache_dir: Path) -> Sources:
         entries |= _discover(locator, only_file)
     corpora = {
         split: [
-            _corpus(one, locator, split)
-            for entry in entries[split]
+            _corpus(one, locator, split, number)
+            for number, entry in enumerate(entries[split])
             for one in _expand(entry, locator)
         ]
         for split in SPLITS
@@ -63,7 +65,7 @@ def find_sources(config: DatasetConfig, cache_dir: Path) -> Sources:
         if paths := [str(path) for corpus in corpora[split] for path in corpus.annotations]:
             log.info("%s is annotated by %s", split, " and ".join(paths))
     contrastive = root / f"contrastive.{config.source_lang}-{config.target_lang}.json"
-    return Sources(corpora, contrastive if contrastive.is_file() else None)
+    return Sources(config, corpora, contrastive if contrastive.is_file() else None)
 
 
 def _root(config: DatasetConfig, cache_dir: Path) -> tuple[Path, str | None]:
@@ -162,7 +164,7 @@ def _matching(names: list[str], pattern: str, langs: tuple[str, str]) -> list[st
     return exact if any(like(f".{lang}") for lang in langs) else like("[._-]*")
 
 
-def _corpus(entry: dict[str, Any], locator: Locator, split: str) -> Corpus:
+def _corpus(entry: dict[str, Any], locator: Locator, split: str, number: int) -> Corpus:
     config = locator.config
     langs = (config.source_lang, config.target_lang)
 
@@ -201,4 +203,8 @@ def _corpus(entry: dict[str, Any], locator: Locator, split: str) -> Corpus:
         annotations=annotations_beside(files[0], langs[0])
         if annotations is None
         else list(map(locate, annotations)),
+        given_name=str(entry["name"]) if "name" in entry else None,
+        entry=number,
+        weight=entry.get("weight"),
+        tag=entry.get("tag"),
     )

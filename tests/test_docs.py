@@ -127,6 +127,26 @@ def test_the_first_pages_run(tmp_path, toy_run, capfd, monkeypatch):
     assert float(bleu) > 90 and translation == "['Der Hund findet eine Lampe.']"
 
 
+@pytest.mark.slow
+def test_the_pages_on_new_training_data_run(tmp_path, toy_run, capfd, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(toy_run, "runs/teacher")
+    corpus = tmp_path / "corpus"
+    corpus.mkdir()
+    for language, suffix in [("en", "src"), ("de", "ref")]:
+        lines = (toy_run / f"test.{suffix}").read_text("utf-8").splitlines(keepends=True)
+        for name, own in [("dev", lines[:4]), ("test", lines[4:8]), ("train", lines[8:48])]:
+            (corpus / f"{name}.{language}").write_text("".join(own), "utf-8")
+    (corpus / "extra.de").write_text("".join(lines[48:58]), "utf-8")
+    script = "".join(blocks(PAGES["back-translation.md"] + PAGES["distillation.md"]))
+    quick = "max_steps=1 model=micro decoding.beam=1 decoding.max_length_ratio=0"
+    script = re.sub(r"max_steps=\d+", quick, script.replace(" model=micro", ""))
+    printed = follow(capfd, script)
+    assert all(name in printed for name in ("Real", "Both", "Plain", "Student"))
+    for made, given in [("extra.en", "extra.de"), ("distilled.de", "train.en")]:
+        assert (corpus / made).read_bytes().count(b"\n") == (corpus / given).read_bytes().count(b"\n")
+
+
 def test_the_batch_script_shown_is_the_one_that_is_tested():
     shown = blocks(PAGES["slurm.md"])[-1].removeprefix("#!/bin/bash\n")
     assert (ROOT / "scripts/train.sbatch").read_text().endswith(shown)

@@ -144,7 +144,9 @@ def test_the_pages_on_new_training_data_run(tmp_path, toy_run, capfd, monkeypatc
     printed = follow(capfd, script)
     assert all(name in printed for name in ("Real", "Both", "Plain", "Student"))
     for made, given in [("extra.en", "extra.de"), ("distilled.de", "train.en")]:
-        assert (corpus / made).read_bytes().count(b"\n") == (corpus / given).read_bytes().count(b"\n")
+        assert (corpus / made).read_bytes().count(b"\n") == (corpus / given).read_bytes().count(
+            b"\n"
+        )
 
 
 def test_the_batch_script_shown_is_the_one_that_is_tested():

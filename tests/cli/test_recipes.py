@@ -32,7 +32,7 @@ def test_a_recipe_for_wmt_fills_eight_gpus_evenly(name):
     trainer = compose([f"experiment={name}"]).trainer
     lengths = np.random.default_rng(0).gamma(3, 10, 20_000).astype(int) + 1
     side = SimpleNamespace(lengths=lengths)
-    split = SimpleNamespace(source=side, target=side, document_starts=np.zeros(1, int))
+    split = SimpleNamespace(source=side, target=side, document_starts=np.zeros(1, int), parts=())
     plan = BatchPlan(split, 0, trainer.batch_tokens, trainer.micro_batch_tokens, seed=1)
     for step in plan.epoch(0)[:-2]:  # The last two share what is left.
         loads = [(lengths[windows[:, 1]] + 1).sum() for windows in step.micro_batches]

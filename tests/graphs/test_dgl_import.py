@@ -118,7 +118,7 @@ for arguments, status in [("doctor", 0), ("trainer.attention=dgl run_dir=run", 1
     assert main() == status
 """
     done = run_python(code, tmp_path)
-    assert "numba on cpu, sdpa on cpu match plain torch" in done.stdout
+    assert "numba on cpu, sdpa on cpu (with numba) match plain torch" in done.stdout
     assert "Error: trainer.attention=dgl is not possible" in done.stderr
     assert not (tmp_path / "run").exists()
 

@@ -24,7 +24,8 @@ from stand_in import counting, on_gpu, on_stand_in, run, run_ranks
 
 import mtgraph
 from mtgraph.attention import dispatch
-from mtgraph.cli.hydra.compose import compose
+from mtgraph.cli.hydra.compose import composed_config, inherit
+from mtgraph.cli.hydra.overrides import offer_unions
 from mtgraph.config.run import Job
 from mtgraph.distributed.signals import Signals, Stopped
 from mtgraph.distributed.world import World, join
@@ -70,6 +71,7 @@ def corpora(tmp_path_factory, cache):
 
 
 def overrides(case, corpora):
+    offer_unions("dependency+repeats")
     corpus = corpora / ("documents" if WINDOWS in CASES[case] else "trees")
     return *CASES[case].split(), f"dataset.path={corpus}"
 
@@ -185,7 +187,8 @@ def test_a_model_is_fine_tuned_and_translates(tmp_path, cache, corpora, toy_run)
     given += ["dataset.source_lang=en", "dataset.target_lang=de", "finetune.lora_rank=2"]
     given += ["trainer.max_steps=2", "trainer.batch_tokens=128", "trainer.nproc=1"]
     with kernels():
-        launch(compose([*given, "decoding.beam=1"]), Job())
+        composed = composed_config([*given, "decoding.beam=1"], [])
+        launch(inherit(composed, composed.hydra, None)[0], Job())
         translator = mtgraph.load(checkpoint(tmp_path, 2), device="cuda")
         assert translator.model.network.device.type == "cuda"
         assert translator.translate(sources) == expected
@@ -221,9 +224,9 @@ def test_the_device_skips_a_bad_step_by_itself(tmp_path, cache, optimizer):
 @pytest.mark.slow
 def test_two_gpus_train_the_model_of_one_and_stop_together(tmp_path, cache, corpora):
     settings = SHORT_RUN | {"precision": "fp32", "dataset__path": str(corpora / "trees")}
-    settings |= {"micro_batch_tokens": 96, "max_steps": 5}
+    settings |= {"micro_batch_tokens": 96, "max_steps": 5, "log_every": 4}
     run(train_without_triton, tmp_path / "one", cache, settings)
-    assert run_ranks(as_rank, tmp_path / "two", cache, settings, True) == [2, 2]
+    assert run_ranks(as_rank, tmp_path / "two", cache, settings, True) == [3, 3]
     run_ranks(as_rank, tmp_path / "two", cache, settings, False)
     assert results(tmp_path / "two")["processes"] == 2
     assert losses(tmp_path / "two") == pytest.approx(losses(tmp_path / "one"), rel=1e-5)
@@ -239,15 +242,15 @@ def train_without_triton(run_dir, cache, settings):
 
 
 def as_rank(me, run_dir, cache, settings, is_signalled):
-    """The step at which it stopped, if rank 1 alone gets a signal during the first."""
+    """The step at which it stopped, if rank 1 alone gets a signal during the second."""
     signals, step = Signals(me.number == 0), Trainer.step
 
     def signalled(trainer, *arguments):
         step(trainer, *arguments)
-        if is_signalled and me.number == 1:
+        if is_signalled and me.number == trainer.progress.step == 1:
             signals.receive(signal.SIGTERM)
 
-    settings = settings | {"nproc": None, "log_every": 4 if is_signalled else 2}
+    settings = settings | {"nproc": None}
     with kernels(), mock.patch.object(Trainer, "step", signalled):
         try:
             run_rank(configure(run_dir, cache, **settings), Job(), me, signals)

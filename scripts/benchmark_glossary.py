@@ -41,6 +41,7 @@ def main() -> None:
     for name in "run", "source", "reference":
         parser.add_argument(name, type=Path)
     parser.add_argument("--lines", type=int, default=300)
+    parser.add_argument("--target-lang", help="of a multilingual model")
     parser.add_argument("-o", "--output", type=Path, help="a file for both translations")
     flags = parser.parse_args()
     sources, references = list(read_lines(flags.source)), list(read_lines(flags.reference))
@@ -51,7 +52,7 @@ def main() -> None:
     wanted = sum(map(len, terms))
     print(f"{len(glossary)} entries, which apply {wanted} times in {len(sources)} lines")
 
-    translator = mtgraph.load(flags.run)
+    translator = mtgraph.load(flags.run, target_lang=flags.target_lang)
     outputs = {"references": references}
     for name, given in ("free", None), ("glossary", glossary):
         outputs[name] = translator.translate(sources, glossary=given)

@@ -12,11 +12,11 @@ from collections import defaultdict
 from contextlib import ExitStack, closing
 from pathlib import Path
 from statistics import median
+from unittest import mock
 
 import torch
 from measuring import (
-    matmul_flops,
-    onednn_flops,
+    matmul_limit,
     peer_task,
     ratios,
     run_peer,
@@ -33,7 +33,7 @@ from mtgraph.config.run import RunConfig
 from mtgraph.data.prepare import PreparedData, prepare
 from mtgraph.data.sampler import BatchPlan
 from mtgraph.graphs.topology import Topology
-from mtgraph.model.batch import make_batch
+from mtgraph.kernels.cpu import linear
 from mtgraph.model.transformer import Transformer
 
 # Sockeye's optimizer, with no running average.
@@ -55,12 +55,13 @@ def flops_per_token(config: RunConfig, data: PreparedData) -> float:
     network = Transformer(config.model, Topology(config.graph), *sizes)
     size = config.trainer.batch_tokens
     spans = BatchPlan(data.train, 0, size, size, config.seed).epoch(0)[0].micro_batches[0]
-    batch = make_batch(data.train.windows(spans), network.topology)
-    # The counter does not know oneDNN's product.
-    before, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False
-    with FlopCounterMode(display=False) as counter:
+    batch = network.batch(data.train.windows(spans))
+    # The counter does not know our own product.
+    with (
+        mock.patch.object(linear, "is_amd_with_avx512", return_value=False),
+        FlopCounterMode(display=False) as counter,
+    ):
         network(batch).total.backward()
-    torch.backends.mkldnn.enabled = before
     return counter.get_total_flops() / batch.target_tokens
 
 
@@ -110,7 +111,7 @@ def baseline_speed(baseline: Baseline, batches: list[list[Padded]]) -> float:
 
 
 def against_sockeye(flags: argparse.Namespace) -> None:
-    limit = max(matmul_flops(), onednn_flops())
+    limit = matmul_limit()
     configs = {
         (model, graph): compose([*ADAM, f"model={model}", f"graph={graph}", *flags.overrides])
         for model in ("tiny", "base")

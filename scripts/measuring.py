@@ -20,7 +20,8 @@ from mtgraph.data.prepare import PreparedData
 from mtgraph.distributed.ranks import Rank
 from mtgraph.distributed.signals import Signals
 from mtgraph.distributed.world import join
-from mtgraph.kernels.cpu.linear import is_amd_with_avx512, onednn_product
+from mtgraph.kernels.cpu.linear import is_amd_with_avx512
+from mtgraph.kernels.cpu.matmul import matmul
 from mtgraph.training.loader import Shard
 from mtgraph.training.setup import set_up
 from mtgraph.training.trainer import Trainer
@@ -33,9 +34,9 @@ def matmul_flops() -> float:
     return _flops(torch.mm, "fp32 matmul")
 
 
-def onednn_flops() -> float:
-    """The same by oneDNN, if training uses it on this machine."""
-    return _flops(onednn_product, "oneDNN's") if is_amd_with_avx512() else 0.0
+def matmul_limit() -> float:
+    """The same, or the rate of our own product if training uses that and it is higher."""
+    return max(matmul_flops(), _flops(matmul, "ours") if is_amd_with_avx512() else 0.0)
 
 
 def _flops(product: Callable, name: str) -> float:

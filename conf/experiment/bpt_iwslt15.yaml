@@ -5,6 +5,7 @@ defaults:
   - _self_
 
 model:
+  spans: learned
   norm: post
   tie: none
   activation_dropout: 0.1

@@ -10,6 +10,7 @@ dataset:
   joint_vocab: false
 
 model:
+  spans: learned
   norm: post
   tie: none
   activation_dropout: 0.1

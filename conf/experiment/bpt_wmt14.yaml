@@ -6,6 +6,7 @@ defaults:
   - _self_
 
 model:
+  spans: learned
   norm: post
   activation_dropout: 0.1
   attention_dropout: 0.1

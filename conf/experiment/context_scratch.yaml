@@ -6,6 +6,7 @@ dataset:
   overlap: 0.1
 
 model:
+  spans: learned
   target_context: false
 
 trainer:

@@ -10,7 +10,7 @@ from matplotlib import colormaps
 from matplotlib.colors import PowerNorm
 
 from mtgraph.analysis.figures import picture
-from mtgraph.attention import edge_weights
+from mtgraph.attention.scatter import edge_weights, with_spans
 from mtgraph.data.windows import Window, window_spans
 from mtgraph.decoding.translator import Translator
 from mtgraph.errors import UserError
@@ -71,6 +71,7 @@ def mean_weights(network: Transformer, batch: Batch) -> list[np.ndarray]:
             queries, keys, _, edges, relative, bias = inputs
             kind = "cross" if edges is batch.cross else stack
             edges = edges.listed if isinstance(edges, Blocks) else edges
+            keys = with_spans(keys, edges)
             of_heads = edge_weights(queries, keys, edges, relative, bias, module.scale)
             weights = of_heads.mean(1).cpu().numpy()
             readers = np.repeat(np.arange(len(queries)), edges.offsets.diff().cpu().numpy())
@@ -114,10 +115,10 @@ def _first_window(translator: Translator, document: list[str], options: dict[str
 
 def _labels(side: Side, tokenizer: Tokenizer) -> list[str]:
     """A name for each node: a token's piece, or a span's first and last piece."""
-    tokens, pools = tokenizer.pieces(side.ids.tolist()), side.graph.pools
-    edges, first_reader = (pools, len(tokens)) if pools else (side.graph.edges, 0)
+    tokens, edges = tokenizer.pieces(side.ids.tolist()), side.graph.edges
     if isinstance(edges, Blocks):
         return tokens
+    edges, first_reader = (edges.pools, len(tokens)) if edges.pools else (edges, 0)
     sources, readers = edges.sources.numpy(), first_reader + edges.destinations().numpy()
     nodes = np.arange(readers[-1] + 1)
     first, last = Graph(len(tokens), nodes, sources, readers, np.zeros_like(sources)).extents()

@@ -24,6 +24,7 @@ from mtgraph.metrics.metric import Metric
 SYSTEM, DOCUMENT_BLEU = "system", "doc BLEU"
 BETTER, WORSE = "*", "†"
 # A row is a mean over seeds, and a corpus is known by its checksums, not by where it lies.
+WITHOUT_SPANS = {"dense", "window", "strided", "dependency", "repeats"}
 NEVER_SHOWN = ("seed", "dataset.path", "dataset.mirror")
 # The end of a contrastive set's name, where it was scored with another context than its own.
 CONTEXT_SUFFIXES = {"own": "", "none": ", context none", "other": ", context other"}
@@ -273,6 +274,9 @@ def _shown_settings(run: Run) -> dict[str, str]:
         settings["graph._target_"] = "+".join(settings.pop("graph.of"))
         for key in [key for key in settings if key.startswith("graph.")]:
             settings |= dotted({key: settings.pop(key)})
+    graphs = str(settings.get("graph._target_")).removeprefix("mtgraph.graphs.").split("+")
+    if {*graphs} <= WITHOUT_SPANS and settings["model.spans"] == "learned":
+        del settings["model.spans"]  # It has no effect there.
     return {
         key.removesuffix("._target_"): _as_typed(value).removeprefix("mtgraph.graphs.")
         for key, value in settings.items()

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from mtgraph.attention.dispatch import BACKENDS, backends_used, choose, load
-from mtgraph.attention.scatter import edge_weights, rescaled
+from mtgraph.attention.scatter import edge_weights, rescaled, with_spans
 from mtgraph.attention.trial import Call
 from mtgraph.graphs.edges import Blocks, Edges
 from mtgraph.kernels.dropout_mask import DropoutMask
@@ -48,6 +48,8 @@ def attend(
         name = choose(backend if len(queries) else "torch", edges, call)
         if name not in ("sdpa", "tiles") and isinstance(edges, Blocks):
             edges = edges.listed
+        if name != "numba":  # Which takes the means as it reads the rows.
+            keys, values = with_spans(keys, edges), with_spans(values, edges)
         result = load(name)(queries, keys, values, edges, relative, bias, DropoutMask.draw(dropout))
     return result.to(queries.dtype)
 
@@ -63,6 +65,8 @@ def check_shapes(
     """The kernels do not check shapes, and would read outside their tensors."""
     rows = len(edges.offsets) - 1 if isinstance(edges, Edges) else edges.query_bounds[-1]
     key_rows = len(keys) if edges.key_bounds is None else edges.key_bounds.flat[-1]
+    if isinstance(edges, Edges) and edges.pools:
+        key_rows -= len(edges.pools.offsets) - 1
     if not (
         queries.ndim == 3
         and len(queries) == rows

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from mtgraph.graphs.edges import Edges
+from mtgraph.graphs.edges import Blocks, Edges
 from mtgraph.kernels.dropout_mask import DropoutMask
 
 # Rows are gathered for this many numbers at a time: a CPU's cache, or enough to fill a GPU.
@@ -35,7 +36,7 @@ def edge_weights(
     scale: float | None = None,
 ) -> Tensor:
     """The attention probability of each edge, [E, H]."""
-    targets = edges.destinations()
+    keys, targets = with_spans(keys, edges), edges.destinations()
     queries = widened(rescaled(queries, scale)) * queries.shape[-1] ** -0.5
     scores = EdgeDot.apply(queries, keys, targets, edges.sources.long())
     if relative is not None and edges.types is not None:
@@ -50,6 +51,26 @@ def edge_weights(
     peaks = zeros.scatter_reduce(0, index, scores.detach(), "amax", include_self=False)
     weights = (scores - peaks.index_select(0, targets)).exp()
     return weights / zeros.index_add(0, targets, weights).index_select(0, targets)
+
+
+def with_spans(rows: Tensor, edges: Edges | Blocks) -> Tensor:
+    """Keys or values, followed by those of the pooled spans unless they are there already."""
+    if isinstance(edges, Blocks) or edges.pools is None or edges.key_bounds is None:
+        return rows
+    is_whole = len(rows) == edges.key_bounds.flat[-1]
+    return rows if is_whole else torch.cat([rows, means(rows, edges.pools)])
+
+
+def means(rows: Tensor, pools: Edges) -> Tensor:
+    """[tokens, ...] -> [spans, ...]"""
+    members = pools.sources
+    if len(members) < len(rows):  # A decoding step reads a few rows of a large cache.
+        rows = rows[members]
+        members = torch.arange(len(members), dtype=members.dtype, device=members.device)
+    pooled = functional.embedding_bag(
+        members, rows.flatten(1), pools.offsets, mode="mean", include_last_offset=True
+    )
+    return pooled.unflatten(1, rows.shape[1:])
 
 
 def rescaled(queries: Tensor, scale: float | None) -> Tensor:

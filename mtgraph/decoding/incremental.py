@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 
 from mtgraph.data.annotations import Annotation
+from mtgraph.decoding import cpu_step
+from mtgraph.decoding.cache import KVCache, empty_by_head
 from mtgraph.graphs.batching import BatchedGraph, with_token_edges
 from mtgraph.graphs.edges import Edges, bounds, int32, ranges
 from mtgraph.graphs.sequence import DecodingOrder
@@ -21,34 +23,6 @@ from mtgraph.model.layers import SelfAttention
 from mtgraph.model.pooling import Extents, Frame, empty_extents, pool
 from mtgraph.model.transformer import Transformer, sublayers
 from mtgraph.tokenizers.protocol import Framing
-
-
-class KVCache:
-    """The keys and values of one self-attention. Slots from `used` on are free."""
-
-    def __init__(self, capacity: int) -> None:
-        self.capacity, self.used = capacity, 0
-        self.slots = torch.empty(0)
-
-    def __call__(self, keys_values: Tensor) -> Tensor:
-        """Append [nodes, 2, heads, head size], and return all that is stored."""
-        start, stop = self.used, self.used + len(keys_values)
-        if stop > len(self.slots):
-            grown = _empty_by_head(keys_values, max(self.capacity, 2 * stop))
-            if start:
-                grown[:start] = self.slots[:start]
-            self.slots = grown
-        self.slots[start:stop] = keys_values
-        self.used = stop
-        return self.slots[:stop]
-
-
-def _empty_by_head(like: Tensor, rows: int) -> Tensor:
-    """[rows, 2, heads, head size]. The CPU kernel reads a head at a time, so its rows adjoin."""
-    order = (1, 2, 0, 3) if like.is_cpu else (0, 1, 2, 3)
-    return torch.empty_permuted(
-        (rows, *like.shape[1:]), order, dtype=like.dtype, device=like.device
-    )
 
 
 @dataclass(frozen=True)
@@ -112,7 +86,7 @@ class IncrementalDecoder:
         )
         self.encoded = network.encode(source.to(network.device))
         for own in self.encoded:
-            own[:] = [_empty_by_head(tensor, len(tensor)).copy_(tensor) for tensor in own]
+            own[:] = [empty_by_head(tensor, len(tensor)).copy_(tensor) for tensor in own]
         # For each window: its next source sentence, the tokens that its translation starts from,
         # where the translations so far start, and their nodes' slots.
         self.next_sentences = source.window_bounds[:-1].copy()
@@ -129,6 +103,9 @@ class IncrementalDecoder:
             [KVCache(capacity) for _ in sublayers(layer, SelfAttention)]
             for layer in network.decoder_layers
         ]
+        self.cpu_step = None
+        if cpu_step.suits(network):
+            self.cpu_step = cpu_step.CpuStep(network, self.encoded, self.caches)
 
     def begin(self, windows: Sequence[int], limits: Sequence[int]) -> np.ndarray:
         """Start one hypothesis, of at most `limits` steps, for each window's next sentence.
@@ -207,10 +184,13 @@ class IncrementalDecoder:
 
     def _advance(self, tokens: np.ndarray, counts: np.ndarray) -> Tensor:
         """Feed hypothesis h the next counts[h] of `tokens`. Returns their states, [tokens, dim]."""
-        device = self.network.device
-        target = self.next_input(tokens, counts).to(device)
-        cross = cross_edges(self.source, np.repeat(self.sentences, counts), self.config).to(device)
-        return self.network.run_decoder(target, self.encoded, cross, self.caches)
+        target, device = self.next_input(tokens, counts), self.network.device
+        cross = cross_edges(self.source, np.repeat(self.sentences, counts), self.config)
+        if self.cpu_step:
+            return self.cpu_step(target, cross)
+        return self.network.run_decoder(
+            target.to(device), self.encoded, cross.to(device), self.caches
+        )
 
     def _frame(self, positions: np.ndarray, counts: np.ndarray) -> Frame:
         """The anchor is the window's start token, which is node 0 of its graph."""

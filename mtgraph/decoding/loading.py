@@ -1,6 +1,5 @@
 """From stored models to a Translator on a device."""
 
-import logging
 from collections.abc import Collection, Sequence
 from os import PathLike
 from pathlib import Path
@@ -13,8 +12,6 @@ from mtgraph.errors import UserError
 from mtgraph.kernels.cpu.linear import Projection
 from mtgraph.model.stored import load_model
 from mtgraph.model.transformer import Transformer, sublayers
-
-log = logging.getLogger(__name__)
 
 
 def load_translator(
@@ -34,11 +31,6 @@ def load_translator(
         model.network.to(place)
         model.parser = parser or model.parser
         if int8:
-            if model.origin:
-                log.warning(
-                    "int8 can change many of a pretrained model's translations: four in five of "
-                    "t5-small's. Check its score on your dev set before you rely on it."
-                )
             quantize(model.network)
         elif place.type == "cpu":
             store_by_column(model.network)

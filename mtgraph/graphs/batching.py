@@ -20,7 +20,8 @@ class BatchedGraph:
     """The graphs of a batch as one. Its nodes are all sequences' tokens, then all their spans.
 
     token_edges: only the edges into tokens, which is all that the last layer needs.
-    pools: with pooled spans, the tokens of each span. Such spans are keys, and not among `nodes`.
+    pools: in a decoding step, the tokens of each pooled span that the caches must gain. Pooled
+        spans are only keys, and never among `nodes`.
     """
 
     tokens: int

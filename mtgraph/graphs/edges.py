@@ -28,6 +28,8 @@ class Edges:
         rows bounds[0, b] : bounds[0, b + 1], and its spans bounds[1, b] : bounds[1, b + 1]. None
         while decoding, where queries read scattered rows of a cache and need no gradient.
     log_sizes: float32 [edges], added to the scores. A key that stands for n tokens weighs n times.
+    pools: the tokens of each pooled span. Attention then gets the keys and values of the tokens
+        alone, and takes those of a span to be their means.
     plan: how a GPU walks these very edges, if `attention.planned` has worked that out.
         `replace` drops it, since it would not fit other edges.
     """
@@ -38,6 +40,7 @@ class Edges:
     query_bounds: np.ndarray | None = None
     key_bounds: np.ndarray | None = None
     log_sizes: Tensor | None = None
+    pools: "Edges | None" = None
     plan: Any = field(default=None, init=False)
 
     def destinations(self) -> Tensor:

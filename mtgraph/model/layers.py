@@ -10,6 +10,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from mtgraph.attention import attend
+from mtgraph.attention.scatter import means
 from mtgraph.config.model import ModelConfig
 from mtgraph.graphs.batching import BatchedGraph
 from mtgraph.graphs.edges import Blocks, Edges
@@ -17,7 +18,6 @@ from mtgraph.kernels.cpu.dropout import dropout
 from mtgraph.kernels.cpu.linear import Projection
 from mtgraph.kernels.cpu.rms_norm import RMSNorm
 from mtgraph.kernels.cpu.sparse_linear import AfterRelu, BeforeRelu
-from mtgraph.model.pooling import means
 
 # A bias that is new to a trained model must move by whole units within a few hundred small steps.
 # So it is stored divided by this.
@@ -25,6 +25,7 @@ BIAS_GAIN = 16
 # Where the biases on context start: spans of other sentences count little, and in cross-attention
 # other sentences are all but unread. A pretrained model has seen neither.
 SPAN_BIAS, CROSS_BIAS = -3.0, -6.0
+HEAVY_WEIGHTS = 2**22  # Of one attention: one for each edge and head.
 
 # Stores new keys and values, [nodes, 2, heads, head size], and returns all stored so far.
 Cache = Callable[[Tensor], Tensor]
@@ -93,6 +94,8 @@ class DecoderLayer(nn.Module):
 class Sublayer(nn.Module):
     """A residual connection with dropout, and with its norm before or after."""
 
+    output: nn.Module
+
     def __init__(self, config: LayerConfig) -> None:
         super().__init__()
         self.config = config
@@ -124,10 +127,8 @@ class SelfAttention(Sublayer):
 
     def forward(self, states: Tensor, context: LayerContext) -> Tensor:
         graph, edges = context.graph, context.graph.edges
-        # In a long window, the edges' weights would take more memory than all else. They are
-        # computed again in the backward pass, and so are the queries, keys and values.
-        degree = len(edges.sources) / len(states) if isinstance(edges, Edges) else 0
-        if graph.pools and torch.is_grad_enabled() and degree > 3 * self.config.head_size:
+        if torch.is_grad_enabled() and self._is_heavy(edges):
+            # The edges' weights are computed again in the backward pass, as are q, k and v.
             mixed = checkpoint(self._from_states, states, context, use_reentrant=False)
             return self.add(states, self.output(mixed))
         if new_spans := graph.nodes - len(states):
@@ -142,6 +143,13 @@ class SelfAttention(Sublayer):
             states, edges = states[: graph.tokens], graph.token_edges
         return self.add(states, self.output(self._attend(projected, len(states), edges, context)))
 
+    def _is_heavy(self, edges: Edges | Blocks) -> bool:
+        """Whether the edges' weights take much memory, and more than the queries."""
+        if isinstance(edges, Blocks) or not edges.pools:
+            return False
+        of_queries = len(edges.offsets) * self.config.head_size
+        return len(edges.sources) > max(of_queries, HEAVY_WEIGHTS // self.config.heads)
+
     def _from_states(self, states: Tensor, context: LayerContext) -> Tensor:
         projected = self.qkv(self.pre_norm(states))
         return self._attend(projected, len(states), context.graph.edges, context)
@@ -152,13 +160,10 @@ class SelfAttention(Sublayer):
         """projected: [nodes, 3 * heads * head size]. The first `rows` nodes attend."""
         projected = projected.unflatten(1, (3, self.config.heads, -1))
         queries, keys, values = projected.unbind(1)
-        pools, stored = context.graph.pools, projected[:, 1:]
         if context.caches:
-            cache = context.caches[self.slot]
-            stored = cache(stored)
+            cache, pools = context.caches[self.slot], context.graph.pools
+            stored = cache(projected[:, 1:])
             keys, values = (cache(means(stored, pools)) if pools else stored).unbind(1)
-        elif pools:
-            keys, values = torch.cat([stored, means(stored, pools)]).unbind(1)
         if rows < len(queries):
             queries = queries[:rows]
         return self.attention(queries, keys, values, edges, self.relative, context.position_bias)
@@ -184,16 +189,21 @@ class CrossAttention(Sublayer):
         """The keys and values: [source tokens, dim] -> [source tokens, 2, heads, head size]"""
         return self.key_value(encoded).unflatten(1, (2, self.config.heads, -1))
 
+    def sentence_bias(self) -> Tensor | None:
+        """[2, heads]: added to the scores of a token's own sentence, and of those before it."""
+        if self.context_bias is None:
+            return None
+        return functional.pad(CROSS_BIAS + BIAS_GAIN * self.context_bias[None], (0, 0, 1, 0))
+
     def forward(self, states: Tensor, context: LayerContext) -> Tensor:
         tokens, spans = states, None
         if span_count := len(states) - context.graph.tokens:
             tokens, spans = states.split([context.graph.tokens, span_count])
         queries = self.query(self.pre_norm(tokens)).unflatten(1, (self.config.heads, -1))
         keys, values = context.sources[self.slot].unbind(1)
-        bias = None
-        if self.context_bias is not None:
-            bias = functional.pad(CROSS_BIAS + BIAS_GAIN * self.context_bias[None], (0, 0, 1, 0))
-        mixed = self.attention(queries, keys, values, context.cross_edges, None, bias)
+        mixed = self.attention(
+            queries, keys, values, context.cross_edges, None, self.sentence_bias()
+        )
         tokens = self.add(tokens, self.output(mixed))
         return tokens if spans is None else torch.cat([tokens, spans])
 

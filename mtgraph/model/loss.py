@@ -1,12 +1,14 @@
 """The output projection and the label-smoothed loss in one, so the full logits never exist."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from mtgraph.kernels.cpu.linear import onednn_product, prefers_onednn
+from mtgraph.kernels.cpu.linear import prefers_matmul
 from mtgraph.kernels.cpu.loss import loss_and_gradient
+from mtgraph.kernels.cpu.matmul import matmul
 
 # Logits held at once: a CPU wants them to stay in its cache, a GPU wants few, large launches.
 CPU_CHUNK = 2**21
@@ -61,11 +63,9 @@ class _ProjectedLoss(torch.autograd.Function):
         matrix_grad = torch.zeros_like(matrix) if learn and matrix.requires_grad else None
         bias_grad = None if bias is None else torch.zeros_like(bias)
         size = chunk_rows(len(matrix), states.device)
+        product: Callable[..., Tensor] = matmul if prefers_matmul(states) else torch.mm
         for start in range(0, len(states), size):
             rows = slice(start, start + size)
-            # Only whole chunks, as they all have one shape.
-            is_whole = learn and start + size <= len(states)
-            product = onednn_product if is_whole and prefers_onednn(states) else torch.mm
             logits = product(states[rows], matrix.T)
             if bias is not None:
                 logits += bias
@@ -78,7 +78,9 @@ class _ProjectedLoss(torch.autograd.Function):
             sums += chunk_sums
             if learn:
                 states_grad[rows] = product(grad, matrix)
-                if matrix_grad is not None and is_fused and product is torch.mm:
+                if matrix_grad is not None and product is matmul:
+                    matmul(grad.T, states[rows], matrix_grad, out=matrix_grad)
+                elif matrix_grad is not None and is_fused:
                     matrix_grad.addmm_(grad.T, states[rows])  # Spares a copy of the whole matrix.
                 elif matrix_grad is not None:
                     matrix_grad += product(grad.T, states[rows])

@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from mtgraph.config.model import ModelConfig
 from mtgraph.graphs.batching import BatchedGraph
@@ -72,8 +71,9 @@ def pool(
     if config.types_by_distance:
         into_tokens = _by_distance(into_tokens, positions, config, causal, keys, frame)
     sizes = torch.from_numpy(keys.log_sizes[into_tokens.sources.numpy()])
-    into_tokens = replace(into_tokens, log_sizes=sizes)
-    return BatchedGraph(tokens, tokens, into_tokens, into_tokens, pools)
+    is_step = edges.key_bounds is None
+    into_tokens = replace(into_tokens, log_sizes=sizes, pools=None if is_step else pools)
+    return BatchedGraph(tokens, tokens, into_tokens, into_tokens, pools if is_step else None)
 
 
 def bias_table(by_bucket: Tensor, by_type: Tensor, of_context: Tensor | None) -> Tensor:
@@ -129,15 +129,3 @@ def _by_distance(
 
 def empty_extents(keys: int) -> Extents:
     return Extents(np.empty(keys, np.float32), np.empty(keys, np.float32))
-
-
-def means(keys_values: Tensor, pools: Edges) -> Tensor:
-    """[tokens, 2, heads, head size] -> [spans, 2, heads, head size]"""
-    members = pools.sources
-    if len(members) < len(keys_values):  # A decoding step reads a few rows of a large cache.
-        keys_values = keys_values[members]
-        members = torch.arange(len(members), dtype=members.dtype, device=members.device)
-    pooled = functional.embedding_bag(
-        members, keys_values.flatten(1), pools.offsets, mode="mean", include_last_offset=True
-    )
-    return pooled.unflatten(1, keys_values.shape[1:])

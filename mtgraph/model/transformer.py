@@ -15,6 +15,7 @@ from mtgraph.errors import UserError
 from mtgraph.graphs.edges import Blocks, Edges
 from mtgraph.graphs.topology import Topology
 from mtgraph.kernels.cpu.dropout import dropout
+from mtgraph.kernels.cpu.linear import linear
 from mtgraph.model.batch import OUR_FRAMING, Batch, Side, make_batch
 from mtgraph.model.layers import (
     BIAS_GAIN,
@@ -56,7 +57,8 @@ class Transformer(nn.Module):
         recompute: bool = False,
     ) -> None:
         super().__init__()
-        self.config, self.topology, self.recompute = config, topology, recompute
+        self.config, self.topology = config, topology
+        self.backend, self.recompute = backend, recompute
         dim, tie = config.dim, config.tie
         self.target_embedding = _table(target_vocab, dim)
         self.source_embedding = _table(source_vocab, dim) if tie in ("target", "none") else None
@@ -65,8 +67,8 @@ class Transformer(nn.Module):
         self.source_norm = make_norm(config) if config.embedding_norm else nn.Identity()
         self.target_norm = make_norm(config) if config.embedding_norm else nn.Identity()
 
-        self.encoder_layers = self._stack("encoder_layer", EncoderLayer, backend)
-        self.decoder_layers = self._stack("decoder_layer", DecoderLayer, backend)
+        self.encoder_layers = self._stack("encoder_layer", EncoderLayer)
+        self.decoder_layers = self._stack("decoder_layer", DecoderLayer)
         self.encoder_norm = make_norm(config) if config.norm == "pre" else nn.Identity()
         self.decoder_norm = make_norm(config) if config.norm == "pre" else nn.Identity()
 
@@ -147,13 +149,13 @@ class Transformer(nn.Module):
 
     def logits(self, states: Tensor) -> Tensor:
         """[rows, dim] -> [rows, target vocabulary]"""
-        return functional.linear(states, self.output_matrix, self.output_bias)
+        return linear(states, self.output_matrix, self.output_bias)
 
     def encode(self, source: Side) -> Encoded:
         """The keys and values that the decoder reads."""
         table = self.target_embedding if self.source_embedding is None else self.source_embedding
         states = self._embed(source, table, self.source_positions, self.source_norm)
-        bias = self._position_bias("encoder")
+        bias = self.position_bias("encoder")
         for layer in self.encoder_layers:
             is_last = layer is self.encoder_layers[-1]
             context = LayerContext(source.graph, bias, is_last)
@@ -177,16 +179,22 @@ class Transformer(nn.Module):
         caches: Sequence[Sequence[Cache]] = (),
     ) -> Tensor:
         """The final state of each target token: [tokens, dim]. `caches` hold the earlier tokens."""
-        states = self._embed(target, self.target_embedding, self.target_positions, self.target_norm)
-        bias = self._position_bias("decoder")
+        states, bias = self.embed_target(target), self.position_bias("decoder")
         for index, layer in enumerate(self.decoder_layers):
             is_last, own_caches = index == len(encoded) - 1, caches[index] if caches else ()
             context = LayerContext(target.graph, bias, is_last, cross, encoded[index], own_caches)
             states = self._run(layer, states, context, self.config.decoder_layer is not None)
+        return self.final_states(states)
+
+    def embed_target(self, target: Side) -> Tensor:
+        return self._embed(target, self.target_embedding, self.target_positions, self.target_norm)
+
+    def final_states(self, states: Tensor) -> Tensor:
+        """From the last decoder layer's states to those that predict."""
         states = self.decoder_norm(states)
         return states * self.config.dim**-0.5 if self.config.scale_output else states
 
-    def _position_bias(self, stack: str) -> Tensor | None:
+    def position_bias(self, stack: str) -> Tensor | None:
         """[edge types, heads]"""
         by_bucket = getattr(self, f"{stack}_position_bias")
         if (by_type := getattr(self, f"{stack}_type_bias", None)) is not None:
@@ -225,7 +233,7 @@ class Transformer(nn.Module):
             states = layer(states, context)
         return states[:rows] if is_own else states
 
-    def _stack(self, key: str, built_in: type[nn.Module], backend: str) -> nn.ModuleList:
+    def _stack(self, key: str, built_in: type[nn.Module]) -> nn.ModuleList:
         """The layers of one side: `built_in` ones, or those that `model.KEY._target_` names."""
         build: Any = built_in
         if (own := getattr(self.config, key)) is not None:
@@ -237,7 +245,7 @@ class Transformer(nn.Module):
                 **vars(self.config),
                 index=index,
                 edge_types=self.topology.type_count,
-                backend=backend,
+                backend=self.backend,
             )
             layers.append(build(config) if own is None else _own_layer(build, config))
         return layers

@@ -13,6 +13,7 @@ from mtgraph.config.run import dotted
 from mtgraph.data.sampler import BatchPlan
 
 BPT = {"model.activation_dropout": 0.1, "trainer.clip_norm": None, "optimizer.weight_decay": 0}
+BPT |= {"model.spans": "learned"}
 # From configs/ and mt.py of yzh119/BPT, and from fairseq's examples/translation.
 PUBLISHED = {
     "bpt_wmt14": BPT | {"model.tie": "all", "optimizer.factor": 2},
@@ -49,3 +50,26 @@ def test_a_run_keeps_the_form_of_its_recipe_that_it_began_with(tmp_path, cache, 
     assert results(tmp_path)["steps"] == 2 and former.items() <= stored.items()
     refused = call(capfd, *command, "trainer.clip_norm=1", expect=1)
     assert "trainer.clip_norm was 2.0" in refused.err
+
+
+@pytest.mark.parametrize(
+    ("overrides", "spans"),
+    [
+        ([], "pooled"),
+        (["graph=bpt_k2"], "pooled"),
+        (["graph=bpt+repeats"], "pooled"),
+        (["model.spans=learned"], "learned"),
+        (["graph=window"], "learned"),
+        (["graph=custom", "graph._target_=mine.bpt"], "learned"),
+    ],
+)
+def test_only_our_own_spans_are_pooled_unasked(overrides, spans):
+    assert compose(overrides).model.spans == spans
+
+
+def test_a_run_keeps_the_spans_that_it_began_with(tmp_path, cache, capfd):
+    command = [f"run_dir={tmp_path}", *small(cache), "dataset.test=[]"]
+    call(capfd, *command, "model.spans=learned", "trainer.max_steps=1")
+    call(capfd, *command, "trainer.max_steps=2")
+    assert yaml.safe_load((tmp_path / "config.yaml").read_text())["model"]["spans"] == "learned"
+    assert "model.spans was learned" in call(capfd, *command, "model.spans=pooled", expect=1).err

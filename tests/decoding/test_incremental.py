@@ -4,6 +4,7 @@ import torch
 from small_models import GRAPHS, LIKE_BART, LIKE_T5, TAGGED, network, shaken, windows
 
 from mtgraph.decoding.incremental import IncrementalDecoder
+from mtgraph.decoding.quantization import quantize
 from mtgraph.tokenizers.protocol import Framing
 
 POOLED = {"spans": "pooled", "running_text": True}
@@ -47,3 +48,22 @@ def test_incremental_decoding_equals_the_full_pass(graph, settings, framing):
             compared += len(alive)
         decoder.commit(active, [inputs[w][1:] for w in active])
     assert compared == batch.target_tokens
+
+
+@pytest.mark.parametrize("settings", [LIKE_BART, LIKE_T5 | POOLED, {"spans": "pooled"}])
+@pytest.mark.parametrize("int8", [False, True])
+@torch.no_grad()
+def test_the_step_on_arrays_equals_that_of_the_modules(settings, int8):
+    model = shaken(network("bpt", **settings))
+    if int8:
+        quantize(model)
+    sources = [window.source for window in windows([(5, 1)], [(9, 1)])]
+    fast, plain = (IncrementalDecoder(model, sources, 1, TAGGED) for _ in range(2))
+    assert fast.cpu_step
+    plain.cpu_step = None
+    for decoder in fast, plain:
+        decoder.begin([0, 1], [9, 9])
+    for tokens in np.random.default_rng(0).integers(4, 20, (9, 2)):
+        # In 8 bits, a last digit can tip a rounding.
+        tolerance = 0.05 if int8 else 1e-5
+        torch.testing.assert_close(fast.step(tokens), plain.step(tokens), atol=tolerance, rtol=0)

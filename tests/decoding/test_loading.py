@@ -1,13 +1,8 @@
-from dataclasses import replace
-
-import pytest
 import torch
-from small_models import network, saved_model, windows
+from small_models import network, windows
 
-import mtgraph
 from mtgraph.decoding.loading import store_by_column
 from mtgraph.model.batch import make_batch
-from mtgraph.model.stored import save_model
 
 
 @torch.no_grad()
@@ -19,10 +14,3 @@ def test_large_matrices_stored_by_column_give_the_same_logits():
     assert model.output_matrix.stride(0) == 1
     assert model.decoder_layers[0].feed_forward.output.weight.stride(0) == 1
     torch.testing.assert_close(model.logits(model.decode(batch)), expected, atol=1e-4, rtol=1e-4)
-
-
-@pytest.mark.parametrize("origin", [None, {"name": "t5"}])
-def test_int8_warns_only_for_a_pretrained_model(tmp_path, messages, origin):
-    save_model(tmp_path, replace(saved_model(), origin=origin))
-    mtgraph.load(tmp_path, int8=True)
-    assert ("Check its score" in messages.text) == bool(origin)

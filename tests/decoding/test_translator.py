@@ -8,7 +8,7 @@ from small_models import GRAPHS, LIKE_BART, LINES, network, saved_model, shaken,
 
 import mtgraph
 from mtgraph.config.model import DECODING_LIMITS
-from mtgraph.decoding.quantization import Int8Linear, quantize
+from mtgraph.decoding.quantization import quantize
 from mtgraph.decoding.translator import Translator
 from mtgraph.errors import UserError
 from mtgraph.model.batch import make_batch
@@ -137,12 +137,7 @@ def test_an_ensemble_of_one_model_twice_is_that_model():
         Translator(model, saved_model(context=0))
 
 
-def test_int8_is_close_and_ignores_the_batch():
-    torch.manual_seed(0)
-    weight, inputs = torch.randn(24, 64), torch.randn(9, 64) * torch.logspace(-2, 2, 9)[:, None]
-    linear, exact = Int8Linear(weight, None), inputs @ weight.T
-    assert ((linear(inputs) - exact).norm(dim=1) < 0.03 * exact.norm(dim=1)).all()
-    assert torch.equal(linear(inputs[2:3]), linear(inputs)[2:3])
+def test_int8_gives_close_scores():
     model = saved_model()
     expected = Translator(model).score(LINES, LINES)
     quantize(model.network)
@@ -156,9 +151,9 @@ def test_int8_keeps_the_biases():
             torch.nn.init.normal_(weight)
     batch = make_batch(windows([(5, 7)]), model.topology)
     with torch.no_grad():
-        expected = model.logits(model.decode(batch))
+        expected = model.logits(model.decode(batch)).log_softmax(1)
         quantize(model)
-        assert 0 < (model.logits(model.decode(batch)) - expected).norm() < 0.03 * expected.norm()
+        assert 0 < (model.logits(model.decode(batch)).log_softmax(1) - expected).abs().max() < 0.05
 
 
 def test_translating_leaves_a_training_network_in_training():

@@ -67,7 +67,7 @@ def test_pooled_attention_equals_its_definition(graph, settings, causal):
     sublayer = getattr(model, f"{stack}_layers")[0].self_attention
     states, grad = torch.randn(21, 32, requires_grad=True), torch.randn(21, 32)
 
-    ours = sublayer(states, LayerContext(side.graph, model._position_bias(stack), False))
+    ours = sublayer(states, LayerContext(side.graph, model.position_bias(stack), False))
     parts = zip(states.split([14, 7]), [(0, 5), (0,)], strict=True)
     plain = torch.cat([plain_attention(model, sublayer, s, causal, starts) for s, starts in parts])
     assert_close(ours, plain, atol=1e-4, rtol=1e-4)
@@ -82,6 +82,7 @@ def test_a_long_window_recomputes_attention_and_keeps_the_gradient(monkeypatch):
     model = network(
         "bpt4", spans="pooled", dim=16, heads=4, backend="torch", attention_dropout=0.2
     ).train()
+    monkeypatch.setattr(layers, "HEAVY_WEIGHTS", 1000)
     batch, calls = model.batch(windows([(90, 90)])), mock.Mock(wraps=layers.checkpoint)
 
     def gradients(checkpoint):
@@ -148,7 +149,7 @@ def test_in_running_text_only_other_sentences_spans_are_damped():
     assert not is_damped[0].any()
     assert 0 < is_damped[1].sum() < joined.log_sizes.count_nonzero()
     assert joined.log_sizes[is_damped[1]].all()
-    table = model._position_bias("encoder")
+    table = model.position_bias("encoder")
     assert_close(table[8:16], table[:8] + SPAN_BIAS)
 
 

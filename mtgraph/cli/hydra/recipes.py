@@ -1,4 +1,4 @@
-"""What the named recipes were before they were corrected. A run keeps what it began with."""
+"""What the defaults and the named recipes once were. A run keeps what it began with."""
 
 import logging
 from pathlib import Path
@@ -30,14 +30,16 @@ FORMER_VALUES: dict[str, dict[str, Any]] = {
 def keep_former_values(composed: DictConfig, hydra_config: Any, run_dir: Path) -> None:
     """Write into `composed` the former values that this run has trained with, unless typed."""
     name = hydra_config.runtime.choices.get("experiment")
-    if name not in FORMER_VALUES or not list_checkpoints(run_dir):
+    if not list_checkpoints(run_dir):
         return
     try:
         stored = dotted(yaml.safe_load((run_dir / RUN_CONFIG).read_text("utf-8")))
     except (OSError, ValueError, AttributeError, yaml.YAMLError):
         return  # The checks on a resume then name each key that differs.
+    if composed.model.spans == "auto":
+        composed.model.spans = stored.get("model.spans", "learned")
     typed = set(map(key_of, hydra_config.overrides.task))
-    former = {key: value for key, value in FORMER_VALUES[name].items() if key not in typed}
+    former = {key: value for key, value in FORMER_VALUES.get(name, {}).items() if key not in typed}
     kept = {key: value for key, value in former.items() if stored.get(key, value) == value}
     for key, value in kept.items():
         OmegaConf.update(composed, key, value)

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from mtgraph.graphs.edges import Edges
+from mtgraph.graphs.edges import Blocks, Edges
 from mtgraph.kernels.cpu import attention_kernel
 from mtgraph.kernels.cpu import threads as cpu
 from mtgraph.kernels.cpu.attention_blocks import EdgeBlocks
 from mtgraph.kernels.dropout_mask import DropoutMask
 
+NO_POOLS = np.zeros(1, np.int32)
 # The layers of a stack share their edges.
 _plans: WeakKeyDictionary[Edges, EdgeBlocks] = WeakKeyDictionary()
 
@@ -38,27 +39,80 @@ def attend(
     if edges not in _plans:
         _plans[edges] = EdgeBlocks(edges)
     plan = _plans[edges]
-    tables = [table for table in (relative, bias) if table is not None]
-    if plan.key_count > len(keys) or any(plan.type_count > len(table) for table in tables):
-        raise IndexError("An edge has a source or a type for which there is no row.")
+    check_rows(plan, len(keys), *(len(table) for table in (relative, bias) if table is not None))
     relative = queries.new_empty(0, queries.shape[2]) if relative is None else relative.contiguous()
     bias = queries.new_empty(queries.shape[1], 0) if bias is None else bias.T.contiguous()
     return NumbaAttention.apply(queries, keys, values, relative, bias, plan, dropout_mask)
 
 
+class StepAttention:
+    """Attention along the edges of one decoding step, on arrays and with no gradient."""
+
+    def __init__(self, edges: Edges | Blocks, is_scaled: bool) -> None:
+        assert isinstance(edges, Edges)
+        self.plan, self.is_scaled = EdgeBlocks(edges), is_scaled
+        self.queries = len(self.plan.offsets) - 1
+
+    def __call__(
+        self,
+        q: np.ndarray,
+        stored: np.ndarray,
+        relative: np.ndarray | None,
+        bias: np.ndarray | None,
+    ) -> np.ndarray:
+        """q: [Q, H, D]. stored: [K, 2, H, D]. bias: [H, types]. Returns [Q, H * D]."""
+        plan, (_, heads, size) = self.plan, q.shape
+        if relative is None or not plan.type_count:
+            relative = np.empty((0, size), np.float32)
+        if bias is None or not plan.type_count:
+            bias = np.empty((heads, 0), np.float32)
+        check_rows(plan, len(stored), len(relative), bias.shape[1])
+        q = q if self.is_scaled else q * np.float32(size**0.5)
+        arrays = q, stored[:, 0], stored[:, 1], relative
+        return run_forward(plan, arrays, bias, DropoutMask())[0].reshape(len(q), -1)
+
+
+def append(cache: np.ndarray, start: int, rows: np.ndarray, pools: Edges | None) -> None:
+    """Write `rows` at `start`, and then the means of `pools`. cache, rows: [nodes, 2, H, D]."""
+    graph = (pools.offsets.numpy(), pools.sources.numpy()) if pools else (NO_POOLS, NO_POOLS)
+    arrays = rows[:, 0], rows[:, 1], cache[:, 0], cache[:, 1]
+    cpu.run(
+        attention_kernel.append, cpu.thread_count(rows.size), rows.shape[3], start, *graph, *arrays
+    )
+
+
+def check_rows(plan: EdgeBlocks, keys: int, *tables: int) -> None:
+    """The kernel would read outside its arrays. A table of no rows is not used."""
+    if plan.key_count > keys or any(0 < rows < plan.type_count for rows in tables):
+        raise IndexError("An edge has a source or a type for which there is no row.")
+
+
 def common_arguments(
-    plan: EdgeBlocks, tensors: Sequence[Tensor], buffers: int
+    plan: EdgeBlocks, arrays: Sequence[np.ndarray], buffers: int
 ) -> tuple[int, tuple]:
     """The number of threads, and the arguments with which both kernels begin."""
-    q, k, v, relative = map(cpu.array, tensors)
+    q, k, v, relative = arrays
     _, heads, size = q.shape
     threads = cpu.thread_count(len(plan.sources) * heads * size)
     by_type = np.zeros((threads, len(relative) + 32), np.float32)  # Threads share no cache line.
     shared = np.zeros(1, np.int64), cpu.scratch(threads, buffers, plan.longest, size), by_type
-    type_counts = plan.type_counts if len(relative) else np.zeros_like(plan.type_counts)
+    type_counts = plan.type_counts if len(relative) else np.zeros(len(q), np.int32)
     graph = plan.offsets, plan.sources, plan.types, type_counts
-    blocks = plan.query_bounds, plan.key_rows, plan.key_bounds
+    blocks = plan.query_bounds, plan.key_rows, plan.key_bounds, plan.pools, plan.members
     return threads, (*shared, *graph, *blocks, q, k, v, relative)
+
+
+def run_forward(
+    plan: EdgeBlocks, arrays: Sequence[np.ndarray], bias: np.ndarray, dropout_mask: DropoutMask
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """arrays: q, k, v and relative. Returns the kernel's out, weights and norms."""
+    count, heads, size = arrays[0].shape
+    threads, common = common_arguments(plan, arrays, buffers=2)
+    weights, norms = (np.empty((heads, n), np.float32) for n in (len(plan.sources), count))
+    out, (seed, threshold, boost) = cpu.empty(count, heads, size), dropout_mask
+    args = bias, plan.log_sizes, np.float32(boost), weights, norms, seed, threshold, out
+    cpu.run(attention_kernel.forward, threads, size, *common, *args)
+    return out, weights, norms
 
 
 class NumbaAttention(torch.autograd.Function):
@@ -75,15 +129,10 @@ class NumbaAttention(torch.autograd.Function):
         plan: EdgeBlocks,
         dropout_mask: DropoutMask,
     ) -> Tensor:
-        count, heads, size = q.shape
-        threads, common = common_arguments(plan, (q, k, v, relative), buffers=2)
-        weights, norms = cpu.empty(heads, len(plan.sources)), cpu.empty(heads, count)
-        out, boost = cpu.empty(*q.shape), np.float32(dropout_mask.scale)
-        seed, threshold, _ = dropout_mask
-        args = cpu.array(bias), plan.log_sizes, boost, weights, norms, seed, threshold, out
-        cpu.run(attention_kernel.forward, threads, size, *common, *args)
+        arrays = list(map(cpu.array, (q, k, v, relative)))
+        out, weights, norms = run_forward(plan, arrays, cpu.array(bias), dropout_mask)
         ctx.save_for_backward(q, k, v, relative, torch.from_numpy(weights), torch.from_numpy(norms))
-        ctx.plan, ctx.boost, ctx.bias_shape = plan, boost, bias.shape
+        ctx.plan, ctx.boost, ctx.bias_shape = plan, np.float32(dropout_mask.scale), bias.shape
         return torch.from_numpy(out)
 
     @staticmethod
@@ -91,7 +140,7 @@ class NumbaAttention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, relative, weights, norms = ctx.saved_tensors
         plan, (_, heads, size) = ctx.plan, q.shape
-        threads, common = common_arguments(plan, (q, k, v, relative), buffers=4)
+        threads, common = common_arguments(plan, list(map(cpu.array, (q, k, v, relative))), 4)
         inputs = ctx.boost, weights.numpy(), norms.numpy(), *plan.readers, cpu.array(grad)
         dscores = cpu.empty(threads, len(plan.sources))
         grads = [cpu.empty(*x.shape) for x in (q, k, v)]

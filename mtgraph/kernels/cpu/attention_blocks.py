@@ -17,6 +17,7 @@ class EdgeBlocks:
     sources: [E], counted within those. Decoding has no key_rows, and counts from row 0.
     type_counts: [Q], one more than a query's highest type. It is 0 if all its edges share one
         type, since that cancels in the softmax.
+    pools, members: pooled span s is the mean of members[pools[s] : pools[s + 1]], counted likewise.
     longest: the most queries or keys that the kernel copies for one block.
     """
 
@@ -26,7 +27,7 @@ class EdgeBlocks:
         self.key_count = rows_needed(self.rows)
         log_sizes = () if edges.log_sizes is None else edges.log_sizes.numpy()
         self.log_sizes = np.ascontiguousarray(log_sizes, np.float32)
-        starts = self.offsets[:-1]
+        starts, self.pools, self.members = self.offsets[:-1], self.offsets[:1], self.rows[:0]
         self.types, self.type_count = self.rows[:0], 0
         self.type_counts = np.zeros(len(starts), np.int32)
         if edges.types is not None:
@@ -46,6 +47,10 @@ class EdgeBlocks:
         self.query_bounds = edges.query_bounds.take(cuts, 1).astype(np.int64)
         self.key_rows, self.key_bounds, places = by_block(edges.key_bounds.take(cuts, 1))
         self.sources = places.take(self.rows)
+        if edges.pools:
+            self.pools = np.ascontiguousarray(edges.pools.offsets.numpy(), np.int32)
+            self.members = places.take(edges.pools.sources.numpy())
+            self.key_count -= len(self.pools) - 1
         self.longest = max(np.diff(self.key_bounds).max(), np.diff(self.query_bounds).sum(0).max())
 
     @cached_property

@@ -18,7 +18,7 @@ from mtgraph.kernels.cpu.threads import jitable
 from mtgraph.kernels.dropout_mask import scramble
 
 AHEAD = 4  # Rows of one head lie too far apart for the processor to fetch them in time itself.
-LOWEST = np.float32(-np.inf)
+LOWEST, ONE = np.float32(-np.inf), np.float32(1)
 index = np.uint64  # Numba tests every signed index for wrapping around.
 
 
@@ -34,8 +34,8 @@ def next_task(counter, threads, blocks, heads):
 @jitable
 def forward(
     thread, threads, size, counter, scratch, by_type, offsets, sources, types, type_counts,
-    query_bounds, key_rows, key_bounds, queries, keys, values, relative, bias, log_sizes, boost,
-    weights, norms, seed, threshold, out,
+    query_bounds, key_rows, key_bounds, pools, members, queries, keys, values, relative, bias,
+    log_sizes, boost, weights, norms, seed, threshold, out,
 ):  # fmt: skip
     while True:
         block, low, high = next_task(counter, threads, query_bounds.shape[1] - 1, out.shape[1])
@@ -45,8 +45,8 @@ def forward(
             k, v, w = keys[:, head], values[:, head], weights[head]
             if len(key_rows):
                 rows = key_rows[key_bounds[block] : key_bounds[block + 1]]
-                k = gather(size, k, rows, scratch[thread, 0])
-                v = gather(size, v, rows, scratch[thread, 1])
+                k = gather(size, k, rows, pools, members, scratch[thread, 0])
+                v = gather(size, v, rows, pools, members, scratch[thread, 1])
             for run in range(len(query_bounds)):
                 first, stop = query_bounds[run, block], query_bounds[run, block + 1]
                 ends, counts, q = (
@@ -61,12 +61,41 @@ def forward(
 
 
 @jitable
-def gather(size, x, rows, copy):
+def gather(size, x, rows, pools, members, copy):
     """One head's rows side by side. A whole row apart, they would evict each other from cache."""
     for i in range(len(rows)):
-        prefetch(x, rows[i] + 2 * AHEAD, size)
-        store(copy, i, load(x, rows[i], size))
+        span = rows[i] - len(x)
+        if span < 0:
+            prefetch(x, rows[i] + 2 * AHEAD, size)
+            store(copy, i, load(x, rows[i], size))
+            continue
+        store(copy, i, mean_of(size, copy, members[pools[span] : pools[span + 1]]))
     return copy
+
+
+@jitable
+def mean_of(size, x, members):
+    summed = zeros(size)
+    for member in members:
+        summed += load(x, member, size)
+    return summed * (ONE / np.float32(len(members)))
+
+
+@jitable
+def append(thread, threads, size, start, pools, members, new_keys, new_values, keys, values):
+    """Store the new rows from `start` on, and after them the pooled spans."""
+    for task in range(thread, 2 * keys.shape[1], threads):
+        head = task // 2
+        new, x = (
+            (new_values[:, head], values[:, head])
+            if task % 2
+            else (new_keys[:, head], keys[:, head])
+        )
+        for i in range(len(new)):
+            store(x, start + i, load(new, i, size))
+        for span in range(len(pools) - 1):
+            mean = mean_of(size, x, members[pools[span] : pools[span + 1]])
+            store(x, start + len(new) + span, mean)
 
 
 @jitable
@@ -126,8 +155,9 @@ def at_least(floor, x):
 @jitable
 def backward(
     thread, threads, size, counter, scratch, by_type, offsets, sources, types, type_counts,
-    query_bounds, key_rows, key_bounds, queries, keys, values, relative, boost, weights, norms,
-    reader_offsets, readers, grad, dscores, dqueries, dkeys, dvalues, drelative, dbias,
+    query_bounds, key_rows, key_bounds, pools, members, queries, keys, values, relative, boost,
+    weights, norms, reader_offsets, readers, grad, dscores, dqueries, dkeys, dvalues, drelative,
+    dbias,
 ):  # fmt: skip
     """drelative: zeros [blocks, H, types, D]. dbias: zeros [blocks, H, types]."""
     k, v, q, g = scratch[thread, 0], scratch[thread, 1], scratch[thread, 2], scratch[thread, 3]
@@ -138,8 +168,8 @@ def backward(
             return
         rows = key_rows[key_bounds[block] : key_bounds[block + 1]]
         for head in range(low, high):
-            gather(size, keys[:, head], rows, k)
-            gather(size, values[:, head], rows, v)
+            gather(size, keys[:, head], rows, pools, members, k)
+            gather(size, values[:, head], rows, pools, members, v)
             done = 0
             for run in range(len(query_bounds)):
                 first, stop = query_bounds[run, block], query_bounds[run, block + 1]
@@ -152,8 +182,9 @@ def backward(
                 if dbias.shape[2]:
                     add_by_type(offsets[first], offsets[stop], types, ds, k, dbias[block, head])
                 done += stop - first
-            collect(size, reader_offsets, readers, rows, weights[head], ZERO, g, dvalues[:, head])
-            collect(size, reader_offsets, readers, rows, ds, LOWEST, q, dkeys[:, head])
+            graph = reader_offsets, readers, rows, pools, members
+            collect(size, graph, weights[head], ZERO, g, dvalues[:, head])
+            collect(size, graph, ds, LOWEST, q, dkeys[:, head])
 
 
 @jitable
@@ -196,12 +227,23 @@ def add_by_type(start, stop, types, ds, k, dbias):
 
 
 @jitable
-def collect(size, offsets, readers, rows, factors, floor, x, out):
-    """out[row] = the sum, over the edges that read it, of the edge's factor times x[its query]."""
+def collect(size, graph, factors, floor, x, out):
+    """out[row] = the sum, over the edges that read it, of the edge's factor times x[its query].
+
+    A pooled span has no row, and shares its sum among its tokens.
+    """
+    offsets, readers, rows, pools, members = graph
     edges, queries = readers[0], readers[1]
     for row in rows:
         prefetch(out, row + AHEAD, size)
         result = zeros(size)
         for j in range(index(offsets[row]), index(offsets[row + 1])):
             result += load(x, queries[j], size) * at_least(floor, factors[edges[j]])
-        store(out, row, result)
+        span = row - len(out)
+        if span < 0:
+            store(out, row, result)
+            continue
+        own = members[pools[span] : pools[span + 1]]
+        result = result * (ONE / np.float32(len(own)))
+        for member in own:
+            store(out, rows[member], load(out, rows[member], size) + result)

@@ -28,14 +28,19 @@ class RMSNorm(nn.RMSNorm):
         return NumbaRMSNorm.apply(x.contiguous(), self.weight, self.eps)
 
 
+def normalised(x: np.ndarray, gain: np.ndarray, eps: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The normalised rows, and the factor that each was scaled by."""
+    out, scales = np.empty_like(x), np.empty(len(x), np.float32)
+    cpu.run(normalise, cpu.thread_count(x.size), 1, x, gain, scales, out, np.float32(eps))
+    return out, scales
+
+
 class NumbaRMSNorm(torch.autograd.Function):
     """The autograd function of the kernel. x: [rows, dim]. gain: [dim]."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float) -> Tensor:
-        out, scales = torch.empty_like(x), x.new_empty(len(x))
-        arrays = map(cpu.array, (x, gain, scales, out))
-        cpu.run(normalise, cpu.thread_count(x.numel()), 1, *arrays, np.float32(eps))
+        out, scales = map(torch.from_numpy, normalised(cpu.array(x), cpu.array(gain), eps))
         ctx.save_for_backward(x, gain, scales)
         return out
 

@@ -16,11 +16,15 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, codegen, config
 from numba.extending import intrinsic, models, overload, register_jitable, register_model
 
 Generated = tuple[Any, Callable[..., Any]]  # What an intrinsic gives: a signature, and its code.
 FLOAT, INT = ir.FloatType(), ir.IntType(32)
+# The instructions that Numba compiles for: the processor's, unless NUMBA_CPU_FEATURES names others.
+_named = config.CPU_FEATURES  # type: ignore[attr-defined]
+_features = codegen.get_host_cpu_features() if _named is None else _named
+FEATURES = {feature[1:] for feature in _features.split(",") if feature.startswith("+")}
 
 
 class Vector(types.Type):

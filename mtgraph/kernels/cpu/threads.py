@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
-from threading import Lock
+from threading import Lock, local
 from typing import Any
 
 import numba
@@ -38,6 +38,7 @@ CALLBACK = numba.void(numba.intp, numba.intp, numba.intp)
 
 _launchers: dict[tuple[Callable[..., None], int], Callable[..., None]] = {}
 _scratch = np.empty(0, np.float32)
+_pool = local()  # Numba keeps a number of threads for each caller, and is slow to set it.
 _lock = Lock()  # The scratch memory and some of Numba's thread pools take one caller at a time.
 
 
@@ -50,8 +51,9 @@ def run(kernel: Callable[..., None], threads: int, size: int, *args: Any) -> Non
     with _lock:
         if (kernel, size) not in _launchers:
             _launchers[kernel, size] = launcher(kernel, size, args)
-        if threads > 1:
+        if threads > 1 and threads != getattr(_pool, "threads", 0):
             numba.set_num_threads(threads)
+            _pool.threads = threads
         _launchers[kernel, size](threads, args)
 
 
@@ -105,7 +107,7 @@ def compiled(
     # gets a name of its own, with a checksum of all the files that it uses.
     sources = (
         Path(source),
-        Path(__file__).with_name("simd.py"),
+        *map(Path(__file__).with_name, ["simd.py", "matmul.py"]),
         Path(__file__).parents[1] / "dropout_mask.py",
     )
     checksum = zlib.crc32(b"".join(path.read_bytes() for path in sources))

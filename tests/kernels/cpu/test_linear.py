@@ -1,67 +1,78 @@
+from unittest import mock
+
 import pytest
 import torch
 from torch.testing import assert_close
 
-from mtgraph.kernels.cpu import linear as products
+from mtgraph.kernels.cpu import linear, threads
 from mtgraph.kernels.cpu.linear import Projection
+from mtgraph.kernels.cpu.matmul import matmul, multiply
 from mtgraph.model import loss
-
-pytestmark = pytest.mark.skipif(
-    not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="This torch has no oneDNN"
-)
 
 
 @pytest.fixture(autouse=True)
-def on_amd(monkeypatch):
-    monkeypatch.setattr(products, "is_amd_with_avx512", lambda: True)
+def seeded():
     torch.manual_seed(0)
 
 
-def with_and_without_onednn(function, inputs):
-    """The output and the gradients of each. Fails unless oneDNN ran in the first alone."""
+def by_our_product_and_torchs(function, inputs):
+    """The output and the gradients of each. Fails unless ours ran in the first alone."""
     results = []
-    for enabled in (True, False):
+    for is_amd in (True, False):
         with (
-            torch.backends.mkldnn.flags(enabled, allow_tf32=None),
-            torch.profiler.profile() as profile,
+            mock.patch.object(linear, "is_amd_with_avx512", return_value=is_amd),
+            mock.patch.object(threads, "run", wraps=threads.run) as run,
         ):
             output = function()
             results.append([output, *torch.autograd.grad(output.square().mean(), inputs)])
-        assert any("_linear_pointwise" in event.name for event in profile.events()) == enabled
+        assert any(call.args[0] is multiply for call in run.call_args_list) == is_amd
     return results
 
 
-@pytest.mark.parametrize("count", [256, 257, 1000])
-@pytest.mark.parametrize(("inputs", "outputs"), [(8, 24), (24, 8), (7, 1)])
+@pytest.mark.parametrize("shape", [(1, 1, 1), (5, 300, 64), (13, 129, 200), (2051, 17, 65)])
+@pytest.mark.parametrize("count", [1, 3])
+def test_the_product_of_any_layout_equals_torchs(shape, count, monkeypatch):
+    monkeypatch.setattr(threads, "thread_count", lambda _: count)
+    monkeypatch.setattr(threads.numba, "set_num_threads", lambda _: None)
+    rows, depth, width = shape
+    a, b, c = torch.randn(rows, depth), torch.randn(depth, width), torch.randn(rows, width)
+    exact, ours = (a.double() @ b.double()).float(), matmul(a, b)
+    assert_close(ours, exact, atol=1e-4, rtol=1e-5)
+    assert torch.equal(matmul(a.T.contiguous().T, b.T.contiguous().T), ours)
+    assert torch.equal(matmul(a[-1:], b), ours[-1:])
+    assert_close(matmul(a, b, c[0]), exact + c[0], atol=1e-4, rtol=1e-5)
+    expected = exact + c
+    matmul(a, b, c, out=c)
+    assert_close(c, expected, atol=1e-4, rtol=1e-5)
+    with pytest.raises(ValueError, match="does not fit"):
+        matmul(a, torch.ones(depth + 1, 2))
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(8, 24), (200, 70), (7, 1)])
 @pytest.mark.parametrize("is_transposed", [False, True])
-def test_a_projection_equals_the_plain_product(count, inputs, outputs, is_transposed):
+def test_a_projection_equals_the_plain_product(inputs, outputs, is_transposed):
     projection = Projection(inputs, outputs, bias=is_transposed)
     for weight in projection.parameters():
         torch.nn.init.normal_(weight, std=0.3)
-    rows = torch.randn(inputs, count).T if is_transposed else torch.randn(count, inputs)
+    rows = torch.randn(inputs, 257).T if is_transposed else torch.randn(257, inputs)
     rows.requires_grad_()
-    fast, plain = with_and_without_onednn(
+    fast, plain = by_our_product_and_torchs(
         lambda: projection(rows).relu_(), [rows, *projection.parameters()]
     )
-    assert_close(fast, plain)
+    assert_close(fast, plain, atol=1e-4, rtol=1e-4)
 
 
 def test_the_loss_equals_that_of_plain_products(monkeypatch):
     monkeypatch.setattr(loss, "chunk_rows", lambda *_: 256)
     states, matrix = torch.randn(600, 8, requires_grad=True), torch.randn(50, 8, requires_grad=True)
     labels = torch.randint(50, [600])
-    fast, plain = with_and_without_onednn(
+    fast, plain = by_our_product_and_torchs(
         lambda: loss.projected_loss(states, matrix, labels, 0.1).total / 600, [states, matrix]
     )
     assert_close(fast, plain, atol=1e-5, rtol=1e-4)
 
 
-def test_padding_is_slight_and_leaves_few_shapes():
-    sizes = {count: len(products.padded(torch.empty(count, 1))) for count in range(1024, 2049)}
-    assert all(count <= size <= count * 17 / 16 for count, size in sizes.items())
-    assert len(set(sizes.values())) == 17
-
-
-def test_autocast_still_lowers_the_precision():
+def test_autocast_still_lowers_the_precision(monkeypatch):
+    monkeypatch.setattr(linear, "is_amd_with_avx512", lambda: True)
     with torch.autocast("cpu", torch.bfloat16):
         assert Projection(8, 8)(torch.randn(300, 8)).dtype == torch.bfloat16

@@ -1,0 +1,79 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scipy.linalg
+import torch
+from torch.testing import assert_close
+
+from mtgraph.kernels.cpu import int8
+from mtgraph.kernels.cpu.int8 import Int8Linear
+
+
+def random_case(rows, inputs, outputs):
+    torch.manual_seed(0)
+    x = torch.randn(rows, inputs) * torch.logspace(-2, 2, rows)[:, None]
+    return x, torch.randn(outputs, inputs), torch.randn(outputs)
+
+
+@pytest.mark.parametrize(("width", "mixed"), [(7, 1), (96, 2), (512, 32)])
+def test_rows_are_mixed_and_rounded_to_the_nearest_level(width, mixed):
+    x, gains = (tensor.numpy() for tensor in random_case(5, width, 1)[:2])
+    rounded, scales = int8.rounded_rows(x, gains[0])
+    hadamard = np.kron(scipy.linalg.hadamard(mixed), np.eye(width // mixed)) / mixed**0.5
+    levels = (x * gains) @ hadamard / scales[:, None]
+    assert np.allclose(np.abs(levels).max(1), 127)
+    padded = np.pad(levels, ((0, 0), (0, rounded.shape[1] - width)))
+    assert np.abs(rounded.astype(int) - int8.SHIFT - padded).max() < 0.501
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (7, 33, 70), (500, 128, 129)])
+def test_the_product_is_that_of_the_rounded_numbers_and_ignores_the_batch(shape):
+    x, weight, bias = random_case(*shape)
+    linear = Int8Linear(weight, bias)
+    sides = (x, linear.gains), (weight, 1 / linear.gains)
+    parts = (int8.rounded_rows(rows.numpy(), gains) for rows, gains in sides)
+    a, b = (torch.tensor((q.astype(float) - int8.SHIFT) * scales[:, None]) for q, scales in parts)
+    found, exact = linear(x), x @ weight.T
+    assert_close(found, (a @ b.T + bias).float(), atol=1e-4, rtol=1e-5)
+    assert ((found - bias - exact).norm(dim=1) < 0.02 * exact.norm(dim=1)).all()
+    assert torch.equal(linear(x[-1:]), found[-1:])
+
+
+def test_a_huge_input_with_tiny_weights_costs_no_precision():
+    x, weight, _ = random_case(9, 128, 64)
+    x[:, 3] *= 1000
+    weight[:, 3] /= 1000
+    weight[:, 4] = 0
+    exact = x @ weight.T
+    assert (Int8Linear(weight, None)(x) - exact).norm() < 0.02 * exact.norm()
+
+
+def test_zeros_stay_zero_and_a_nan_is_not_hidden():
+    x, weight, _ = random_case(2, 32, 8)
+    x[0], x[1, 5] = 0, torch.nan
+    found = Int8Linear(weight, None)(x)
+    assert not found[0].any() and found[1].isnan().all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("features", ["", "+avx2,+fma"])
+def test_other_instructions_give_the_same_products(features, tmp_path):
+    if features and "avx2" not in int8.FEATURES:
+        pytest.skip("This processor has no AVX2")
+    program = (
+        "import sys, torch, test_int8 as t; from mtgraph.kernels.cpu.matmul import matmul\n"
+        "x, w, b = t.random_case(20, 320, 70)\n"
+        "found = torch.stack([t.Int8Linear(w, b)(x), matmul(x, w.T, b)])\n"
+        "assert t.int8.GROUP == 2; found.numpy().tofile(sys.argv[1])"
+    )
+    env = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": features}
+    command = [sys.executable, "-c", program, tmp_path / "found"]
+    subprocess.run(command, env=os.environ | env, cwd=Path(__file__).parent, check=True)
+    x, weight, bias = random_case(20, 320, 70)
+    expected = torch.stack([Int8Linear(weight, bias)(x), x @ weight.T + bias])
+    found = torch.from_numpy(np.fromfile(tmp_path / "found", np.float32)).view_as(expected)
+    assert_close(found, expected, atol=5e-3, rtol=1e-5)

@@ -36,7 +36,7 @@ def assert_as_recorded(run_dir):
 
 @pytest.mark.parametrize("case", ["bpt", "documents", *SLOW_CASES])
 def test_the_loss_curve_and_translations_are_the_releases(folder, capfd, case):
-    call(capfd, *record.overrides(case))
+    call(capfd, *record.overrides(case), "model.spans=learned")  # The default that it had.
     assert_as_recorded(folder / case)
 
 

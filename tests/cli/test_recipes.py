@@ -68,7 +68,7 @@ def test_only_our_own_spans_are_pooled_unasked(overrides, spans):
 
 
 def test_a_run_keeps_the_spans_that_it_began_with(tmp_path, cache, capfd):
-    command = [f"run_dir={tmp_path}", *small(cache), "dataset.test=[]"]
+    command = [f"run_dir={tmp_path}", *small(cache, ["dataset.test=[]"])]
     call(capfd, *command, "model.spans=learned", "trainer.max_steps=1")
     call(capfd, *command, "trainer.max_steps=2")
     assert yaml.safe_load((tmp_path / "config.yaml").read_text())["model"]["spans"] == "learned"

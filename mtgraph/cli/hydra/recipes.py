@@ -1,6 +1,8 @@
 """What the defaults and the named recipes once were. A run keeps what it began with."""
 
+import json
 import logging
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from mtgraph.cli.hydra.overrides import key_of
 from mtgraph.config.run import dotted
-from mtgraph.model.folder import RUN_CONFIG, list_checkpoints
+from mtgraph.model.folder import CONFIG, RUN_CONFIG, list_checkpoints
 
 log = logging.getLogger(__name__)
 _BPT = {"model.activation_dropout": 0.0, "trainer.clip_norm": 2.0}
@@ -30,19 +32,27 @@ FORMER_VALUES: dict[str, dict[str, Any]] = {
 def keep_former_values(composed: DictConfig, hydra_config: Any, run_dir: Path) -> None:
     """Write into `composed` the former values that this run has trained with, unless typed."""
     name = hydra_config.runtime.choices.get("experiment")
-    if not list_checkpoints(run_dir):
+    if composed.model.spans == "auto":
+        composed.model.spans = _stored_spans(run_dir) or "auto"
+    if name not in FORMER_VALUES or not list_checkpoints(run_dir):
         return
     try:
         stored = dotted(yaml.safe_load((run_dir / RUN_CONFIG).read_text("utf-8")))
     except (OSError, ValueError, AttributeError, yaml.YAMLError):
         return  # The checks on a resume then name each key that differs.
-    if composed.model.spans == "auto":
-        composed.model.spans = stored.get("model.spans", "learned")
     typed = set(map(key_of, hydra_config.overrides.task))
-    former = {key: value for key, value in FORMER_VALUES.get(name, {}).items() if key not in typed}
+    former = {key: value for key, value in FORMER_VALUES[name].items() if key not in typed}
     kept = {key: value for key, value in former.items() if stored.get(key, value) == value}
     for key, value in kept.items():
         OmegaConf.update(composed, key, value)
     if kept:
         shown = " ".join(f"{key}={value}" for key, value in kept.items())
         log.info(f"This run began with an earlier experiment={name}, and keeps {shown}")
+
+
+def _stored_spans(run_dir: Path) -> str | None:
+    """Those of the run's checkpoints. The first release had no other kind, and did not name it."""
+    for folder in list_checkpoints(run_dir):
+        with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+            return json.loads((folder / CONFIG).read_bytes())["model"].get("spans", "learned")
+    return None

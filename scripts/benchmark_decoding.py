@@ -7,6 +7,7 @@ a run's shape, and each sentence is held to the length of our translation.
 """
 
 import argparse
+import gc
 import random
 import subprocess
 import sys
@@ -129,7 +130,7 @@ def parse_flags() -> argparse.Namespace:
     add("--singly", type=int, default=16, help="sentences that are also timed one by one")
     add("--beam", type=int, default=5)
     add("--precisions", nargs="+", choices=["fp32", "int8"], default=["fp32", "int8"])
-    add("--their-batches", type=int, nargs="+", default=[16, 64, 256], metavar="SENTENCES")
+    add("--their-batches", type=int, nargs="+", default=[8, 16, 32, 128], metavar="SENTENCES")
     add("--peers", type=Path, default=Path(".venv-peers"))
     add("--rounds", type=int, default=3)
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
@@ -159,6 +160,7 @@ def main() -> None:
         own = {f"mtgraph {one.precision}": one for one in (first, exact)}
     decoders = {name: partial(ours, one, flags.beam) for name, one in own.items()}
     default = next(iter(own))
+    gc.freeze()  # The commands do this too.
 
     with tempfile.TemporaryDirectory() as folder:
         if is_cpu and not flags.peers.exists():

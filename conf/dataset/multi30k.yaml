@@ -36,7 +36,7 @@ trainer:
   ema: true
 
 decoding:
-  batch_tokens: 4096 # a small model spends much of a step outside its products
+  batch_tokens: 8192 # a small model spends much of a step outside its products
 
 optimizer:
   warmup_steps: 200

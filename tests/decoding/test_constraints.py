@@ -1,5 +1,6 @@
 """A forced prefix, and a glossary."""
 
+import os
 import random
 import re
 from dataclasses import replace
@@ -189,3 +190,9 @@ def test_a_glossary_file_is_read_as_people_save_it(tmp_path, name, content):
 def test_impossible_constraints_are_refused(options, message):
     with pytest.raises(UserError, match=message):
         Translator(saved_model()).translate([LINES[0], ""], **options)
+
+
+def test_a_glossary_in_a_pipe_is_refused_and_not_read_as_empty(tmp_path):
+    os.mkfifo(tmp_path / "terms")
+    with pytest.raises(UserError, match="terms is a pipe"):
+        Glossary(tmp_path / "terms", "en", "de")

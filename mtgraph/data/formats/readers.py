@@ -218,6 +218,8 @@ def read_rows(path: Path, layout: Layout) -> Iterator[Row]:
     kind = file_format(path, len(layout.langs))
     if kind == "text":
         return zip(count(1), zip(plain_text(read_lines(path), path)), repeat(None))
+    if kind in ("tsv", "csv") and path.is_fifo():
+        raise UserError(f"{path} is a pipe, but a table is read twice. Save it as a file.")
     return on_one_line(_READERS[kind](path, layout), path, layout)
 
 

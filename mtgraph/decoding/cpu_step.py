@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mtgraph.attention.dispatch import note_use
 from mtgraph.decoding.cache import KVCache
 from mtgraph.graphs.edges import Edges
 from mtgraph.kernels.cpu.attention import StepAttention
@@ -46,6 +47,7 @@ class CpuStep:
 
     def __call__(self, target: Side, cross: Edges) -> Tensor:
         """The final state of each target token: [tokens, dim]."""
+        note_use("numba")
         graph, config = target.graph, self.network.config
         attention = partial(StepAttention, is_scaled=config.scale_attention)
         within, across = attention(graph.edges), attention(cross)

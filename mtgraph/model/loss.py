@@ -60,7 +60,7 @@ class _ProjectedLoss(torch.autograd.Function):
         correct = sums.new_zeros(())
         states_grad = torch.empty_like(states)
         # A frozen matrix spares one of the three products.
-        matrix_grad = torch.zeros_like(matrix) if learn and matrix.requires_grad else None
+        matrix_grad = matrix.new_zeros(matrix.shape) if learn and matrix.requires_grad else None
         bias_grad = None if bias is None else torch.zeros_like(bias)
         size = chunk_rows(len(matrix), states.device)
         product: Callable[..., Tensor] = matmul if prefers_matmul(states) else torch.mm

@@ -12,10 +12,8 @@ from torch import Tensor
 from mtgraph.kernels.cpu import threads as cpu
 from mtgraph.kernels.cpu.simd import FEATURES, load, prefetch, store, zeros
 
-ROWS, PANEL = (
-    6,
-    64 if "avx512f" in FEATURES else 16,
-)  # Their sums fill 24 of 32 or 12 of 16 registers.
+# The sums of a tile fill 24 of AVX-512's 32 registers, or 12 of AVX2's 16.
+ROWS, PANEL = 6, 64 if "avx512f" in FEATURES else 16
 DEPTH = 128 if PANEL == 64 else 256  # The rows of a panel, which stays in the first-level cache.
 BLOCK = 1020  # The most rows of the left side that share one copy of a panel.
 NOTHING = np.zeros((1, 0, 0), np.float32)
@@ -27,12 +25,13 @@ def matmul(
 ) -> Tensor:
     """left @ right + plus, with no gradient. left: [M, K]. right: [K, N]. plus: [N] or [M, N].
 
-    `out` has contiguous rows, and may be `plus`.
+    `out` is contiguous, and may be `plus`.
     """
     (count, depth), width = left.shape, right.shape[1]
     if len(right) != depth or (plus is not None and plus.shape not in ((width,), (count, width))):
         raise ValueError(f"{list(left.shape)} does not fit {list(right.shape)}.")
     out = left.new_empty(count, width) if out is None else out
+    assert out.shape == (count, width) and out.is_contiguous()
     added = NOTHING if plus is None else cpu.array(plus).reshape(1, -1, width)
     threads = cpu.thread_count(count * depth * width // 8)
     a, b = left.detach().numpy()[None], right.detach().numpy()[None]

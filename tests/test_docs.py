@@ -57,6 +57,7 @@ def test_the_reference_has_every_key_with_its_default():
             default = RunConfig()
             for part in key.split("."):
                 default = getattr(default, part)
+            default = "auto" if key == "model.spans" else default  # Settled by the graph.
             assert (float(value) if type(default) is float else value or None) == (
                 default if type(default) is float else default or None
             ), key

@@ -45,6 +45,7 @@ class CpuStep:
         parts = zip(sublayers(network.decoder_layers, DecoderLayer), encoded, caches, strict=True)
         self.layers = [Layer(layer, source, cache) for layer, (source,), (cache,) in parts]
 
+    @np.errstate(all="ignore")  # The search reports a model that gives no numbers.
     def __call__(self, target: Side, cross: Edges) -> Tensor:
         """The final state of each target token: [tokens, dim]."""
         note_use("numba")
@@ -72,11 +73,8 @@ class Layer:
         self.gate = feed.gate and on_arrays(feed.gate)
         self.activation = on_arrays(ACTIVATIONS[own.config.activation])
         self.relative = None if own.relative is None else array(own.relative)
-        self.source, self.cache, self.cross_bias = (
-            source.numpy(),
-            cache,
-            by_head(cross.sentence_bias()),
-        )
+        self.source, self.cache = source.numpy(), cache
+        self.cross_bias = by_head(cross.sentence_bias())
         self.heads = own.config.heads, own.config.head_size
 
     def self_attention(

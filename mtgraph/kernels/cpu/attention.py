@@ -76,9 +76,8 @@ def append(cache: np.ndarray, start: int, rows: np.ndarray, pools: Edges | None)
     """Write `rows` at `start`, and then the means of `pools`. cache, rows: [nodes, 2, H, D]."""
     graph = (pools.offsets.numpy(), pools.sources.numpy()) if pools else (NO_POOLS, NO_POOLS)
     arrays = rows[:, 0], rows[:, 1], cache[:, 0], cache[:, 1]
-    cpu.run(
-        attention_kernel.append, cpu.thread_count(rows.size), rows.shape[3], start, *graph, *arrays
-    )
+    threads = cpu.thread_count(rows.size)
+    cpu.run(attention_kernel.append, threads, rows.shape[3], start, *graph, *arrays)
 
 
 def check_rows(plan: EdgeBlocks, keys: int, *tables: int) -> None:

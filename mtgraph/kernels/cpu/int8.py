@@ -118,13 +118,9 @@ def add_product(_: Any, sums: Any, panel: Any, k: Any, x: Any, size: Any) -> Gen
 
     def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         words, packed = ir.VectorType(INT, PANEL), ir.VectorType(ir.IntType(8), PANEL * GROUP)
-        address = row_address(
-            context, builder, signature.replace(args=(panel, k)), args[1:], packed
-        )
-        weights, before = (
-            builder.load(address, align=4, typ=packed),
-            builder.bitcast(args[0], words),
-        )
+        address = row_address(context, builder, sums(panel, k), args[1:], packed)
+        weights = builder.load(address, align=4, typ=packed)
+        before = builder.bitcast(args[0], words)
 
         def pick(a: Any, places: Any, b: Any = None) -> Any:
             return builder.shuffle_vector(a, b or a, ir.VectorType(INT, len(places))(list(places)))
@@ -138,9 +134,8 @@ def add_product(_: Any, sums: Any, panel: Any, k: Any, x: Any, size: Any) -> Gen
             return builder.bitcast(builder.add(before, builder.add(even, odd)), sums.llvm)
         lanes = 16 if "avx512vnni" in FEATURES else 8
         kind = ir.FunctionType(ir.VectorType(INT, lanes), [ir.VectorType(INT, lanes)] * 3)
-        dot = cgutils.get_or_insert_function(
-            builder.module, kind, f"llvm.x86.avx512.vpdpbusd.{32 * lanes}"
-        )
+        name = f"llvm.x86.avx512.vpdpbusd.{32 * lanes}"  # Also that of AVX-VNNI's.
+        dot = cgutils.get_or_insert_function(builder.module, kind, name)
         operands = before, inputs, builder.bitcast(weights, words)
         parts = [
             builder.call(dot, [pick(v, range(start, start + lanes)) for v in operands])

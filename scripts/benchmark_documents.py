@@ -49,7 +49,7 @@ def build(config: RunConfig) -> Transformer:
 
 
 def training_step(overrides: list[str], window: int) -> tuple[float, float]:
-    """Seconds, and the memory that the step needs beyond the model and its optimizer."""
+    """Seconds of a run's second step, and the memory needed beyond the model and its optimizer."""
     reuse_freed_memory()
     config, random = compose(overrides), np.random.default_rng(0)
     network = build(config)
@@ -63,7 +63,9 @@ def training_step(overrides: list[str], window: int) -> tuple[float, float]:
         take_step(optimizer, 1e-4)
 
     step(1, 2 * SENTENCE)
-    started, before = time.perf_counter(), peak_gib()
+    before = peak_gib()
+    step(TOKENS // window, window)  # This also pays for imports, graphs and fresh memory.
+    started = time.perf_counter()
     step(TOKENS // window, window)
     return time.perf_counter() - started, peak_gib() - before
 

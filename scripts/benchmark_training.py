@@ -140,6 +140,8 @@ def against_sockeye(flags: argparse.Namespace) -> None:
         print(f"{model}, {graph}: {spread(own, ',.0f')}, {share:.0%} of the matmul limit")
         for width, theirs in sockeye.items() if model == "tiny" else []:
             print(f"  {ratios(own, theirs)} times Sockeye with buckets of {width}")
+        if graph == "bpt":
+            print(f"  {ratios(own, speeds[model, 'dense'])} times dense")
 
 
 def main() -> None:

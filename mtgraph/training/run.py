@@ -63,7 +63,7 @@ def run_rank(config: RunConfig, job: Job, me: Rank, signals: Signals) -> float:
         else:
             results = _train(trainer, job)
         announce(results, trainer)
-        return selection_key(results["dev"])[0]
+        return selection_key(results["dev"])[1]
 
 
 def _train(trainer: Trainer, job: Job) -> dict[str, Any]:

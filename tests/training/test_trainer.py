@@ -10,6 +10,7 @@ import yaml
 from safetensors.torch import load_file
 from small_runs import (
     checkpoint,
+    configure,
     limit_memory,
     losses,
     outcome,
@@ -21,11 +22,12 @@ from small_runs import (
 )
 
 import mtgraph
+from mtgraph.config.run import Job
 from mtgraph.distributed.world import World
 from mtgraph.errors import UserError
-from mtgraph.model.batch import make_batch
 from mtgraph.model.stored import load_model
 from mtgraph.model.transformer import Transformer
+from mtgraph.training.launch import launch
 from mtgraph.training.validation import Validator
 
 NO_DROPOUT = {"model__dropout": 0.0, "model__attention_dropout": 0.0}
@@ -72,7 +74,7 @@ def test_run_learns_and_leaves_a_whole_folder(tmp_path, cache, messages):
 def test_dev_scores_equal_their_formulas(tmp_path, cache):
     trainer = trainer_for(tmp_path, cache)
     dev, network = trainer.data.dev, trainer.state.network.eval()
-    batch = make_batch(dev.windows([(n, n, n + 1) for n in range(len(dev))]), network.topology)
+    batch = network.batch(dev.windows([(n, n, n + 1) for n in range(len(dev))]))
     logits = network.logits(network.decode(batch)).detach()
     scores = trainer.score_dev()
     nll = torch.nn.functional.cross_entropy(logits, batch.labels)
@@ -187,6 +189,12 @@ def test_any_metric_picks_the_best_checkpoint(tmp_path, cache, monkeypatch, mess
     assert "  ter 0  (best)" in messages.text
     with pytest.raises(UserError, match="best_metric was ter, and is now bleu"):
         train(tmp_path, cache, max_steps=9)
+
+
+def test_a_job_gives_the_sweeper_its_best_dev_bleu(tmp_path, cache, monkeypatch):
+    script_bleu(monkeypatch, [7.5, 2])
+    config = configure(tmp_path, cache, max_steps=2, eval_every=1, average_last=1)
+    assert launch(config, Job()) == 7.5
 
 
 def test_average_of_the_scheduled_checkpoints_is_chosen_if_better(tmp_path, cache, monkeypatch):

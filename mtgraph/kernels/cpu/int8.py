@@ -40,7 +40,7 @@ class Int8Linear(nn.Module):
         super().__init__()
         self.outputs, self.inputs = weight.shape
         weight = functional.pad(weight.detach(), (0, 0, 0, -self.outputs % PANEL))
-        self.gains = (weight.norm(dim=0) + TINY).numpy()
+        self.gains = weight.norm(dim=0).clamp_min(1e-12).numpy()  # Tinier squares underflow.
         rounded, scales = rounded_rows(cpu.array(weight), 1 / self.gains)
         rounded = (rounded - SHIFT).astype(np.int8)
         # In the order in which the kernel reads them: by panel, then by group, then by output.
@@ -51,10 +51,11 @@ class Int8Linear(nn.Module):
         self.added = cpu.array(weight[:0] if bias is None else bias[None])
 
     def forward(self, inputs: Tensor) -> Tensor:
-        """[rows, inputs] -> [rows, outputs]"""
-        if inputs.shape[1:] != (self.inputs,):  # The kernel would read outside its arrays.
+        """[..., inputs] -> [..., outputs]"""
+        if inputs.shape[-1:] != (self.inputs,):  # The kernel would read outside its arrays.
             raise ValueError(f"{list(inputs.shape)} is not rows of {self.inputs} numbers.")
-        return torch.from_numpy(self.product(cpu.array(inputs.contiguous())))
+        rows = self.product(cpu.array(inputs.reshape(-1, self.inputs).contiguous()))
+        return torch.from_numpy(rows).view(*inputs.shape[:-1], self.outputs)
 
     def product(self, inputs: np.ndarray) -> np.ndarray:
         x, x_scales = rounded_rows(inputs, self.gains)

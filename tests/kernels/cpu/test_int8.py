@@ -41,6 +41,7 @@ def test_the_product_is_that_of_the_rounded_numbers_and_ignores_the_batch(shape)
     assert_close(found, (a @ b.T + bias).float(), atol=1e-4, rtol=1e-5)
     assert ((found - bias - exact).norm(dim=1) < 0.02 * exact.norm(dim=1)).all()
     assert torch.equal(linear(x[-1:]), found[-1:])
+    assert torch.equal(linear(x[:, None]), found[:, None])
 
 
 def test_a_huge_input_with_tiny_weights_costs_no_precision():
@@ -48,6 +49,7 @@ def test_a_huge_input_with_tiny_weights_costs_no_precision():
     x[:, 3] *= 1000
     weight[:, 3] /= 1000
     weight[:, 4] = 0
+    weight[:, 5] *= 1e-25  # As weight decay leaves a dead unit.
     exact = x @ weight.T
     assert (Int8Linear(weight, None)(x) - exact).norm() < 0.02 * exact.norm()
 

@@ -1,6 +1,7 @@
 """What a translation must start with and hold, in the tokens of the target language."""
 
 import logging
+import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -119,6 +120,11 @@ class Speller:
         """A space at its end says that its last word is whole."""
         if not (plain := unicodedata.normalize("NFC", text.strip())):
             return []
+        # A tab would shift the output's columns. Surrogates are bytes that were not UTF-8.
+        if odd := re.search("[\t\ud800-\udfff]", plain):
+            raise UserError(
+                f"The prefix of line {number} holds {odd[0]!r}. Give UTF-8 text without tabs."
+            )
         (ids,) = self.tokenizer.encode([plain])
         if not self._spells(ids, plain):
             raise UserError(

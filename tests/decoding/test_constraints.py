@@ -179,6 +179,8 @@ def test_a_glossary_file_is_read_as_people_save_it(tmp_path, name, content):
         ({"prefix": ["a"]}, "2 lines, but 1 prefixes"),
         ({"prefix": ["a", "b"]}, "Line 2 is blank"),
         ({"prefix": "a\nb"}, r"cannot write '\\n' in the prefix of line 1"),
+        ({"prefix": "a\tb"}, "UTF-8 text without tabs"),
+        ({"prefix": "K\udcf6nig"}, "UTF-8 text without tabs"),
         ({"glossary": {"dog": " "}}, "entry 'dog': a term or its translation is missing"),
         ({"glossary": {"dog": None}}, "is missing"),
         ({"glossary": {"dog": "x" * 201}}, "over 200 characters"),

@@ -101,6 +101,7 @@ def _prepare_all(
     """Each direction is prepared and cached by itself, with the vocabulary of all."""
     subwords = subwords or vocabulary.borrowed(config)
     is_trained, sources = subwords is None, sources_by_direction(config, cache_dir)
+    _check_dev_is_unseen(sources)
     corpora = [corpus for own in sources.values() for corpus in own.corpora["train"]]
     is_mixed = len(sources) > 1 or any(c.tag or c.weight is not None for c in corpora)
     if is_trained and len(sources) > 1:
@@ -140,6 +141,29 @@ def _prepare_all(
         checksums=_by_name({path: value for own in checksums for path, value in own.items()}),
         by_direction=each,
     )
+
+
+def _check_dev_is_unseen(sources: dict[Direction, Sources]) -> None:
+    """A direction and its reverse split off the same dev pairs only from the same corpora."""
+
+    def files(own: Sources) -> list[set[Path]]:
+        return [{*corpus.files} for corpus in own.corpora["train"]]
+
+    def givers(own: Sources) -> list[set[Path]]:
+        plain = [{*corpus.files} for corpus in own.corpora["train"] if not corpus.tag]
+        return [] if own.corpora["dev"] else plain or files(own)
+
+    for direction, own in sources.items():
+        reverse = sources.get(Direction(*reversed(direction)))
+        if (
+            reverse
+            and givers(own) != givers(reverse)
+            and any(g in files(reverse) for g in givers(own))
+        ):
+            raise UserError(
+                f"The dev set that is split off {direction} would be trained on in the reverse "
+                "direction. Give dataset.dev, or tag the corpora that only one of the two has."
+            )
 
 
 def _identity(sources: Sources, cache_dir: Path) -> str:

@@ -167,6 +167,13 @@ def test_an_impossible_mixture_is_refused(settings, message):
         ({"train": "a.en-de", "pairs": ["en-cs", "en-fr"]}, "whose name says en-de"),
         ({"train": {"file": "a.en-de", "weight": 0}}, "the weight 0"),
         ({"train": ["a.en-de", {"file": "blank", "weight": 1}]}, "No training pair of .*blank"),
+        (
+            {
+                "train": ["a.en-de", {"file": "blank", "pairs": ["en-de"]}],
+                "pairs": ["en-de", "de-en"],
+            },
+            "split off en-de would be trained on in the reverse",
+        ),
         ({"train": "a.en-de", "vocab_from": "nowhere"}, "holds no vocabulary"),
     ],
 )

@@ -7,6 +7,7 @@ defaults:
 
 model:
   dropout: 0.25
+  spans: learned
 
 optimizer:
   decay_power: 1

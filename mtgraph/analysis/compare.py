@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from mtgraph.analysis.runs import Run
+from mtgraph.config.model import WITHOUT_SPANS
 from mtgraph.config.roles import Role
 from mtgraph.config.run import RunConfig, dotted, role_of
 from mtgraph.errors import UserError
@@ -24,7 +25,6 @@ from mtgraph.metrics.metric import Metric
 SYSTEM, DOCUMENT_BLEU = "system", "doc BLEU"
 BETTER, WORSE = "*", "†"
 # A row is a mean over seeds, and a corpus is known by its checksums, not by where it lies.
-WITHOUT_SPANS = {"dense", "window", "strided", "dependency", "repeats"}
 NEVER_SHOWN = ("seed", "dataset.path", "dataset.mirror")
 # The end of a contrastive set's name, where it was scored with another context than its own.
 CONTEXT_SUFFIXES = {"own": "", "none": ", context none", "other": ", context other"}

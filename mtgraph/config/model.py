@@ -19,6 +19,8 @@ MODEL_LIMITS = {
     "bucket_distance": 262_144,
 }
 
+WITHOUT_SPANS = {"dense", "window", "strided", "dependency", "repeats"}  # Of our graphs.
+
 
 @dataclass
 class ModelConfig:

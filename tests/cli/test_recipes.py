@@ -1,3 +1,4 @@
+import json
 from dataclasses import asdict
 from types import SimpleNamespace
 
@@ -5,10 +6,12 @@ import numpy as np
 import pytest
 import yaml
 from command_line import call
+from hydra.types import RunMode
+from omegaconf import OmegaConf
 from small_runs import results, small
 
 from mtgraph.cli.hydra.compose import compose
-from mtgraph.cli.hydra.recipes import FORMER_VALUES
+from mtgraph.cli.hydra.recipes import FORMER_VALUES, keep_former_values
 from mtgraph.config.run import dotted
 from mtgraph.data.sampler import BatchPlan
 
@@ -73,3 +76,14 @@ def test_a_run_keeps_the_spans_that_it_began_with(tmp_path, cache, capfd):
     call(capfd, *command, "trainer.max_steps=2")
     assert yaml.safe_load((tmp_path / "config.yaml").read_text())["model"]["spans"] == "learned"
     assert "model.spans was learned" in call(capfd, *command, "model.spans=pooled", expect=1).err
+
+
+@pytest.mark.parametrize(("stored", "spans"), [({}, "learned"), ({"spans": "learned"}, "auto")])
+def test_a_sweep_of_the_first_release_gives_new_jobs_its_spans(tmp_path, stored, spans):
+    begun = tmp_path / "0/checkpoints/step-00000001"
+    begun.mkdir(parents=True)
+    (begun / "config.json").write_text(json.dumps({"model": {"dim": 16} | stored}))
+    composed = OmegaConf.create({"model": {"spans": "auto"}})
+    sweep = SimpleNamespace(mode=RunMode.MULTIRUN, runtime=SimpleNamespace(choices={}))
+    keep_former_values(composed, sweep, tmp_path / "1")
+    assert composed.model.spans == spans

@@ -5,12 +5,14 @@ import pytest
 import torch
 import yaml
 from command_line import call
+from small_models import saved_model
 from small_runs import checkpoint, losses, outcome, results, rows, train, weights
 
 import mtgraph
 from mtgraph.cli.hydra.inherit import apply_defaults
+from mtgraph.graphs.topology import Topology
 from mtgraph.model.lora import add_adapter, merge_adapters
-from mtgraph.model.stored import read_weights
+from mtgraph.model.stored import read_weights, save_model
 
 LORA = ["finetune.lora_rank=2", "trainer.ema=true", "trainer.save_every=2"]
 
@@ -107,6 +109,18 @@ def test_a_dense_model_starts_on_bpt_as_good_as_it_was(tune, start):
     assert config_of(run)["model"]["spans"] == "pooled"
     assert "afresh" not in tune.messages
     assert rows(run, "dev")[0]["nll"] == pytest.approx(results(start)["dev"]["nll"], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("before", "now", "spans"),
+    [("repeats", "graph=bpt", "pooled"), ("bpt", "model.spans=auto", "learned")],
+)
+def test_a_start_keeps_its_kind_of_spans_only_if_it_has_some(tmp_path, capfd, before, now, spans):
+    model = saved_model()
+    model.network.topology = Topology({"_target_": f"mtgraph.graphs.{before}"})
+    save_model(tmp_path, model)
+    printed = call(capfd, "--cfg", "job", f"init_from={tmp_path}", now).out
+    assert yaml.safe_load(printed)["model"]["spans"] == spans
 
 
 def test_naming_a_shape_keeps_how_spans_and_windows_are_read():

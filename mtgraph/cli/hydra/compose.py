@@ -90,6 +90,8 @@ def inherit(
 
     settings = _settings(composed)
     explicit, start = defaults.explicit_keys(hydra_config, CONF), None
+    if settings["model"]["spans"] == "auto":  # Typed or not, it leaves the choice open.
+        explicit.discard("model.spans")
     inherited = stored_defaults(run_dir) if run_dir else None
     if inherited is None:
         start = defaults.describe_start(config.init_from)

@@ -15,7 +15,7 @@ import yaml
 from omegaconf import DictConfig
 
 from mtgraph.cli.hydra.overrides import key_of
-from mtgraph.config.model import ModelConfig
+from mtgraph.config.model import WITHOUT_SPANS, ModelConfig
 from mtgraph.config.run import HUB_PREFIX, RunConfig, dotted
 from mtgraph.errors import UserError
 
@@ -29,7 +29,6 @@ WARMUP_STEPS, HOLD_STEPS, PRETRAINED_EPOCHS = 20, 480, 5
 READING = ("spans", "running_text", "target_context", "cross_context")
 CHANGEABLE = ("positions", "absolute", "relative", "encoder_layer", "decoder_layer", *READING)
 DENSE = "mtgraph.graphs.dense"
-WITHOUT_SPANS = (DENSE, "mtgraph.graphs.window", "mtgraph.graphs.strided")
 
 
 def explicit_keys(hydra: DictConfig, our_folder: Path) -> set[str]:
@@ -88,6 +87,8 @@ def inherited_defaults(
     start: dict[str, Any], config: RunConfig, explicit: set[str]
 ) -> dict[str, Any]:
     """By dotted key. `config` is the run as it would be without them."""
+    from mtgraph.graphs.parts import name_of
+
     defaults = dotted({"model": start["model"], "decoding": start["decoding"]})
     del defaults["decoding.batch_tokens"]  # It suits a machine, not a model.
     for key in ("model.encoder_layer", "model.decoder_layer"):
@@ -110,8 +111,8 @@ def inherited_defaults(
     is_t5 = start["model"]["relative"] == "buckets"
     # Such a model has never learnt what a span's state means. A user's graph may want it to.
     if (
-        before in WITHOUT_SPANS
-        and now != before
+        {*name_of(start["graph"]).split("+")} <= WITHOUT_SPANS
+        and (now != before or (not graph and name_of(config.graph) != name_of(start["graph"])))
         and (start.get("origin") or now.startswith("mtgraph."))
     ):
         defaults["model.spans"] = "pooled"

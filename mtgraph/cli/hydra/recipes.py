@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from mtgraph.cli.hydra.overrides import key_of
@@ -33,7 +34,12 @@ def keep_former_values(composed: DictConfig, hydra_config: Any, run_dir: Path) -
     """Write into `composed` the former values that this run has trained with, unless typed."""
     name = hydra_config.runtime.choices.get("experiment")
     if composed.model.spans == "auto":
-        composed.model.spans = _stored_spans(run_dir) or "auto"
+        own = _stored_model(run_dir)
+        jobs = run_dir.parent.glob("[0-9]*") if hydra_config.mode == RunMode.MULTIRUN else []
+        # The first release had only learned spans, and did not name them. The new jobs of a sweep
+        # that it began get them too, so that they can be compared with the old ones.
+        if own or any(model and "spans" not in model for model in map(_stored_model, jobs)):
+            composed.model.spans = own.get("spans", "learned")
     if name not in FORMER_VALUES or not list_checkpoints(run_dir):
         return
     try:
@@ -50,9 +56,9 @@ def keep_former_values(composed: DictConfig, hydra_config: Any, run_dir: Path) -
         log.info(f"This run began with an earlier experiment={name}, and keeps {shown}")
 
 
-def _stored_spans(run_dir: Path) -> str | None:
-    """Those of the run's checkpoints. The first release had no other kind, and did not name it."""
+def _stored_model(run_dir: Path) -> dict[str, Any]:
+    """The `model` keys of the run's checkpoints. Empty if it has none."""
     for folder in list_checkpoints(run_dir):
-        with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
-            return json.loads((folder / CONFIG).read_bytes())["model"].get("spans", "learned")
-    return None
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            return dict(json.loads((folder / CONFIG).read_bytes())["model"])
+    return {}

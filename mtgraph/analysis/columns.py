@@ -65,14 +65,18 @@ def columns_of(table: Table, chosen: Sequence[str] | None = None) -> list[Column
 
 
 def check_columns(tables: Sequence[Table], chosen: Sequence[str]) -> None:
-    known = {column.name for table in tables for column in _all_columns(table)}
-    known |= {"p", "interval"}
+    columns = [column for table in tables for column in _all_columns(table)]
+    known = {column.name for column in columns} | {"p", "interval"}
+    names = {name.casefold() for name in chosen}
+    has_score = any(c.kind == "score" and c.name.casefold() in names for c in columns)
     for name in chosen:
         if name.casefold() not in map(str.casefold, known):
             raise UserError(
                 f"--columns {name} is no column here. {suggest(name, known)} A metric must also be "
                 "in --metrics."
             )
+        if name.casefold() in ("p", "interval") and not has_score:
+            raise UserError(f"--columns {name} needs a score beside it, as in bleu,{name}.")
 
 
 def _all_columns(table: Table) -> list[Column]:

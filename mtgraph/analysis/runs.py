@@ -94,12 +94,15 @@ class Run:
         source_lang, target_lang = parse_direction(direction) or (
             str(self.settings.get(f"dataset.{side}_lang")) for side in ("source", "target")
         )
+        all_starts = self.results.get("test_document_starts", {}).get(direction, [])
+        starts = [line - start for line in all_starts if start <= line < start + len(sources)]
         test = ScoredSet(
             sources,
             tuple(references),
             tokenizer_in(scores["signature"]),
             name,
             (source_lang, target_lang),
+            starts if 0 < len(starts) < len(sources) else None,
             parts=list(scores.get("parts", {})),
         )
         return test, Output(lines, scores)

@@ -128,7 +128,7 @@ def with_outputs(
         if reads_context and not (use_context and all(test.document_starts for test in own)):
             log.warning(
                 f"{system.run.folder} can use context, but translates each line alone. It needs "
-                "--documents and a test set with documents."
+                "--documents, and a --source or --test-set with documents."
             )
         context = use_context and reads_context
         outputs[id(system)] = {test: Output(model.of(test, context)) for test in own}
@@ -138,7 +138,7 @@ def with_outputs(
 def _sets_for(system: System, sets: list[ScoredSet]) -> list[ScoredSet]:
     own = [test for test in sets if system.translates(test.languages)]
     if not own:
-        theirs = ", ".join(dict.fromkeys("-".join(test.languages) for test in sets))
+        theirs = ", ".join(dict.fromkeys(map(_direction, sets)))
         raise UserError(
             f"{system.run.folder} translates {', '.join(map('-'.join, system.pairs))}, and the "
             f"test sets are {theirs}. Leave it out, or check --source-lang and --target-lang."
@@ -149,10 +149,11 @@ def _sets_for(system: System, sets: list[ScoredSet]) -> list[ScoredSet]:
 def _read_files(system: System, sets: list[ScoredSet]) -> dict[ScoredSet, Output]:
     files = system.files or []
     if len(files) != len(sets):
+        names = (f"{t.name} {_direction(t)}" + " pooled" * bool(t.parts) for t in sets)
         raise UserError(
             f"{system.run.named_as} names {len(files)} file(s) for {len(sets)} test set(s): "
-            f"{', '.join(test.name for test in sets)}. Give one for each, in that order and joined "
-            "by commas, as in NAME=a.de,b.de. Leave a place empty to skip its set."
+            f"{', '.join(names)}. Give one for each, in that order and joined by commas, as in "
+            "NAME=a.de,b.de. Leave a place empty to skip its set."
         )
     outputs = {}
     for path, test in zip(files, sets, strict=True):
@@ -166,6 +167,10 @@ def _read_files(system: System, sets: list[ScoredSet]) -> dict[ScoredSet, Output
                 )
             outputs[test] = Output(lines)
     return outputs
+
+
+def _direction(test: ScoredSet) -> str:
+    return "-".join(language or "?" for language in test.languages)
 
 
 def _exists(name: str) -> bool:

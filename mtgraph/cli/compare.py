@@ -59,6 +59,8 @@ def main(arguments: list[str]) -> None:
     systems, cache = find_systems(flags.systems), cache_dir()
     inputs = [Path(name) for text, files in typed for name in (split_label(text)[1], *files)]
     inputs += [path for system in systems for path in system.files or [] if path]
+    folders = [system.run.folder for system in systems if system.files is None]
+    inputs += [path for own in folders for path in own.glob("*") if path.suffix != ".html"]
     with output_lines(flags.html or Path(os.devnull), [*inputs, flags.frequencies]) as write:
         runs = _translated(systems, typed, flags, cache)
         if flags.contrastive:

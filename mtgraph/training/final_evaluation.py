@@ -66,6 +66,10 @@ def final_evaluation(trainer: Trainer, job: Job) -> dict[str, Any]:
         "average_last": trainer.config.trainer.average_last,
     }
     results["test_files"] = {name: storage.text_checksum(text) for name, text in texts.items()}
+    tests: dict[Any, Split] = (data.test.by_direction or {"": data.test}) if data.test else {}
+    results["test_document_starts"] = {
+        str(key): own.document_starts.tolist() for key, own in tests.items() if own.has_documents
+    }
 
     def write() -> None:
         trainer.save_eval_model()

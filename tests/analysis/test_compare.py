@@ -152,8 +152,14 @@ def test_each_of_a_runs_test_sets_has_a_table_after_the_pooled_one(add_run, tmp_
     spans = {"news": slice(25), "chats": slice(25, 60)}
     parts = {name: score(lines[own], REFERENCES[own], "de") for name, own in spans.items()}
     change_results(tmp_path / "a", lambda results: {"test": results["test"] | {"parts": parts}})
+    change_results(tmp_path / "a", lambda _: {"test_document_starts": {"": [*range(26), 40]}})
     pooled, *tables = compare(find_runs([tmp_path]))
+    assert {t.test_set.name: t.test_set.document_starts for t in tables} == {
+        "news": None,
+        "chats": [0, 15],
+    }
     assert pooled.title == "toy en-de, 60 test sentences pooled from news, chats"
+    assert [t.test_set.name for t in tables if t.rows[0].scores.pop("doc BLEU", 0)] == ["chats"]
     assert {t.test_set.name: t.rows[0].scores for t in tables} == {
         name: {"BLEU": [own["bleu"]], "chrF": [own["chrf"]]} for name, own in parts.items()
     }

@@ -129,7 +129,7 @@ def test_a_named_set_is_read_through_sacrebleu(capfd, monkeypatch, tmp_path):
     ("arguments", "message"),
     [
         ("model talks.good NEWS", "talks.good has 5 lines, but the test set news.en has 31"),
-        ("model news.good NEWS TALKS", "news.good names 1 file(s) for 2 test set(s): news, talks"),
+        ("model news.good NEWS TALKS", "1 file(s) for 2 test set(s): news en-de, talks en-de"),
         ("model Theirs=news.good,nowhere NEWS TALKS", "nowhere does not exist"),
         ("news.good", "news.good has no test set of its own"),
         ("model", "model has no test set of its own"),
@@ -139,6 +139,9 @@ def test_a_named_set_is_read_through_sacrebleu(capfd, monkeypatch, tmp_path):
         ("model -t wmt41", "sacreBLEU has no test set wmt41"),
         ("model -t wmt17/B", "wmt17/B has no en-de, but en-fi"),
         ("news.good NEWS --columns ter", "--columns ter is no column here"),
+        ("news.good NEWS --columns p", "--columns p needs a score"),
+        ("model NEWS --target-lang cs", "the test sets are ?-cs"),
+        ("model NEWS --html model/config.json", "config.json is an input"),
         ("news.good NEWS --baseline other", "--baseline other is no"),
         ("model news.good NEWS --html news.good", "news.good is an input"),
     ],

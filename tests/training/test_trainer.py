@@ -270,6 +270,7 @@ def test_documents_are_translated_in_windows_and_their_contrastive_set_scored(
     translator, lines = mtgraph.load(tmp_path), (tmp_path / "test.hyp").read_text().split("\n")[:-1]
     assert lines == [*itertools.chain(*translator.translate_documents(documents))]
     assert lines != translator.translate(sources)
+    assert results["test_document_starts"] == {"": starts}
     assert messages.text.endswith(" --documents\n")
     assert results["contrastive"]["items"] > 0
 

@@ -16,7 +16,7 @@ from mtgraph import __version__, storage
 from mtgraph.model.folder import PROVENANCE
 
 FORMAT_VERSION = 1
-PACKAGES = ("torch", "dgl", "numba", "numpy", "hydra-core", "sacrebleu", "sentencepiece", "wandb")
+PACKAGES = ("dgl", "numba", "numpy", "hydra-core", "sacrebleu", "sentencepiece", "wandb")
 
 
 def record(run_dir: Path, **facts: Any) -> None:
@@ -37,6 +37,7 @@ def record(run_dir: Path, **facts: Any) -> None:
 
 def versions() -> dict[str, str]:
     own = {"mtgraph": __version__, "python": platform.python_version()}
+    own["torch"] = str(torch.__version__)  # Its metadata may leave out the build, such as +cu130.
     # DGL is absent on the Pythons for which it has no wheel.
     return own | {
         name: found.version for name in PACKAGES for found in islice(distributions(name=name), 1)

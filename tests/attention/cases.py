@@ -82,7 +82,8 @@ def results(backend, edges, typed=True, dropout=0.0, device="cpu", function=atte
     """The output and the gradients. `typed` is True for both tables, or the name of one."""
     q, k, v, relative, grad = inputs(edges, device=device, **shape)
     torch.manual_seed(2)
-    bias = torch.randn(TYPES, q.shape[1]).to(device).requires_grad_()
+    own = torch.Generator().manual_seed(2)  # Callers on several threads share torch's.
+    bias = torch.randn(TYPES, q.shape[1], generator=own).to(device).requires_grad_()
     tables = [
         x if typed in (True, name) else None for name, x in (("relative", relative), ("bias", bias))
     ]

@@ -76,10 +76,15 @@ class Progress:
             self.best_dev, self.stale_evaluations = scores, 0
 
 
+def selection_score(scores: dict[str, Any]) -> float:
+    """The dev score by trainer.best_metric, so signed that more is better."""
+    return scores.get("selection", scores["bleu"])
+
+
 def selection_key(scores: dict[str, Any]) -> tuple[bool, float, float]:
     """Orders dev scores: by trainer.best_metric, then by the loss, which breaks early ties.
 
     A diverged model comes last, since its nonsense may by chance outscore a young model.
     """
     is_sound = scores["nll"] < 30  # Guessing evenly among a million tokens gives 14.
-    return is_sound, scores.get("selection", scores["bleu"]), -scores["nll"]
+    return is_sound, selection_score(scores), -scores["nll"]

@@ -66,7 +66,7 @@ def final_evaluation(trainer: Trainer, job: Job) -> dict[str, Any]:
         "average_last": trainer.config.trainer.average_last,
     }
     results["test_files"] = {name: storage.text_checksum(text) for name, text in texts.items()}
-    tests: dict[Any, Split] = (data.test.by_direction or {"": data.test}) if data.test else {}
+    tests = _by_direction(data.test) if data.test else {}
     results["test_document_starts"] = {
         str(key): own.document_starts.tolist() for key, own in tests.items() if own.has_documents
     }
@@ -168,12 +168,16 @@ def _choose_model(trainer: Trainer) -> tuple[list[int], dict[str, Any]]:
     return steps, scores
 
 
+def _by_direction(test: Split) -> dict[Any, Split]:
+    """A run of one direction has it under "", so that its files and scores name none."""
+    return test.by_direction or {"": test}
+
+
 def _test(trainer: Trainer, test: Split) -> tuple[dict[str, Any], dict[str, str]]:
     """The scores, and the text of each test file by its name."""
     log.info("Translating %d test sentences.", len(test))
     scores, texts, samples = {}, {}, []
-    splits: dict[Any, Split] = test.by_direction or {"": test}
-    for direction, split in splits.items():
+    for direction, split in _by_direction(test).items():
         validator = trainer.validator.directed(direction) if direction else trainer.validator
         scores[str(direction)], own = _test_direction(validator, split)
         for name, lines in own.items():

@@ -20,7 +20,7 @@ from mtgraph.model import folder as files
 from mtgraph.model.stored import read_weights
 from mtgraph.runs import folder as run_folder
 from mtgraph.runs import provenance
-from mtgraph.runs.progress import selection_key
+from mtgraph.runs.progress import selection_score
 from mtgraph.runs.tracking import WandbTracker, tensorboard_writer
 from mtgraph.tokenizers.subwords import Subwords
 from mtgraph.training import gpu
@@ -63,7 +63,7 @@ def run_rank(config: RunConfig, job: Job, me: Rank, signals: Signals) -> float:
         else:
             results = _train(trainer, job)
         announce(results, trainer)
-        return selection_key(results["dev"])[1]
+        return selection_score(results["dev"])
 
 
 def _train(trainer: Trainer, job: Job) -> dict[str, Any]:

@@ -129,7 +129,10 @@ def test_a_named_set_is_read_through_sacrebleu(capfd, monkeypatch, tmp_path):
     ("arguments", "message"),
     [
         ("model talks.good NEWS", "talks.good has 5 lines, but the test set news.en has 31"),
-        ("model news.good NEWS TALKS", "1 file(s) for 2 test set(s): news en-de, talks en-de"),
+        (
+            "model news.good NEWS TALKS",
+            "news.good names 1 file(s) for 2 test set(s): news en-de, talks en-de",
+        ),
         ("model Theirs=news.good,nowhere NEWS TALKS", "nowhere does not exist"),
         ("news.good", "news.good has no test set of its own"),
         ("model", "model has no test set of its own"),

@@ -1,10 +1,12 @@
 """The processes of one run, and the few ways in which they talk."""
 
+import atexit
 import functools
 import itertools
 import json
 import os
 import socket
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -25,6 +27,7 @@ MEETING_TIMEOUT = timedelta(minutes=10)
 STEP_TIMEOUT = timedelta(minutes=30)
 # The others wait while rank 0 downloads and encodes a corpus. Deaths are noticed elsewhere.
 WAITING_TIMEOUT = timedelta(days=1)
+LINGER_SECONDS = 0.5
 _meetings = itertools.count()
 
 
@@ -92,6 +95,16 @@ class World:
         results: list[Any] = self.gather(action() if self.is_rank_zero else None)
         return results[0]
 
+    def leave(self) -> None:
+        """Close the groups and wait for their threads. Every rank must, with no transfer left.
+
+        A thread of gloo that still holds a tensor when Python shuts down aborts the process.
+        """
+        if self.size > 1:
+            # A group's threads end with the last reference to it.
+            self.tensor_group = self.message_group = None
+            dist.destroy_process_group()
+
 
 @contextmanager
 def join(me: Rank) -> Iterator[World]:
@@ -102,15 +115,21 @@ def join(me: Rank) -> Iterator[World]:
         yield World(device=device)
         return
     world = World(me.number, me.size, device, message_group=_meet(me))
-    # Over gloo, which works whatever the devices are: ranks with different back ends would hang.
-    seats = [devices.Seat(*seat) for seat in world.gather(devices.seat_of(device))]
-    devices.check_seats(seats, me.number)
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    world.tensor_group = dist.new_group(timeout=STEP_TIMEOUT, backend=backend)
-    _take_cores(seats, me.number)
-    yield world
-    # Not after an error: it would wait for transfers that the other ranks never finish.
-    dist.destroy_process_group()
+    try:
+        # Over gloo, which works whatever the devices are: different back ends would hang.
+        seats = [devices.Seat(*seat) for seat in world.gather(devices.seat_of(device))]
+        devices.check_seats(seats, me.number)
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        world.tensor_group = dist.new_group(timeout=STEP_TIMEOUT, backend=backend)
+        _take_cores(seats, me.number)
+        yield world
+    except BaseException:
+        # To leave now could wait for transfers that the other ranks never finish. So gloo's
+        # threads only get a moment to let go of their tensors.
+        if world.message_group:
+            atexit.register(time.sleep, LINGER_SECONDS)
+        raise
+    world.leave()
 
 
 def _meet(me: Rank) -> Any:

@@ -327,12 +327,13 @@ class Trainer:
         name = signal.Signals(self.stop_signal).name
         log.info("Stopped by %s. The same command goes on from step %d.", name, self.saved_step)
 
-        def leave() -> None:
+        def hand_over() -> None:
             requeue(self.stop_signal)
             if self.metrics.tracker:
                 self.metrics.tracker.close(128 + self.stop_signal)
 
-        self.world.on_rank_zero(leave)
+        self.world.on_rank_zero(hand_over)
+        self.world.leave()
         raise Stopped(self.stop_signal)
 
     def _log(self) -> None:

@@ -255,7 +255,7 @@ def as_rank(me, run_dir, cache, settings, is_signalled):
         try:
             run_rank(configure(run_dir, cache, **settings), Job(), me, signals)
         except Stopped:
-            torch.distributed.destroy_process_group()
+            assert not torch.distributed.is_initialized()
             return saved_steps(run_dir)[-1]
     return None
 

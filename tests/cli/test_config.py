@@ -1,5 +1,6 @@
 import inspect
 import json
+import shutil
 import subprocess
 import sys
 
@@ -108,6 +109,16 @@ def test_a_misspelt_key_in_the_users_own_file_is_refused(capfd, tmp_path):
     (tmp_path / "experiment/mine.yaml").write_text("# @package _global_\nmodel: {dropuot: 0.2}")
     printed = call(capfd, "experiment=mine", "--config-dir", tmp_path, expect=1)
     assert "Did you mean model.dropout?" in printed.err
+
+
+def test_a_file_of_the_users_that_ours_hides_is_named_once(messages, tmp_path):
+    shutil.copytree(CONF, tmp_path, dirs_exist_ok=True)
+    for name in "config", "model/tiny", "model/big":
+        (tmp_path / f"{name}.yaml").write_text("seed: 5")
+    for _ in range(2):
+        assert compose(["model=tiny"], ["--config-dir", str(tmp_path)]).seed == 1
+    named = [message.partition(" is NOT read")[0] for message in messages.messages]
+    assert named == [str(tmp_path / "config.yaml"), str(tmp_path / "model/tiny.yaml")]
 
 
 @pytest.mark.slow

@@ -1,9 +1,11 @@
 """From overrides to a validated RunConfig, through Hydra."""
 
+import logging
 import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from itertools import islice, product
 from pathlib import Path
 from typing import Any, cast
@@ -24,6 +26,7 @@ from mtgraph.config.training import OptimizerConfig
 from mtgraph.errors import UserError, suggest
 from mtgraph.storage import absolute
 
+log = logging.getLogger(__name__)
 _PACKAGE = Path(__file__).resolve().parents[2]
 # A wheel carries the folder inside the package. A checkout has it at the top.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
@@ -56,7 +59,19 @@ def composed_config(overrides: list[str], flags: list[str]) -> DictConfig:
         overrides = [*overrides, f"hydra.searchpath=[{search_path}]"]
     name = _flag_value(flags, "--config-name", "-cn") or "config"
     with short_errors(), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-        return hydra.compose(name, overrides, return_hydra_config=True)
+        composed = hydra.compose(name, overrides, return_hydra_config=True)
+    if folder:
+        chosen = [f"{group}/{choice}" for group, choice in composed.hydra.runtime.choices.items()]
+        for file in (f"{stem.removesuffix('.yaml')}.yaml" for stem in (name, *chosen)):
+            _warn_if_hidden(Path(folder, file).absolute(), CONF / file)
+    return composed
+
+
+@cache  # Once, however often a job is composed.
+def _warn_if_hidden(theirs: Path, ours: Path) -> None:
+    """Hydra takes the first file of a name, and looks among ours first."""
+    if theirs.is_file() and ours.is_file() and theirs.read_bytes() != ours.read_bytes():
+        log.warning(f"{theirs} is NOT read, as mtgraph has its own {ours.name}. Rename yours.")
 
 
 def validate(composed: DictConfig, hydra_config: Any = None) -> RunConfig:

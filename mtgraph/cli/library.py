@@ -76,9 +76,6 @@ def _borrow_torch(undo: ExitStack) -> None:
     undo.callback(torch.set_num_threads, torch.get_num_threads())
     undo.callback(torch.set_default_dtype, torch.get_default_dtype())
     torch.set_default_dtype(torch.float32)
-    if (precision := torch.get_float32_matmul_precision()) != "highest":
-        undo.callback(torch.set_float32_matmul_precision, precision)
-        torch.set_float32_matmul_precision("highest")
     if (device := torch.get_default_device()).type != "cpu":
         undo.callback(torch.set_default_device, device)
         torch.set_default_device(None)

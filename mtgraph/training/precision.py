@@ -1,8 +1,7 @@
 """The number formats of a training step, and what `trainer.precision=auto` chooses."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import torch
 import yaml
 
 from mtgraph.distributed.world import World
+from mtgraph.kernels.tf32 import float32_products
 from mtgraph.model.folder import RUN_CONFIG
 from mtgraph.runs import checkpoints
 
@@ -33,18 +33,9 @@ class Precision:
         # A cast that the loss cached, where autograd is off, would cut R-Drop's gradient.
         return torch.autocast(device.type, dtype, dtype is not None, cache_enabled=False)
 
-    @contextmanager
-    def products(self) -> Iterator[None]:
+    def products(self) -> AbstractContextManager[None]:
         """For a forward and a backward pass. Evaluation stays outside, and so in true fp32."""
-        matmul = torch.backends.cuda.matmul
-        if not self.tf32 or matmul.allow_tf32:
-            yield
-            return
-        matmul.allow_tf32 = True
-        try:
-            yield
-        finally:
-            matmul.allow_tf32 = False
+        return float32_products(self.tf32)
 
 
 def is_fast_in_bf16(device: torch.device) -> bool:

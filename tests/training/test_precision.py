@@ -5,10 +5,13 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from small_runs import checkpoint, train, trainer_for
+from small_runs import checkpoint, small, train, trainer_for
 
+import mtgraph
 from mtgraph.attention import sdpa
 from mtgraph.distributed.world import World
+from mtgraph.kernels.tf32 import allows_tf32, float32_products
+from mtgraph.model.transformer import Transformer
 from mtgraph.training.precision import Precision, choose_precision
 
 GPU = World(device=torch.device("cuda", 0))
@@ -70,3 +73,24 @@ def test_a_step_has_tf32_and_no_cudnn_attention_and_then_restores_both(
     monkeypatch.setattr(sdpa, "scaled_dot_product_attention", attention)
     trainer.step(next(trainer.loader.shards(0, 0)), 0.01)
     assert seen == {(True, False)} and switches() == (False, True)
+
+
+def tf32_switches():
+    return torch.backends.cuda.matmul.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="needs the newer switch")
+@pytest.mark.parametrize("switch", [("allow_tf32", True), ("fp32_precision", "tf32")])
+def test_a_run_ignores_and_keeps_the_users_switch_for_tf32(tmp_path, cache, monkeypatch, switch):
+    def watched(*arguments):
+        seen.add(torch.backends.cuda.matmul.allow_tf32)
+        return encode(*arguments)
+
+    seen, encode = set(), Transformer.encode
+    monkeypatch.setattr(Transformer, "encode", watched)
+    with float32_products():
+        setattr(torch.backends.cuda.matmul, *switch)
+        before = tf32_switches()
+        mtgraph.train(*small(cache, ["trainer.max_steps=1", f"run_dir={tmp_path}"]))
+        assert seen == {False} and tf32_switches() == before and allows_tf32()
+    assert not allows_tf32()

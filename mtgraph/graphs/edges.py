@@ -121,9 +121,13 @@ def moved(record: Record, device: torch.device) -> Record:
     result = copy(record)
     for name, value in vars(record).items():
         if hasattr(value, "to"):
-            options = {"non_blocking": True} if torch.is_tensor(value) else {}
-            vars(result)[name] = value.to(device, **options)
+            vars(result)[name] = sent(value, device) if torch.is_tensor(value) else value.to(device)
     return result
+
+
+def sent(tensor: Tensor, device: torch.device) -> Tensor:
+    """Only a copy to the CPU is waited for, as the host could read it before it is filled."""
+    return tensor.to(device, non_blocking=torch.device(device).type != "cpu")
 
 
 def with_plan(edges: Record, plan: Any) -> Record:

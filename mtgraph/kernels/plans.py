@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from mtgraph.graphs.batching import BatchedGraph
-from mtgraph.graphs.edges import Blocks, Edges, bounds, int32, moved, ranges, with_plan
+from mtgraph.graphs.edges import Blocks, Edges, bounds, int32, moved, ranges, sent, with_plan
 
 ROWS, COLUMNS = 64, 32
 # Beyond this many cells an edge, tiles waste more time and memory than they save. A small batch
@@ -57,7 +57,7 @@ class Padding(NamedTuple):
     real_keys: Tensor
 
     def to(self, device: torch.device) -> "Padding":
-        return Padding(*(tensor.to(device, non_blocking=True) for tensor in self))
+        return Padding(*(sent(tensor, device) for tensor in self))
 
 
 @dataclass(frozen=True, eq=False)

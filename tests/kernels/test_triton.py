@@ -16,7 +16,7 @@ from mtgraph.attention.trial import Call
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 # The most bytes that a program may have on an H100, and on the smallest GPU that runs sm_80 code.
-SHARED_MEMORY = {90: 227 * 1024, 80: 99 * 1024}
+SHARED_MEMORY = {90: 227 * 1024, 80: 99 * 1024, 86: 99 * 1024}
 needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 
@@ -63,6 +63,7 @@ def compiled_kernels(backend, call, capability, monkeypatch):
         ("triton", 90, "bf16", ""),
         ("tiles", 90, "bf16", "relative sized dropout"),
         ("tiles", 80, "fp16", "complete bias"),
+        ("tiles", 86, "fp32", "relative sized"),
     ],
 )
 def test_kernels_compile_for_gpus(backend, capability, dtype, terms, monkeypatch, tmp_path):

@@ -104,10 +104,12 @@ def launch(kernel: Any, ctx: Any, inputs: Inputs, *args: Tensor | None) -> None:
         counts = 0, len(edges.sources)
     else:
         counts = edges.max_distance or 0, block_edges(edges) % 2**31 if ctx.mask.threshold else 0
+    # Two stages of float32 tiles would not fit the shared memory of an A10 or an RTX card.
+    stages = 1 if inputs.q.dtype == torch.float32 else 2
     kernel[(len(tiles.rows) * heads,)](
         tiles, inputs, *counts, *ctx.mask, *args,
         HEADS=heads, SIZE=size, LANES=max(16, next_power_of_2(size)),
-        DROPS=ctx.mask.threshold > 0, PRECISION=precision(inputs.q), num_warps=4, num_stages=2,
+        DROPS=ctx.mask.threshold > 0, PRECISION=precision(inputs.q), num_warps=4, num_stages=stages,
     )  # fmt: skip
 
 

@@ -15,6 +15,8 @@ from dataclasses import dataclass
 # Below the ports that Linux hands out to outgoing connections.
 PORTS = range(20_000, 32_000)
 LOOPBACK = "127.0.0.1"
+# A failure waits this long for news of another rank's death, which would be its cause.
+NEWS_SECONDS = 2
 
 
 @dataclass(frozen=True)

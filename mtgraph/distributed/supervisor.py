@@ -22,7 +22,7 @@ from typing import Any, cast
 
 from tqdm import tqdm
 
-from mtgraph.distributed.ranks import Rank
+from mtgraph.distributed.ranks import NEWS_SECONDS, Rank
 from mtgraph.distributed.signals import Stopped, handled_by
 from mtgraph.errors import UserError
 
@@ -84,12 +84,21 @@ def _collect(ranks: dict[Connection, BaseProcess]) -> Any:
             elif kind == "refused":
                 raise UserError(value)
             elif kind == "failed":
+                _wait_for_death(list(ranks.values()))
                 raise RuntimeError(f"Rank {number} failed:\n{value}")
             elif kind == "stopped":
                 raise Stopped(value)
             else:
                 outcomes[numbers.pop(reports)] = value
     return outcomes[0]
+
+
+def _wait_for_death(processes: list[BaseProcess]) -> None:
+    """Raise it, if one comes. The other ranks may notice a death a moment before we do."""
+    ended = wait([process.sentinel for process in processes], NEWS_SECONDS * (len(processes) > 1))
+    for number, process in enumerate(processes):
+        if process.sentinel in ended:
+            raise _death(number, process)
 
 
 def _receive(reports: Connection) -> tuple[str, Any]:

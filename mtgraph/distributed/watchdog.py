@@ -14,10 +14,11 @@ import os
 import secrets
 import socket
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from mtgraph.distributed.ranks import LOOPBACK, Rank
+from mtgraph.distributed.ranks import LOOPBACK, NEWS_SECONDS, Rank
 from mtgraph.distributed.signals import Stopped
 from mtgraph.distributed.world import World
 from mtgraph.errors import UserError
@@ -41,6 +42,8 @@ def watchdog(world: World, me: Rank) -> Iterator[None]:
     except Stopped:
         raise
     except BaseException as error:
+        if isinstance(error, RuntimeError):  # As of a collective. A watcher may yet say why.
+            time.sleep(NEWS_SECONDS)
         kind = "" if isinstance(error, UserError) else f"{type(error).__name__}: "
         reason = f"Rank {world.rank} on {socket.gethostname()} failed: {kind}{error}"
         if not isinstance(error, UserError):

@@ -115,8 +115,10 @@ def test_a_reader_gets_one_whole_model_while_another_is_saved(tmp_path):
     with ThreadPoolExecutor(1) as pool:
         saving = pool.submit(keep_saving)
         try:
-            for _ in range(40):
+            for load in range(2000):  # A slow disk may take long over the second model.
                 sums.add(checksum(load_model(tmp_path).network.state_dict()))
+                if load >= 40 and len(sums) > 1:
+                    break
         finally:
             is_done.set()
         saving.result()

@@ -153,7 +153,8 @@ def test_int8_keeps_the_biases():
     with torch.no_grad():
         expected = model.logits(model.decode(batch)).log_softmax(1)
         quantize(model)
-        assert 0 < (model.logits(model.decode(batch)).log_softmax(1) - expected).abs().max() < 0.05
+        error = (model.logits(model.decode(batch)).log_softmax(1) - expected).abs().max()
+    assert 0 < error < 0.15  # Rounding gives up to 0.06, and each bias is about 1.
 
 
 def test_translating_leaves_a_training_network_in_training():

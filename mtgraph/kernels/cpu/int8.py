@@ -1,7 +1,6 @@
 """Matrix products in 8 bits, with one scale for each row of the weights and of the input.
 
-One scale for the whole input would make a translation depend on its batch. The sums are exact,
-so the instructions that a processor has change only the speed.
+One scale for the whole input would make a translation depend on its batch. The sums are exact.
 
 A few huge numbers in a row, as T5 has, would leave the others hardly any levels. Two changes of
 basis, which cancel in the product, spread them out first. Each input is scaled by the size of its
@@ -25,10 +24,16 @@ from mtgraph.kernels.cpu import threads as cpu
 from mtgraph.kernels.cpu.matmul import PANEL, ROWS, put, tasks, tile_function
 from mtgraph.kernels.cpu.simd import FEATURES, INT, Generated, load, prefetch, row_address, store
 
-# VNNI multiplies four unsigned bytes by four signed ones. Other processors take two pairs of
-# 16 bits, which unlike AVX2's product of bytes cannot overflow.
+# VNNI adds up the products of four unsigned bytes with four signed ones.
 HAS_VNNI = "avx512vnni" in FEATURES or (PANEL == 16 and "avxvnni" in FEATURES)
-GROUP, INPUT_TYPE, SHIFT = (4, np.uint8, 128) if HAS_VNNI else (2, np.int16, 0)
+# AVX2 first adds up pairs of them, in 16 bits. That cannot overflow if no pair of weights sums to
+# over 128, so those are scaled as if each pair's sum were a weight too. It costs them half a bit.
+IN_PAIRS = "avx2" in FEATURES and not HAS_VNNI
+PAIR_SUMS = {
+    8: ("avx2.pmadd.ub.sw", "avx2.pmadd.wd"),
+    16: ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"),
+}
+GROUP, SHIFT = 4, 128
 LEVELS, TINY, LANES = np.float32(127), np.float32(1e-30), 16
 BLOCK = 384  # The most rows that go through the weights together.
 
@@ -41,7 +46,7 @@ class Int8Linear(nn.Module):
         self.outputs, self.inputs = weight.shape
         weight = functional.pad(weight.detach(), (0, 0, 0, -self.outputs % PANEL))
         self.gains = weight.norm(dim=0).clamp_min(1e-12).numpy()  # Tinier squares underflow.
-        rounded, scales = rounded_rows(cpu.array(weight), 1 / self.gains)
+        rounded, scales = rounded_rows(cpu.array(weight), 1 / self.gains, IN_PAIRS)
         rounded = (rounded - SHIFT).astype(np.int8)
         # In the order in which the kernel reads them: by panel, then by group, then by output.
         by_panel = rounded.reshape(len(rounded) // PANEL, PANEL, -1, GROUP).swapaxes(1, 2)
@@ -66,16 +71,20 @@ class Int8Linear(nn.Module):
         return out
 
 
-def rounded_rows(x: np.ndarray, gains: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def rounded_rows(
+    x: np.ndarray, gains: np.ndarray, in_pairs: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
     """The mixed rows of x * gains as integers plus SHIFT, in whole groups, and each row's scale."""
-    rounded = np.empty((len(x), len(gains) + -len(gains) % GROUP), INPUT_TYPE)
+    rounded = np.empty((len(x), len(gains) + -len(gains) % GROUP), np.uint8)
     scales, threads = np.empty(len(x), np.float32), cpu.thread_count(4 * x.size)
-    cpu.run(round_rows, threads, LANES, x, gains, cpu.scratch(threads, len(gains)), rounded, scales)
+    scratch = cpu.scratch(threads, len(gains))
+    pairs = len(gains) // 2 * in_pairs
+    cpu.run(round_rows, threads, LANES, x, gains, pairs, scratch, rounded, scales)
     return rounded, scales
 
 
 @cpu.jitable
-def round_rows(thread, threads, size, x, gains, scratch, rounded, scales):
+def round_rows(thread, threads, size, x, gains, pairs, scratch, rounded, scales):
     row = scratch[thread]
     bits = row.view(np.int32)
     for i in range(thread * len(x) // threads, (thread + 1) * len(x) // threads):
@@ -85,6 +94,8 @@ def round_rows(thread, threads, size, x, gains, scratch, rounded, scales):
         shrink = hadamard(size, row)
         for j in range(len(row)):  # Sizes compare as their bits do, and NaN is then the largest.
             peak = max(peak, np.int32(bits[j] & 0x7FFFFFFF))
+        for j in range(0, 2 * pairs, 2):
+            peak = max(peak, np.float32(abs(row[j] + row[j + 1])).view(np.int32))
         step = np.int32(peak).view(np.float32) / LEVELS + TINY
         scales[i], factor = step * shrink, np.float32(1) / step
         for j in range(len(row)):
@@ -118,29 +129,41 @@ def add_product(_: Any, sums: Any, panel: Any, k: Any, x: Any, size: Any) -> Gen
     """
 
     def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        words, packed = ir.VectorType(INT, PANEL), ir.VectorType(ir.IntType(8), PANEL * GROUP)
-        address = row_address(context, builder, sums(panel, k), args[1:], packed)
-        weights = builder.load(address, align=4, typ=packed)
-        before = builder.bitcast(args[0], words)
+        lanes = 16 if "avx512bw" in FEATURES else 8  # The sums in one register.
+        octets, halves, words = (ir.VectorType(ir.IntType(n), 32 * lanes // n) for n in (8, 16, 32))
+        address = row_address(context, builder, sums(panel, k), args[1:], words)
+        before = builder.bitcast(args[0], ir.VectorType(INT, PANEL))
 
         def pick(a: Any, places: Any, b: Any = None) -> Any:
             return builder.shuffle_vector(a, b or a, ir.VectorType(INT, len(places))(list(places)))
 
-        inputs = pick(builder.insert_element(words(None), args[3], INT(0)), [0] * PANEL)
-        if not HAS_VNNI:
-            halves, wide = (ir.VectorType(ir.IntType(n), 2 * PANEL) for n in (16, 32))
-            inputs = builder.sext(builder.bitcast(inputs, halves), wide)
-            products = builder.mul(inputs, builder.sext(weights, wide))
-            even, odd = (pick(products, range(first, 2 * PANEL, 2)) for first in (0, 1))
-            return builder.bitcast(builder.add(before, builder.add(even, odd)), sums.llvm)
-        lanes = 16 if "avx512vnni" in FEATURES else 8
-        kind = ir.FunctionType(ir.VectorType(INT, lanes), [ir.VectorType(INT, lanes)] * 3)
-        name = f"llvm.x86.avx512.vpdpbusd.{32 * lanes}"  # Also that of AVX-VNNI's.
-        dot = cgutils.get_or_insert_function(builder.module, kind, name)
-        operands = before, inputs, builder.bitcast(weights, words)
+        def instruction(name: str, result: Any, *operands: Any) -> Any:
+            kind = ir.FunctionType(result, [operand.type for operand in operands])
+            function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.x86.{name}")
+            return builder.call(function, operands)
+
+        def add(total: Any, inputs: Any, weights: Any) -> Any:
+            if HAS_VNNI:  # The name is also that of AVX-VNNI's.
+                return instruction(f"avx512.vpdpbusd.{32 * lanes}", words, total, inputs, weights)
+            inputs, weights = builder.bitcast(inputs, octets), builder.bitcast(weights, octets)
+            if IN_PAIRS:
+                of_bytes, of_words = PAIR_SUMS[lanes]
+                pairs = instruction(of_bytes, halves, inputs, weights)
+                return builder.add(total, instruction(of_words, words, pairs, halves(1)))
+            wide = ir.VectorType(INT, GROUP * lanes)
+            products = builder.mul(builder.zext(inputs, wide), builder.sext(weights, wide))
+            for first in range(GROUP):
+                total = builder.add(total, pick(products, range(first, GROUP * lanes, GROUP)))
+            return total
+
+        inputs = pick(builder.insert_element(words(None), args[3], INT(0)), [0] * lanes)
         parts = [
-            builder.call(dot, [pick(v, range(start, start + lanes)) for v in operands])
-            for start in range(0, PANEL, lanes)
+            add(
+                pick(before, range(n * lanes, (n + 1) * lanes)),
+                inputs,
+                builder.load(builder.gep(address, [INT(n)]), align=4, typ=words),
+            )
+            for n in range(PANEL // lanes)
         ]
         while len(parts) > 1:
             pairs = zip(parts[::2], parts[1::2], strict=True)

@@ -34,14 +34,19 @@ def test_rows_are_mixed_and_rounded_to_the_nearest_level(width, mixed):
 def test_the_product_is_that_of_the_rounded_numbers_and_ignores_the_batch(shape):
     x, weight, bias = random_case(*shape)
     linear = Int8Linear(weight, bias)
-    sides = (x, linear.gains), (weight, 1 / linear.gains)
-    parts = (int8.rounded_rows(rows.numpy(), gains) for rows, gains in sides)
+    sides = (x, linear.gains, False), (weight, 1 / linear.gains, int8.IN_PAIRS)
+    parts = (int8.rounded_rows(rows.numpy(), *more) for rows, *more in sides)
     a, b = (torch.tensor((q.astype(float) - int8.SHIFT) * scales[:, None]) for q, scales in parts)
     found, exact = linear(x), x @ weight.T
     assert_close(found, (a @ b.T + bias).float(), atol=1e-4, rtol=1e-5)
     assert ((found - bias - exact).norm(dim=1) < 0.02 * exact.norm(dim=1)).all()
     assert torch.equal(linear(x[-1:]), found[-1:])
     assert torch.equal(linear(x[:, None]), found[:, None])
+
+
+def test_the_largest_inputs_and_weights_do_not_overflow():
+    signs = torch.tensor([[1.0] * 24, [-1.0] * 24, [1.0, -1.0] * 12])  # Too few to be mixed.
+    assert_close(Int8Linear(signs, None)(signs), signs @ signs.T, atol=0, rtol=0.01)
 
 
 def test_a_huge_input_with_tiny_weights_costs_no_precision():
@@ -62,20 +67,19 @@ def test_zeros_stay_zero_and_a_nan_is_not_hidden():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("features", ["", "+avx2,+fma"])
-def test_other_instructions_give_the_same_products(features, tmp_path):
-    if features and "avx2" not in int8.FEATURES:
-        pytest.skip("This processor has no AVX2")
-    program = (
-        "import sys, torch, test_int8 as t; from mtgraph.kernels.cpu.matmul import matmul\n"
-        "x, w, b = t.random_case(20, 320, 70)\n"
-        "found = torch.stack([t.Int8Linear(w, b)(x), matmul(x, w.T, b)])\n"
-        "assert t.int8.GROUP == 2; found.numpy().tofile(sys.argv[1])"
-    )
-    env = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": features}
-    command = [sys.executable, "-c", program, tmp_path / "found"]
-    subprocess.run(command, env=os.environ | env, cwd=Path(__file__).parent, check=True)
-    x, weight, bias = random_case(20, 320, 70)
-    expected = torch.stack([Int8Linear(weight, bias)(x), x @ weight.T + bias])
-    found = torch.from_numpy(np.fromfile(tmp_path / "found", np.float32)).view_as(expected)
-    assert_close(found, expected, atol=5e-3, rtol=1e-5)
+@pytest.mark.parametrize("features", ["", "avx2 fma", "avx2 fma avx512f avx512bw"])
+def test_other_instructions_give_right_products_too(features):
+    if not set(features.split()) <= int8.FEATURES:
+        pytest.skip(f"This processor lacks one of {features}")
+    program = f"""
+import test_int8 as t
+from mtgraph.kernels.cpu.matmul import matmul
+assert not t.int8.HAS_VNNI and t.int8.IN_PAIRS == {bool(features)}
+t.test_the_product_is_that_of_the_rounded_numbers_and_ignores_the_batch((20, 320, 70))
+t.test_the_largest_inputs_and_weights_do_not_overflow()
+x, w, b = t.random_case(20, 320, 70)
+t.assert_close(matmul(x, w.T, b), x @ w.T + b, atol=5e-3, rtol=1e-5)
+"""
+    named = ",".join(f"+{feature}" for feature in features.split())
+    env = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": named}
+    subprocess.run([sys.executable, "-c", program], env=env, cwd=Path(__file__).parent, check=True)

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mtgraph.kernels.cpu.linear import prefers_matmul
+from mtgraph.kernels.cpu.linear import own_product
 from mtgraph.kernels.cpu.loss import loss_and_gradient
-from mtgraph.kernels.cpu.matmul import matmul
 
 # Logits held at once: a CPU wants them to stay in its cache, a GPU wants few, large launches.
 CPU_CHUNK = 2**21
@@ -63,7 +62,8 @@ class _ProjectedLoss(torch.autograd.Function):
         matrix_grad = matrix.new_zeros(matrix.shape) if learn and matrix.requires_grad else None
         bias_grad = None if bias is None else torch.zeros_like(bias)
         size = chunk_rows(len(matrix), states.device)
-        product: Callable[..., Tensor] = matmul if prefers_matmul(states) else torch.mm
+        ours = own_product(states)
+        product: Callable[..., Tensor] = ours or torch.mm
         for start in range(0, len(states), size):
             rows = slice(start, start + size)
             logits = product(states[rows], matrix.T)
@@ -78,8 +78,8 @@ class _ProjectedLoss(torch.autograd.Function):
             sums += chunk_sums
             if learn:
                 states_grad[rows] = product(grad, matrix)
-                if matrix_grad is not None and product is matmul:
-                    matmul(grad.T, states[rows], matrix_grad, out=matrix_grad)
+                if matrix_grad is not None and ours:
+                    ours(grad.T, states[rows], matrix_grad, out=matrix_grad)
                 elif matrix_grad is not None and is_fused:
                     matrix_grad.addmm_(grad.T, states[rows])  # Spares a copy of the whole matrix.
                 elif matrix_grad is not None:

@@ -1,51 +1,66 @@
 """The number formats of a training step, and what `trainer.precision=auto` chooses."""
 
 import logging
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 import yaml
 
+from mtgraph.config.run import RunConfig
 from mtgraph.distributed.world import World
+from mtgraph.kernels.cpu.linear import bf16_factors, gains_from_bf16_factors
 from mtgraph.kernels.tf32 import float32_products
 from mtgraph.model.folder import RUN_CONFIG
 from mtgraph.runs import checkpoints
 
 log = logging.getLogger(__name__)
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+MIN_BF16_DIM = 128  # On a CPU, the products of a narrower model hardly repay the rounding.
 
 
 @dataclass(frozen=True)
 class Precision:
-    """name: fp32, bf16 or fp16. tf32: a GPU takes the products that stay in fp32 in TF32."""
+    """name: fp32, bf16 or fp16.
+
+    tf32: a GPU takes the products that stay in fp32 in TF32.
+    factors_only: a CPU rounds just the factors of the linear layers, in place of autocast.
+    """
 
     name: str = "fp32"
     tf32: bool = False
+    factors_only: bool = False
 
     def __str__(self) -> str:
-        return self.name + " with TF32" * self.tf32
+        return self.name + " with TF32" * self.tf32 + " products" * self.factors_only
 
     def autocast(self, device: torch.device) -> torch.autocast:
         """For a forward pass."""
-        dtype = HALF_TYPES.get(self.name)
+        dtype = None if self.factors_only and device.type == "cpu" else HALF_TYPES.get(self.name)
         # A cast that the loss cached, where autograd is off, would cut R-Drop's gradient.
         return torch.autocast(device.type, dtype, dtype is not None, cache_enabled=False)
 
-    def products(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def products(self) -> Iterator[None]:
         """For a forward and a backward pass. Evaluation stays outside, and so in true fp32."""
-        return float32_products(self.tf32)
+        with float32_products(self.tf32), bf16_factors(self.factors_only):
+            yield
 
 
-def is_fast_in_bf16(device: torch.device) -> bool:
-    """Before Ampere, GPUs only emulate bf16, and lack TF32. No CPU has been shown to gain."""
+def is_fast_in_bf16(device: torch.device, config: RunConfig) -> bool:
+    if device.type == "cpu":  # torch.compile cannot see into our products.
+        suits = config.model.dim >= MIN_BF16_DIM and not config.trainer.compile
+        return suits and gains_from_bf16_factors()
+    # Before Ampere, GPUs only emulate bf16, and lack TF32.
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
-def choose_precision(wish: str, world: World, checkpoint: Path | None) -> Precision:
+def choose_precision(config: RunConfig, world: World, checkpoint: Path | None) -> Precision:
     """The same on all ranks. A run keeps that of its checkpoint, unless another is named."""
-    is_fast = all(world.gather(is_fast_in_bf16(world.device)))
+    wish = config.trainer.precision
+    is_fast = all(world.gather(is_fast_in_bf16(world.device, config)))
     if checkpoint:
         kept = Precision(**world.on_rank_zero(lambda: vars(_stored_precision(checkpoint))))
         if wish == "auto" and (kept.name == "bf16") != is_fast and kept.name != "fp16":
@@ -54,7 +69,9 @@ def choose_precision(wish: str, world: World, checkpoint: Path | None) -> Precis
         if wish in ("auto", kept.name):
             return kept
     name = wish if wish != "auto" else "bf16" if is_fast else "fp32"
-    return Precision(name, tf32=name != "fp32" and is_fast and world.device.type == "cuda")
+    if world.device.type == "cpu":
+        return Precision(name, factors_only=name == "bf16" and is_fast)
+    return Precision(name, tf32=name != "fp32" and is_fast)
 
 
 def _stored_precision(checkpoint: Path) -> Precision:

@@ -1,21 +1,36 @@
 import json
 import shutil
+from itertools import product
 from pathlib import Path
 
 import pytest
 import torch
 import yaml
-from small_runs import checkpoint, small, train, trainer_for
+from small_runs import checkpoint, losses, small, train, trainer_for
 
 import mtgraph
 from mtgraph.attention import sdpa
+from mtgraph.config.run import RunConfig
 from mtgraph.distributed.world import World
 from mtgraph.kernels.tf32 import allows_tf32, float32_products
 from mtgraph.model.transformer import Transformer
+from mtgraph.training import precision
 from mtgraph.training.precision import Precision, choose_precision
 
 GPU = World(device=torch.device("cuda", 0))
 RELEASED_RUN = Path(__file__).parents[1] / "stored/format-1/run"
+
+
+def choose(wish, world, checkpoint, dim=16, compile=False):
+    config = RunConfig()
+    config.model.dim, config.trainer.precision, config.trainer.compile = dim, wish, compile
+    return choose_precision(config, world, checkpoint)
+
+
+@pytest.fixture
+def cpu_gains(monkeypatch):
+    """Sets whether this processor gains from bf16."""
+    return lambda gains: monkeypatch.setattr(precision, "gains_from_bf16_factors", lambda: gains)
 
 
 @pytest.fixture
@@ -25,13 +40,41 @@ def generation(monkeypatch):
 
 
 def test_auto_is_bf16_with_tf32_from_ampere_on(generation):
-    assert choose_precision("auto", World(), None) == Precision("fp32")
+    assert choose("auto", World(), None) == Precision("fp32")
     generation(7)
-    assert choose_precision("auto", GPU, None) == Precision("fp32")
-    assert choose_precision("fp16", GPU, None) == Precision("fp16")
+    assert choose("auto", GPU, None) == Precision("fp32")
+    assert choose("fp16", GPU, None) == Precision("fp16")
     generation(8)
-    assert choose_precision("auto", GPU, None) == Precision("bf16", tf32=True)
-    assert choose_precision("fp32", GPU, None) == Precision("fp32")
+    assert choose("auto", GPU, None) == Precision("bf16", tf32=True)
+    assert choose("fp32", GPU, None) == Precision("fp32")
+
+
+def test_auto_is_bf16_on_a_cpu_only_where_it_gains(cpu_gains):
+    cpu_gains(True)
+    for wish in "auto", "bf16":
+        assert choose(wish, World(), None, dim=128) == Precision("bf16", factors_only=True)
+    assert choose("fp32", World(), None, dim=128) == Precision("fp32")
+    assert choose("auto", World(), None, dim=64) == Precision("fp32")
+    assert choose("auto", World(), None, dim=128, compile=True) == Precision("fp32")
+    cpu_gains(False)
+    assert choose("auto", World(), None, dim=128) == Precision("fp32")
+    assert choose("bf16", World(), None, dim=128) == Precision("bf16")
+
+
+def test_a_run_in_bf16_products_is_near_fp32_and_resumes_exactly_on_any_cpu(
+    tmp_path, cache, messages, cpu_gains
+):
+    def run(name, steps, **settings):
+        train(tmp_path / name, cache, max_steps=steps, model__dim=128, recompute=True, **settings)
+        return losses(tmp_path / name)
+
+    cpu_gains(True)
+    exact, whole = run("fp32", 4, precision="fp32"), run("whole", 4)
+    assert "1 × cpu in bf16 products" in messages.text
+    assert whole != exact and whole == pytest.approx(exact, rel=1e-3)
+    run("resumed", 2)
+    cpu_gains(False)
+    assert run("resumed", 4) == whole
 
 
 def test_the_choice_is_logged_stored_and_kept(tmp_path, cache, messages, generation):
@@ -39,23 +82,24 @@ def test_the_choice_is_logged_stored_and_kept(tmp_path, cache, messages, generat
     assert "1 × cpu in fp32" in messages.text
     assert yaml.safe_load((tmp_path / "config.yaml").read_text())["trainer"]["precision"] == "fp32"
     generation(9)
-    assert choose_precision("auto", GPU, checkpoint(tmp_path, 1)) == Precision("fp32")
+    assert choose("auto", GPU, checkpoint(tmp_path, 1)) == Precision("fp32")
     assert "keeps its fp32. trainer.precision=bf16 may be faster" in messages.text
 
     train(tmp_path, cache, max_steps=2, precision="bf16")
     assert train(tmp_path, cache, max_steps=3)["precision"] == "bf16"
     record = json.loads((checkpoint(tmp_path, 3) / "training.json").read_text())
-    assert record["precision"] == {"name": "bf16", "tf32": False}
+    assert record["precision"] == {"name": "bf16", "tf32": False, "factors_only": False}
 
 
 @pytest.mark.parametrize("name", ["fp32", "bf16", "fp16"])
-def test_a_run_of_the_release_keeps_its_precision_without_tf32(tmp_path, generation, name):
+def test_a_run_of_the_release_keeps_its_precision_as_it_was(tmp_path, generation, cpu_gains, name):
     run = shutil.copytree(RELEASED_RUN, tmp_path / "run")
     config = run / "config.yaml"
     config.write_text(config.read_text().replace("precision: fp32", f"precision: {name}"))
     generation(9)
-    for wish in "auto", name:
-        assert choose_precision(wish, GPU, max(run.glob("checkpoints/*"))) == Precision(name)
+    cpu_gains(True)
+    for wish, world in product(["auto", name], [GPU, World()]):
+        assert choose(wish, world, max(run.glob("checkpoints/*")), dim=128) == Precision(name)
 
 
 def test_a_step_has_tf32_and_no_cudnn_attention_and_then_restores_both(

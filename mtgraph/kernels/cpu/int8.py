@@ -15,14 +15,23 @@ from typing import Any
 import numpy as np
 import torch
 from llvmlite import ir
-from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor, nn
 from torch.nn import functional
 
 from mtgraph.kernels.cpu import threads as cpu
 from mtgraph.kernels.cpu.matmul import PANEL, ROWS, put, tasks, tile_function
-from mtgraph.kernels.cpu.simd import FEATURES, INT, Generated, load, prefetch, row_address, store
+from mtgraph.kernels.cpu.simd import (
+    FEATURES,
+    INT,
+    Generated,
+    load,
+    packed_product,
+    pick,
+    prefetch,
+    store,
+    x86,
+)
 
 # VNNI adds up the products of four unsigned bytes with four signed ones.
 HAS_VNNI = "avx512vnni" in FEATURES or (PANEL == 16 and "avxvnni" in FEATURES)
@@ -121,56 +130,23 @@ def hadamard(size, row):
     return np.float32(np.sqrt(half / len(row)))
 
 
-@intrinsic
-def add_product(_: Any, sums: Any, panel: Any, k: Any, x: Any, size: Any) -> Generated:
-    """Add to each sum the products of its GROUP weights in panel[k] with the inputs in `x`.
-
-    The bits of `sums` are integers.
-    """
-
-    def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        lanes = 16 if "avx512bw" in FEATURES else 8  # The sums in one register.
-        octets, halves, words = (ir.VectorType(ir.IntType(n), 32 * lanes // n) for n in (8, 16, 32))
-        address = row_address(context, builder, sums(panel, k), args[1:], words)
-        before = builder.bitcast(args[0], ir.VectorType(INT, PANEL))
-
-        def pick(a: Any, places: Any, b: Any = None) -> Any:
-            return builder.shuffle_vector(a, b or a, ir.VectorType(INT, len(places))(list(places)))
-
-        def instruction(name: str, result: Any, *operands: Any) -> Any:
-            kind = ir.FunctionType(result, [operand.type for operand in operands])
-            function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.x86.{name}")
-            return builder.call(function, operands)
-
-        def add(total: Any, inputs: Any, weights: Any) -> Any:
-            if HAS_VNNI:  # The name is also that of AVX-VNNI's.
-                return instruction(f"avx512.vpdpbusd.{32 * lanes}", words, total, inputs, weights)
-            inputs, weights = builder.bitcast(inputs, octets), builder.bitcast(weights, octets)
-            if IN_PAIRS:
-                of_bytes, of_words = PAIR_SUMS[lanes]
-                pairs = instruction(of_bytes, halves, inputs, weights)
-                return builder.add(total, instruction(of_words, words, pairs, halves(1)))
-            wide = ir.VectorType(INT, GROUP * lanes)
-            products = builder.mul(builder.zext(inputs, wide), builder.sext(weights, wide))
-            for first in range(GROUP):
-                total = builder.add(total, pick(products, range(first, GROUP * lanes, GROUP)))
-            return total
-
-        inputs = pick(builder.insert_element(words(None), args[3], INT(0)), [0] * lanes)
-        parts = [
-            add(
-                pick(before, range(n * lanes, (n + 1) * lanes)),
-                inputs,
-                builder.load(builder.gep(address, [INT(n)]), align=4, typ=words),
-            )
-            for n in range(PANEL // lanes)
-        ]
-        while len(parts) > 1:
-            pairs = zip(parts[::2], parts[1::2], strict=True)
-            parts = [pick(a, range(2 * a.type.count), b) for a, b in pairs]
-        return builder.bitcast(parts[0], sums.llvm)
-
-    return sums(sums, panel, k, x, size), code
+@packed_product
+def add_product(builder: Any, total: Any, inputs: Any, weights: Any) -> Any:
+    """Add to each integer sum the products of its GROUP weights with the inputs."""
+    words, lanes = total.type, total.type.count
+    if HAS_VNNI:  # The name is also that of AVX-VNNI's.
+        return x86(builder, f"avx512.vpdpbusd.{32 * lanes}", words, total, inputs, weights)
+    octets, halves = (ir.VectorType(ir.IntType(n), 32 * lanes // n) for n in (8, 16))
+    inputs, weights = builder.bitcast(inputs, octets), builder.bitcast(weights, octets)
+    if IN_PAIRS:
+        of_bytes, of_words = PAIR_SUMS[lanes]
+        pairs = x86(builder, of_bytes, halves, inputs, weights)
+        return builder.add(total, x86(builder, of_words, words, pairs, halves(1)))
+    wide = ir.VectorType(INT, GROUP * lanes)
+    products = builder.mul(builder.zext(inputs, wide), builder.sext(weights, wide))
+    for first in range(GROUP):
+        total = builder.add(total, pick(builder, products, range(first, GROUP * lanes, GROUP)))
+    return total
 
 
 @intrinsic

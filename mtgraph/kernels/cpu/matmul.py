@@ -5,6 +5,8 @@ in registers. Each sum is taken in one order, whatever the number of threads and
 """
 
 # mypy: allow-untyped-defs
+from collections.abc import Callable
+
 import numpy as np
 from numba.extending import register_jitable
 from torch import Tensor
@@ -27,6 +29,18 @@ def matmul(
 
     `out` is contiguous, and may be `plus`.
     """
+    return product_by(multiply, np.asarray, left, right, plus, out)
+
+
+def product_by(
+    kernel: Callable,
+    form: Callable,
+    left: Tensor,
+    right: Tensor,
+    plus: Tensor | None,
+    out: Tensor | None,
+) -> Tensor:
+    """`matmul` by another kernel. `form` turns a factor, as [M or N, K], into what that reads."""
     (count, depth), width = left.shape, right.shape[1]
     if len(right) != depth or (plus is not None and plus.shape not in ((width,), (count, width))):
         raise ValueError(f"{list(left.shape)} does not fit {list(right.shape)}.")
@@ -34,9 +48,9 @@ def matmul(
     assert out.shape == (count, width) and out.is_contiguous()
     added = NOTHING if plus is None else cpu.array(plus).reshape(1, -1, width)
     threads = cpu.thread_count(count * depth * width // 8)
-    a, b = left.detach().numpy()[None], right.detach().numpy()[None]
+    a, b = form(left.detach().numpy())[None], form(right.detach().numpy().T).T[None]
     panels = cpu.scratch(threads, (DEPTH + 1) * PANEL).reshape(-1, PANEL)
-    cpu.run(multiply, threads, PANEL, a, b, added, panels, out.detach().numpy()[None])
+    cpu.run(kernel, threads, PANEL, a, b, added, panels, out.detach().numpy()[None])
     return out
 
 
@@ -82,6 +96,11 @@ tile = tile_function(add_product)
 
 @cpu.jitable
 def multiply(thread, threads, size, left, right, plus, scratch, result):
+    by_tiles(tile, thread, threads, size, left, right, plus, scratch, result)
+
+
+@inlined
+def by_tiles(tile, thread, threads, size, left, right, plus, scratch, result):
     a, b, out = left[0], right[0], result[0]
     own = scratch[thread * (DEPTH + 1) : (thread + 1) * (DEPTH + 1)]
     mine, panels, height = tasks(thread, threads, len(a), b.shape[1], BLOCK)

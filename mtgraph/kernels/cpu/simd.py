@@ -139,6 +139,51 @@ define([operator.add, operator.iadd], "fadd")
 define([operator.mul], "fmul")
 
 
+def pick(builder: Any, a: Any, places: Any, b: Any = None) -> Any:
+    """The elements at these places of `a`, which `b` continues."""
+    return builder.shuffle_vector(a, b or a, ir.VectorType(INT, len(places))(list(places)))
+
+
+def x86(builder: Any, name: str, result: Any, *operands: Any) -> Any:
+    """Call an instruction that LLVM would not find by itself."""
+    kind = ir.FunctionType(result, [operand.type for operand in operands])
+    function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.x86.{name}")
+    return builder.call(function, operands)
+
+
+def packed_product(add: Callable[..., Any]) -> Any:
+    """sums + panel[k] * x, where each 32 bits of the two factors hold several small numbers.
+
+    add(builder, sums, x, weights) writes the code for one register, whose lanes are int32.
+    """
+
+    @intrinsic
+    def add_product(_: Any, sums: Any, panel: Any, k: Any, x: Any, size: Any) -> Generated:
+        def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            lanes, count = 16 if "avx512bw" in FEATURES else 8, sums.llvm.count
+            words = ir.VectorType(INT, lanes)
+            address = row_address(context, builder, sums(panel, k), args[1:], words)
+            before = builder.bitcast(args[0], ir.VectorType(INT, count))
+            first = builder.insert_element(words(None), builder.bitcast(args[3], INT), INT(0))
+            parts = [
+                add(
+                    builder,
+                    pick(builder, before, range(n * lanes, (n + 1) * lanes)),
+                    pick(builder, first, [0] * lanes),
+                    builder.load(builder.gep(address, [INT(n)]), align=4, typ=words),
+                )
+                for n in range(count // lanes)
+            ]
+            while len(parts) > 1:
+                pairs = zip(parts[::2], parts[1::2], strict=True)
+                parts = [pick(builder, a, range(2 * a.type.count), b) for a, b in pairs]
+            return builder.bitcast(parts[0], sums.llvm)
+
+        return sums(sums, panel, k, x, size), code
+
+    return add_product
+
+
 @intrinsic
 def claim(_: Any, counter: Any) -> Generated:
     """counter[0], which is then raised by one. No two threads get the same number."""

@@ -5,7 +5,8 @@ import torch
 from torch.testing import assert_close
 
 from mtgraph.kernels.cpu import linear, threads
-from mtgraph.kernels.cpu.linear import Projection
+from mtgraph.kernels.cpu.bf16 import bf16_matmul
+from mtgraph.kernels.cpu.linear import Projection, bf16_factors
 from mtgraph.kernels.cpu.matmul import matmul, multiply
 from mtgraph.model import loss
 
@@ -13,6 +14,10 @@ from mtgraph.model import loss
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+def in_bf16(x):
+    return x.bfloat16().float()
 
 
 def by_our_product_and_torchs(function, inputs):
@@ -31,14 +36,16 @@ def by_our_product_and_torchs(function, inputs):
 
 @pytest.mark.parametrize("shape", [(1, 1, 1), (5, 300, 64), (13, 129, 200), (2051, 17, 65)])
 @pytest.mark.parametrize("count", [1, 3])
-def test_the_product_of_any_layout_equals_torchs(shape, count, monkeypatch):
+@pytest.mark.parametrize(("matmul", "rounded"), [(matmul, torch.clone), (bf16_matmul, in_bf16)])
+def test_the_product_of_any_layout_equals_torchs(shape, count, matmul, rounded, monkeypatch):
     monkeypatch.setattr(threads, "thread_count", lambda _: count)
     monkeypatch.setattr(threads.numba, "set_num_threads", lambda _: None)
     rows, depth, width = shape
     a, b, c = torch.randn(rows, depth), torch.randn(depth, width), torch.randn(rows, width)
-    exact, ours = (a.double() @ b.double()).float(), matmul(a, b)
+    exact, ours = (rounded(a).double() @ rounded(b).double()).float(), matmul(a, b)
     assert_close(ours, exact, atol=1e-4, rtol=1e-5)
     assert torch.equal(matmul(a.T.contiguous().T, b.T.contiguous().T), ours)
+    assert torch.equal(matmul(a.repeat_interleave(2, 1)[:, ::2], b.repeat(1, 2)[:, :width]), ours)
     assert torch.equal(matmul(a[-1:], b), ours[-1:])
     assert_close(matmul(a, b, c[0]), exact + c[0], atol=1e-4, rtol=1e-5)
     expected = exact + c
@@ -46,6 +53,26 @@ def test_the_product_of_any_layout_equals_torchs(shape, count, monkeypatch):
     assert_close(c, expected, atol=1e-4, rtol=1e-5)
     with pytest.raises(ValueError, match="does not fit"):
         matmul(a, torch.ones(depth + 1, 2))
+
+
+def test_bf16_rounds_ties_to_even_and_keeps_what_is_not_finite():
+    bits = [0x3F808000, 0x3F818000, 0x3F808001, 0x7F7FFFFF, 0x7F800000, 0x7FFFFFFF, 0x7F800001]
+    x = torch.tensor(bits, dtype=torch.int32).view(torch.float32)[:, None]
+    x = torch.cat([x, -x])
+    assert_close(bf16_matmul(x, torch.ones(1, 1)), in_bf16(x), atol=0, rtol=0, equal_nan=True)
+
+
+def test_with_bf16_factors_a_projection_rounds_those_of_all_three_products():
+    projection, rows = Projection(33, 70, bias=True), torch.randn(9, 33, requires_grad=True)
+    (weight, bias), grad = projection.parameters(), torch.randn(9, 70)
+    with bf16_factors():
+        output = projection(rows)
+    x, w, g = map(in_bf16, (rows, weight, grad))
+    assert_close(
+        [output, *torch.autograd.grad(output, [rows, weight, bias], grad)],
+        [x @ w.T + bias, g @ w, g.T @ x, grad.sum(0)],
+    )
+    assert_close(projection(rows), rows @ weight.T + bias)
 
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(8, 24), (200, 70), (7, 1)])
@@ -70,6 +97,11 @@ def test_the_loss_equals_that_of_plain_products(monkeypatch):
         lambda: loss.projected_loss(states, matrix, labels, 0.1).total / 600, [states, matrix]
     )
     assert_close(fast, plain, atol=1e-5, rtol=1e-4)
+    with bf16_factors():
+        mean = loss.projected_loss(states, matrix, labels, 0.1).total / 600
+    rounded = [mean, *torch.autograd.grad(mean.square(), [states, matrix])]
+    errors = [(a - b).norm() / b.norm() for a, b in zip(rounded, plain, strict=True)]
+    assert 1e-4 < max(errors) < 1e-2
 
 
 def test_autocast_still_lowers_the_precision(monkeypatch):

@@ -10,13 +10,14 @@ import time
 import warnings
 from collections import defaultdict
 from contextlib import ExitStack, closing
+from itertools import product
 from pathlib import Path
 from statistics import median
 from unittest import mock
 
 import torch
 from measuring import (
-    matmul_limit,
+    matmul_limits,
     peer_task,
     ratios,
     run_peer,
@@ -111,13 +112,12 @@ def baseline_speed(baseline: Baseline, batches: list[list[Padded]]) -> float:
 
 
 def against_sockeye(flags: argparse.Namespace) -> None:
-    limit = matmul_limit()
-    configs = {
-        (model, graph): compose([*ADAM, f"model={model}", f"graph={graph}", *flags.overrides])
-        for model in ("tiny", "base")
-        for graph in ("dense", "bpt")
-    }
-    tiny = configs["tiny", "bpt"]
+    limits = matmul_limits()
+    configs = {}
+    for case in product(("tiny", "base"), limits, ("dense", "bpt")):
+        settings = "model={} trainer.precision={} graph={}".format(*case).split()
+        configs[case] = compose([*ADAM, *settings, *flags.overrides])
+    tiny = configs["tiny", "fp32", "bpt"]
     data = prepare(tiny.dataset, Path(tiny.cache_dir))
 
     speeds, sockeye = defaultdict(list), defaultdict(list)
@@ -127,21 +127,21 @@ def against_sockeye(flags: argparse.Namespace) -> None:
             for width in BUCKET_WIDTHS:
                 result = run_peer(flags.peers, "sockeye", task | {"bucket_width": width})
                 sockeye[width].append(result["tokens_per_second"])
-            for graph in ("dense", "bpt"):
-                speed = training_speed(configs["tiny", graph], WARM_UP, flags.steps)
-                speeds["tiny", graph].append(speed)
-    for graph in ("dense", "bpt"):
-        speeds["base", graph].append(training_speed(configs["base", graph], 1, 2))
+            for case in product(["tiny"], limits, ("dense", "bpt")):
+                speeds[case].append(training_speed(configs[case], WARM_UP, flags.steps))
+    for case in product(["base"], limits, ("dense", "bpt")):
+        speeds[case].append(training_speed(configs[case], 1, 2))
 
     for width, theirs in sockeye.items():
         print(f"tiny, Sockeye with buckets of {width}: {spread(theirs, ',.0f')} target tokens/s")
-    for (model, graph), own in speeds.items():
-        share = median(own) * flops_per_token(configs[model, graph], data) / limit
-        print(f"{model}, {graph}: {spread(own, ',.0f')}, {share:.0%} of the matmul limit")
+    for case, own in speeds.items():
+        model, precision, graph = case
+        share = median(own) * flops_per_token(configs[case], data) / limits[precision]
+        print(f"{', '.join(case)}: {spread(own, ',.0f')}, {share:.0%} of the matmul limit")
         for width, theirs in sockeye.items() if model == "tiny" else []:
             print(f"  {ratios(own, theirs)} times Sockeye with buckets of {width}")
         if graph == "bpt":
-            print(f"  {ratios(own, speeds[model, 'dense'])} times dense")
+            print(f"  {ratios(own, speeds[model, precision, 'dense'])} times dense")
 
 
 def main() -> None:

@@ -73,12 +73,15 @@ def test_other_instructions_give_right_products_too(features):
         pytest.skip(f"This processor lacks one of {features}")
     program = f"""
 import test_int8 as t
+from mtgraph.kernels.cpu.bf16 import bf16_matmul
 from mtgraph.kernels.cpu.matmul import matmul
 assert not t.int8.HAS_VNNI and t.int8.IN_PAIRS == {bool(features)}
 t.test_the_product_is_that_of_the_rounded_numbers_and_ignores_the_batch((20, 320, 70))
 t.test_the_largest_inputs_and_weights_do_not_overflow()
 x, w, b = t.random_case(20, 320, 70)
 t.assert_close(matmul(x, w.T, b), x @ w.T + b, atol=5e-3, rtol=1e-5)
+rounded = x.bfloat16().float() @ w.T.bfloat16().float()
+t.assert_close(bf16_matmul(x, w.T, b), rounded + b, atol=5e-3, rtol=1e-5)
 """
     named = ",".join(f"+{feature}" for feature in features.split())
     env = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": named}

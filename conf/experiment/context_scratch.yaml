@@ -6,7 +6,6 @@ dataset:
   overlap: 0.1
 
 model:
-  spans: learned
   target_context: false
 
 trainer:

@@ -13,8 +13,9 @@ DIM, UNITS = 256, 2100  # Several tiles, the last of them short.
 
 @pytest.fixture
 def kernels_run(monkeypatch):
-    names, run = [], cpu.run
-    monkeypatch.setattr(cpu, "run", lambda f, *args: names.append(f.__name__) or run(f, *args))
+    """The sparse kernels alone: on some processors, the dense products are ours too."""
+    names, run = [], sparse_linear._run
+    monkeypatch.setattr(sparse_linear, "_run", lambda f, *a: names.append(f.__name__) or run(f, *a))
     return names
 
 

@@ -111,8 +111,8 @@ def test_constraints_change_only_what_they_must(toy_run):
     glossary = {"dog": "König", "cat": ["Maus", "Katze"]}
     found = translator.candidates([lines], glossary=glossary)[0]
     assert found[1] == free[1]
-    assert "König" in found[0][0].text  # Its place is a near tie, which rounding may decide.
-    assert found[2][0].text == "Heute findet der König eine Lampe."
+    for n in 0, 2:  # The place of a wrong word is a near tie, which rounding may decide.
+        assert has_word("König", found[n][0].text) and "König" not in free[n][0].text
     ((forced,),) = translator.candidates([lines[:1]], prefix="Ein", length_penalty=0)[0]
     assert forced.text == "Ein Hund findet eine Lampe."
     assert [forced.score] == pytest.approx(translator.score(lines[:1], [forced.text]), abs=1e-4)

@@ -96,6 +96,16 @@ def zeros(_: Any, size: Any) -> Generated:
     return vector(size), lambda *_: vector.llvm(None)
 
 
+def pick(builder: Any, a: Any, places: Any, b: Any = None) -> Any:
+    """The elements at these places of `a`, which `b` continues."""
+    return builder.shuffle_vector(a, b or a, ir.VectorType(INT, len(places))(list(places)))
+
+
+def broadcast(builder: Any, number: Any, kind: Any) -> Any:
+    """A vector of this kind with `number` at every place."""
+    return pick(builder, builder.insert_element(kind(None), number, INT(0)), [0] * kind.count)
+
+
 @intrinsic
 def total(_: Any, vector: Any) -> Generated:
     """The sum of the elements, by halves. LLVM's own sum is one long chain of waiting."""
@@ -104,11 +114,8 @@ def total(_: Any, vector: Any) -> Generated:
         x = args[0]
         while (count := x.type.count) > 1:
             half = 1 << (count - 1).bit_length() - 1
-            picks = (
-                ir.VectorType(INT, half)([min(i, count) for i in range(start, start + half)])
-                for start in (0, half)
-            )
-            low, high = (builder.shuffle_vector(x, x.type(None), pick) for pick in picks)
+            halves = ([min(i, count) for i in range(start, start + half)] for start in (0, half))
+            low, high = (pick(builder, x, places, x.type(None)) for places in halves)
             x = builder.fadd(low, high, flags=("contract",))
         return builder.extract_element(x, INT(0))
 
@@ -123,8 +130,7 @@ def define(operators: list[Callable[..., Any]], instruction: str) -> None:
         def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             a, b = args
             if right != left:
-                first = builder.insert_element(left.llvm(None), b, INT(0))
-                b = builder.shuffle_vector(first, first, ir.VectorType(INT, left.llvm.count)(None))
+                b = broadcast(builder, b, left.llvm)
             return getattr(builder, instruction)(a, b, flags=("contract",))
 
         return left(left, left if right == left else types.float32), code
@@ -137,11 +143,6 @@ def define(operators: list[Callable[..., Any]], instruction: str) -> None:
 
 define([operator.add, operator.iadd], "fadd")
 define([operator.mul], "fmul")
-
-
-def pick(builder: Any, a: Any, places: Any, b: Any = None) -> Any:
-    """The elements at these places of `a`, which `b` continues."""
-    return builder.shuffle_vector(a, b or a, ir.VectorType(INT, len(places))(list(places)))
 
 
 def x86(builder: Any, name: str, result: Any, *operands: Any) -> Any:
@@ -164,12 +165,12 @@ def packed_product(add: Callable[..., Any]) -> Any:
             words = ir.VectorType(INT, lanes)
             address = row_address(context, builder, sums(panel, k), args[1:], words)
             before = builder.bitcast(args[0], ir.VectorType(INT, count))
-            first = builder.insert_element(words(None), builder.bitcast(args[3], INT), INT(0))
+            inputs = broadcast(builder, builder.bitcast(args[3], INT), words)
             parts = [
                 add(
                     builder,
                     pick(builder, before, range(n * lanes, (n + 1) * lanes)),
-                    pick(builder, first, [0] * lanes),
+                    inputs,
                     builder.load(builder.gep(address, [INT(n)]), align=4, typ=words),
                 )
                 for n in range(count // lanes)

@@ -5,7 +5,7 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mtgraph.decoding.translator import Translator
+    from mtgraph.translation.translator import Translator
 
 __version__ = "0.1.0"
 __all__ = ["load", "train"]
@@ -38,7 +38,7 @@ def load(
     parser: the spaCy pipeline for a graph that reads trees, in place of the model's own.
     source_lang, target_lang: the direction of a multilingual model. Each call may name it instead.
     """
-    from mtgraph.decoding.loading import load_translator  # Here, as torch is slow to import.
+    from mtgraph.translation.loading import load_translator  # Here, as torch is slow to import.
 
     translator = load_translator([run, *more_runs], device, int8, trust, parser, precision)
     is_chosen = source_lang is not None or target_lang is not None

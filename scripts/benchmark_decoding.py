@@ -31,9 +31,9 @@ from mtgraph.cli.hydra.compose import validate
 from mtgraph.convert.exporting import export_model
 from mtgraph.data.formats.readers import read_side
 from mtgraph.data.prepare import prepare
-from mtgraph.decoding.translator import Translator
 from mtgraph.evaluation.metrics import score
 from mtgraph.memory import reuse_freed_memory
+from mtgraph.translation.translator import Translator
 
 GPU_LINES = 4096  # As many as `translate` takes at once. A smaller test set is repeated.
 # Translates the lines, all at once or else one by one. Gives seconds and any real translations.

@@ -12,7 +12,6 @@ from matplotlib.colors import PowerNorm
 from mtgraph.analysis.figures import picture
 from mtgraph.attention.scatter import edge_weights, with_spans
 from mtgraph.data.windows import Window, window_spans
-from mtgraph.decoding.translator import Translator
 from mtgraph.errors import UserError
 from mtgraph.graphs.edges import Blocks
 from mtgraph.graphs.sequence import Graph
@@ -20,6 +19,7 @@ from mtgraph.model.batch import Batch, Side
 from mtgraph.model.layers import Attention
 from mtgraph.model.transformer import Transformer
 from mtgraph.tokenizers.protocol import Tokenizer
+from mtgraph.translation.translator import Translator
 
 # More tokens than this would leave the labels unreadable.
 MAX_TOKENS = 96

@@ -24,8 +24,8 @@ from mtgraph.errors import UserError
 if TYPE_CHECKING:
     from mtgraph.analysis.runs import Run
     from mtgraph.analysis.systems import System
-    from mtgraph.decoding.translator import Translator
     from mtgraph.evaluation.test_sets import ScoredSet
+    from mtgraph.translation.translator import Translator
 
 log = logging.getLogger(__name__)
 

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 from mtgraph.cli.parts import Group
 from mtgraph.data.formats.readers import SideFile
 from mtgraph.data.formats.rows import Layout
-from mtgraph.decoding.glossary import Glossary
 from mtgraph.errors import UserError
+from mtgraph.translation.glossary import Glossary
 
 if TYPE_CHECKING:
-    from mtgraph.decoding.translator import Translator
+    from mtgraph.translation.translator import Translator
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -17,8 +17,8 @@ from mtgraph.metrics.metric import Metric
 from mtgraph.metrics.tokenization import TOKENIZERS, bleu_metric
 
 if TYPE_CHECKING:
-    from mtgraph.decoding.translator import Translator
     from mtgraph.evaluation.test_sets import TestSet
+    from mtgraph.translation.translator import Translator
 
 CONTEXTS = ["own", "none", "other"]
 # By name, a model and the context that it gets. The first is tested against each of the others.

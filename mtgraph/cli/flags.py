@@ -14,7 +14,7 @@ from mtgraph.config.model import DECODING_LIMITS
 from mtgraph.errors import UserError
 
 if TYPE_CHECKING:
-    from mtgraph.decoding.translator import Translator
+    from mtgraph.translation.translator import Translator
 
 log = logging.getLogger(__name__)
 

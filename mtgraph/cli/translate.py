@@ -26,7 +26,7 @@ from mtgraph.distributed.supervisor import supervise
 from mtgraph.errors import UserError, explain
 
 if TYPE_CHECKING:
-    from mtgraph.decoding.translator import Translator
+    from mtgraph.translation.translator import Translator
 
 log = logging.getLogger(__name__)
 
@@ -218,7 +218,7 @@ def _translate(steering: Controls, shortened: list[int], group: Group, before: i
 
 def _lost_a_sentence(source: str, translation: str, translator: "Translator") -> bool:
     """Whether the translation has fewer sentences, and is also much shorter."""
-    from mtgraph.decoding.pieces import sentences
+    from mtgraph.translation.pieces import sentences
 
     if translator.model.sentence_tokens == 0:
         return False

@@ -160,6 +160,8 @@ DECODING_LIMITS = {
     "length_penalty": 20,
     "max_length_ratio": 20,
     "max_length_extra": 5000,
+    "min_length": 5000,
+    "no_repeat_ngram": 5000,
     # A huge value of these two means "never cut", and costs only what the input does.
     "max_source_tokens": 10**15,
     "batch_tokens": 10**15,
@@ -177,6 +179,9 @@ class DecodingConfig:
     # A translation has at most ratio * source tokens + extra tokens.
     max_length_ratio: float = 2.0
     max_length_extra: int = 10
+    # It has at least this many, and no run of `no_repeat_ngram` tokens twice. 0 allows any.
+    min_length: int = 0
+    no_repeat_ngram: int = 0
     # A longer line is translated in pieces.
     max_source_tokens: int = 256
     batch_tokens: int = 2048
@@ -185,5 +190,6 @@ class DecodingConfig:
         check = Checks("decoding", self)
         check.at_least(1, "beam", "batch_tokens", "max_length_extra", "max_source_tokens")
         check.at_least(0, "length_penalty", "length_offset", "max_length_ratio")
+        check.at_least(0, "min_length", "no_repeat_ngram")
         for key, limit in DECODING_LIMITS.items():
             check.that(key, getattr(self, key) <= limit, f"The limit is {limit:,}.")

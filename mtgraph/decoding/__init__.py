@@ -1,1 +1,1 @@
-"""Search: the incremental decoder, beam search, sampling and the Translator."""
+"""The engine: from token ids to token ids, with one search and one cache."""

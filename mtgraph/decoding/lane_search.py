@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mtgraph.decoding.constraints import FREE, WORD_END, Constraints, Speller
 from mtgraph.decoding.incremental import Ensemble, mix
 from mtgraph.decoding.lanes import LaneDecoder
 from mtgraph.decoding.options import Options
 from mtgraph.decoding.search import Hypothesis, draw, uniform_draws
 from mtgraph.decoding.terms import FALLING, TermProgress, in_turns
 from mtgraph.graphs.upload import Parcel
+from mtgraph.translation.constraints import FREE, WORD_END, Constraints, Speller
 
 # Steps between two waits for a GPU. More would compute more for sentences that are done.
 STRETCH, CPU_STRETCH = 4, 1

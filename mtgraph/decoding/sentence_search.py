@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mtgraph.decoding.constraints import Constraints, Speller
 from mtgraph.decoding.incremental import Ensemble
 from mtgraph.decoding.lane_search import LaneSearch, Task
 from mtgraph.decoding.options import Options
 from mtgraph.decoding.search import Hypothesis, beam_search, sample
+from mtgraph.translation.constraints import Constraints, Speller
 
 # The beam gains a lane for each token of a sentence's terms, in a few sizes that batch well.
 MORE_LANES = (4, 8, 16, 32)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mtgraph.decoding.constraints import Term
+from mtgraph.translation.constraints import Term
 
 FALLING: dict[str, Any] = {"dim": 1, "descending": True, "stable": True}
 

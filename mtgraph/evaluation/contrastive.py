@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from mtgraph.data.windows import window_spans
-from mtgraph.decoding.translator import Translator
 from mtgraph.errors import UserError
 from mtgraph.evaluation.contrastive_sets import Item, read_items
 from mtgraph.evaluation.significance import (
@@ -21,6 +20,7 @@ from mtgraph.evaluation.significance import (
     ratio_interval,
 )
 from mtgraph.evaluation.stored_scores import last_scores
+from mtgraph.translation.translator import Translator
 
 log = logging.getLogger(__name__)
 

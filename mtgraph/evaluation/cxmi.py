@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from mtgraph.decoding.translator import Translator
 from mtgraph.evaluation.significance import describe_interval, ratio_interval
 from mtgraph.evaluation.test_sets import TestSet, documents_in_context
+from mtgraph.translation.translator import Translator
 
 
 def evaluate_cxmi(translator: Translator, test: TestSet, contexts: Sequence[str]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from mtgraph.data import cache
 from mtgraph.metrics.metric import Metric, Streams
 
 if TYPE_CHECKING:
-    from mtgraph.decoding.translator import Translator
+    from mtgraph.translation.translator import Translator
 
 FORMAT_VERSION = 1
 LIBRARIES = ("torch", "sentencepiece", "tokenizers", "transformers")

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 
-from mtgraph.decoding.translator import Translator
 from mtgraph.evaluation.kept import Entry, can_keep
 from mtgraph.model.stored import describe
+from mtgraph.translation.translator import Translator
 
 log = logging.getLogger(__name__)
 # A source document and its translation.

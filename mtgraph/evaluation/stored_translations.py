@@ -12,7 +12,7 @@ from mtgraph.evaluation.test_sets import ScoredSet, translate_in_context
 from mtgraph.model.folder import find_model
 
 if TYPE_CHECKING:
-    from mtgraph.decoding.translator import Translator
+    from mtgraph.translation.translator import Translator
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from mtgraph.data.windows import blank_separated
 from mtgraph.errors import UserError
 
 if TYPE_CHECKING:
-    from mtgraph.decoding.translator import Candidate, Translator
+    from mtgraph.translation.translator import Candidate, Translator
 
 log = logging.getLogger(__name__)
 # For the readers, which then take a table's columns by their role.

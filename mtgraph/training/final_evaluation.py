@@ -13,7 +13,6 @@ from mtgraph import memory, storage
 from mtgraph.config.roles import Role
 from mtgraph.config.run import Job, RunConfig, dotted, role_of
 from mtgraph.data.store import Split
-from mtgraph.decoding.translator import Translator
 from mtgraph.evaluation.contrastive import evaluate_contrastive
 from mtgraph.model import folder as files
 from mtgraph.model import lora
@@ -24,6 +23,7 @@ from mtgraph.runs.progress import selection_key
 from mtgraph.training.stability import DivergedError
 from mtgraph.training.trainer import Trainer
 from mtgraph.training.validation import Validator, mean_scores
+from mtgraph.translation.translator import Translator
 
 log = logging.getLogger(__name__)
 PRINTED_SAMPLES, TRACKED_SAMPLES = 3, 20

@@ -11,9 +11,7 @@ import torch
 from mtgraph.config.run import Job, RunConfig
 from mtgraph.data.prepare import PreparedData, prepare
 from mtgraph.data.sampler import BatchPlan
-from mtgraph.decoding.characters import has_letters
 from mtgraph.decoding.layer_checks import check_layers
-from mtgraph.decoding.pieces import longest_whole_line
 from mtgraph.distributed.signals import Signals
 from mtgraph.distributed.world import World
 from mtgraph.errors import UserError
@@ -33,6 +31,8 @@ from mtgraph.training.precision import choose_precision
 from mtgraph.training.schedule import schedule_target
 from mtgraph.training.state import TrainingState
 from mtgraph.training.trainer import Trainer
+from mtgraph.translation.characters import has_letters
+from mtgraph.translation.pieces import longest_whole_line
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

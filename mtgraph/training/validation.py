@@ -14,12 +14,12 @@ from mtgraph.config.directions import Direction
 from mtgraph.config.training import TrainerConfig
 from mtgraph.data.sampler import evaluation_batches
 from mtgraph.data.store import Split
-from mtgraph.decoding.translator import Translator
 from mtgraph.distributed.world import World
 from mtgraph.evaluation.metrics import score
 from mtgraph.metrics import metric_named
 from mtgraph.metrics.metric import Metric
 from mtgraph.model.stored import TranslationModel
+from mtgraph.translation.translator import Translator
 
 
 class _Interrupted(Exception):

@@ -5,9 +5,9 @@ import pytest
 from small_models import LINES, network, saved_model, windows
 
 from mtgraph.analysis.attention_plot import draw_attention, mean_weights
-from mtgraph.decoding.translator import Translator
 from mtgraph.model.batch import make_batch
 from mtgraph.tokenizers.protocol import Framing
+from mtgraph.translation.translator import Translator
 
 
 @pytest.mark.parametrize("graph", ["dense", "window"])

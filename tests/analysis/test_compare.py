@@ -17,9 +17,9 @@ from small_models import saved_model
 from mtgraph.analysis.compare import compare
 from mtgraph.analysis.page import as_html
 from mtgraph.analysis.runs import find_runs
-from mtgraph.decoding.translator import Translator
 from mtgraph.evaluation.metrics import score
 from mtgraph.model.stored import save_model
+from mtgraph.translation.translator import Translator
 
 WORDS = random.Random(0)
 REFERENCES = [" ".join(WORDS.choices("abcdefghijkl", k=9)) for _ in range(60)]

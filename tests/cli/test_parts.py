@@ -11,7 +11,7 @@ from command_line import call
 from mtgraph.cli import parts
 from mtgraph.data.formats.readers import SideFile, read_side
 from mtgraph.data.formats.rows import Layout
-from mtgraph.decoding.translator import Translator
+from mtgraph.translation.translator import Translator
 
 
 @pytest.fixture

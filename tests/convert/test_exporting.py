@@ -18,10 +18,10 @@ from mtgraph.convert import to_ctranslate2, to_transformers
 from mtgraph.convert.exporting import export_model
 from mtgraph.convert.importing import import_model
 from mtgraph.convert.tokens import add_tokens
-from mtgraph.decoding.translator import Translator
 from mtgraph.errors import UserError
 from mtgraph.model.stored import save_model
 from mtgraph.tokenizers.subwords import train_subwords
+from mtgraph.translation.translator import Translator
 
 FORMATS = ["transformers", "ctranslate2"]
 # The snowman is spelt in bytes. Our Translator would replace a character that has a lookalike.

@@ -11,12 +11,12 @@ from pretrained_models import FAMILIES, GERMAN, SOURCES, TASK, batch_of, greedy,
 
 import mtgraph
 from mtgraph.convert.importing import describe, import_model
-from mtgraph.decoding.translator import Translator
 from mtgraph.errors import UserError
 from mtgraph.model.stored import load_model, save_model
 from mtgraph.storage import DamagedError, read_json
 from mtgraph.tokenizers.sampling import SubwordSampler
 from mtgraph.tokenizers.subwords import Subwords
+from mtgraph.translation.translator import Translator
 
 LANGUAGES = ["--source-lang", "en", "--target-lang", "de"]
 

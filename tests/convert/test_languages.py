@@ -9,8 +9,8 @@ from pretrained_models import SOURCES, greedy
 from small_runs import rows
 
 from mtgraph.convert.importing import import_model
-from mtgraph.decoding.translator import Translator
 from mtgraph.errors import UserError
+from mtgraph.translation.translator import Translator
 
 
 @pytest.fixture(scope="module")

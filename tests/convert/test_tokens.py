@@ -5,10 +5,10 @@ from small_models import LINES, saved_model
 
 from mtgraph.convert.importing import import_model
 from mtgraph.convert.tokens import add_tokens
-from mtgraph.decoding.translator import Translator
 from mtgraph.errors import UserError
 from mtgraph.model.stored import load_model, save_model
 from mtgraph.tokenizers.coverage import measure_coverage
+from mtgraph.translation.translator import Translator
 
 TEXTS = ["A <br> dog", "<br>A dog<br>", "A do<br>g 語 語語 r語s."]
 

@@ -21,15 +21,15 @@ from stand_in import counting, on_stand_in
 
 import mtgraph
 from mtgraph.decoding import gpu, lane_search
-from mtgraph.decoding.constraints import Constraints
 from mtgraph.decoding.incremental import Ensemble, IncrementalDecoder
 from mtgraph.decoding.lane_search import STRETCH, LaneSearch, Task
 from mtgraph.decoding.lanes import LaneDecoder
 from mtgraph.decoding.options import Options
 from mtgraph.decoding.search import beam_search, sample
-from mtgraph.decoding.translator import Translator
 from mtgraph.errors import UserError
 from mtgraph.tokenizers.protocol import Framing
+from mtgraph.translation.constraints import Constraints
+from mtgraph.translation.translator import Translator
 
 POOLED = {"spans": "pooled", "running_text": True}
 MODELS = {

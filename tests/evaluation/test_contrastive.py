@@ -4,10 +4,10 @@ from collections import Counter
 import pytest
 from small_models import LINES, saved_model
 
-from mtgraph.decoding.translator import Translator
 from mtgraph.errors import UserError
 from mtgraph.evaluation.contrastive import answer, evaluate_contrastive
 from mtgraph.evaluation.contrastive_sets import Item, read_items
+from mtgraph.translation.translator import Translator
 
 
 @pytest.fixture

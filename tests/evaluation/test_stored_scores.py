@@ -2,9 +2,9 @@ import pytest
 import torch
 from small_models import saved_model
 
-from mtgraph.decoding.translator import Translator
 from mtgraph.evaluation import kept
 from mtgraph.evaluation.stored_scores import last_scores
+from mtgraph.translation.translator import Translator
 
 PAIRS = [(("No.", "A dog runs."), ("No.", "It rains today."))]
 

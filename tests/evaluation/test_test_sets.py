@@ -1,8 +1,8 @@
 import pytest
 
-from mtgraph.decoding.translator import Candidate
 from mtgraph.errors import UserError
 from mtgraph.evaluation.test_sets import documents_in_context, read_test_set, translate_in_context
+from mtgraph.translation.translator import Candidate
 
 EN_DE = ("en", "de")
 

@@ -128,7 +128,7 @@ def test_a_dense_model_translates_without_importing_dgl():
     code = """
 import sys
 from small_models import saved_model
-from mtgraph.decoding.translator import Translator
+from mtgraph.translation.translator import Translator
 assert len(Translator(saved_model("dense")).translate(["A dog runs."])) == 1
 assert "dgl" not in sys.modules
 """

@@ -13,10 +13,10 @@ import yaml
 from command_line import call
 from small_models import LINES, saved_model
 
-from mtgraph.decoding.translator import Translator
 from mtgraph.errors import UserError
 from mtgraph.metrics import metric_named
 from mtgraph.metrics.metric import Metric
+from mtgraph.translation.translator import Translator
 
 needs_comet = pytest.mark.skipif(not find_spec("comet"), reason="COMET is not installed")
 SOURCES, HYPOTHESES, REFERENCES = LINES * 4, [*LINES[1:], ""] * 4, sorted(LINES * 4)

@@ -9,10 +9,10 @@ import torch
 from small_models import LINES, saved_model
 
 import mtgraph
-from mtgraph.decoding.translator import Translator
 from mtgraph.errors import UserError
 from mtgraph.model.stored import average_weights, load_model, save_model
 from mtgraph.model.tensor_files import checksum
+from mtgraph.translation.translator import Translator
 
 
 def store(folder, model):

@@ -1,7 +1,7 @@
 from annotated_text import assert_words_have_their_tokens
 from small_models import subwords
 
-from mtgraph.decoding.characters import familiarity, in_known_characters, original_offsets
+from mtgraph.translation.characters import familiarity, in_known_characters, original_offsets
 
 
 def test_our_tokens_are_placed_through_bytes_and_literal_space_marks():

@@ -13,14 +13,14 @@ from small_models import LINES, network, saved_model
 
 import mtgraph
 from mtgraph.data.windows import Window
-from mtgraph.decoding.constraints import WORD_END, Constraints, Term
-from mtgraph.decoding.glossary import Glossary
 from mtgraph.decoding.incremental import Ensemble, IncrementalDecoder
 from mtgraph.decoding.lane_search import LaneSearch, Task
 from mtgraph.decoding.options import Options
 from mtgraph.decoding.scoring import log_probs
-from mtgraph.decoding.translator import Translator
 from mtgraph.errors import UserError
+from mtgraph.translation.constraints import WORD_END, Constraints, Term
+from mtgraph.translation.glossary import Glossary
+from mtgraph.translation.translator import Translator
 
 SOURCE, WORDS, JOINING = [4, 5, 6, 4], [4, 5, 6], 6
 

@@ -20,15 +20,10 @@ from mtgraph.data.annotations import Annotation
 from mtgraph.data.formats.readers import Text, read_side
 from mtgraph.data.languages import is_unspaced
 from mtgraph.data.windows import Window, window_spans
-from mtgraph.decoding import alignment, gpu, pieces
-from mtgraph.decoding.annotator import Annotator
+from mtgraph.decoding import gpu
 from mtgraph.decoding.batches import cost_batches
-from mtgraph.decoding.characters import familiarity, has_letters, in_known_characters
-from mtgraph.decoding.constraints import Constraints, Speller, each_prefix
-from mtgraph.decoding.glossary import Glossary
 from mtgraph.decoding.incremental import Ensemble, IncrementalDecoder
 from mtgraph.decoding.lane_search import Task
-from mtgraph.decoding.mbr import rank_by_agreement
 from mtgraph.decoding.options import Options
 from mtgraph.decoding.scoring import log_probs
 from mtgraph.decoding.search import Hypothesis
@@ -37,6 +32,12 @@ from mtgraph.errors import UserError
 from mtgraph.metrics import metric_named
 from mtgraph.model.directions import in_direction
 from mtgraph.model.stored import TranslationModel
+from mtgraph.translation import alignment, pieces
+from mtgraph.translation.annotator import Annotator
+from mtgraph.translation.characters import familiarity, has_letters, in_known_characters
+from mtgraph.translation.constraints import Constraints, Speller, each_prefix
+from mtgraph.translation.glossary import Glossary
+from mtgraph.translation.mbr import rank_by_agreement
 
 log = logging.getLogger(__name__)
 

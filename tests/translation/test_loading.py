@@ -1,8 +1,8 @@
 import torch
 from small_models import network, windows
 
-from mtgraph.decoding.loading import store_by_column
 from mtgraph.model.batch import make_batch
+from mtgraph.translation.loading import store_by_column
 
 
 @torch.no_grad()

@@ -3,7 +3,7 @@ import gzip
 import pytest
 from small_models import subwords
 
-from mtgraph.decoding import pieces
+from mtgraph.translation import pieces
 
 
 @pytest.mark.parametrize(

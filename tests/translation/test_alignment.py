@@ -8,8 +8,8 @@ from small_models import LIKE_T5, LINES, TAGGED, network, saved_model, shaken, w
 import mtgraph
 from mtgraph.analysis.attention_plot import mean_weights
 from mtgraph.data.synthetic import toy
-from mtgraph.decoding import alignment
-from mtgraph.decoding.translator import Translator
+from mtgraph.translation import alignment
+from mtgraph.translation.translator import Translator
 
 
 def test_the_nouns_of_toy_are_linked_to_their_translations(toy_run):

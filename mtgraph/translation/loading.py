@@ -7,11 +7,11 @@ from pathlib import Path
 import torch
 
 from mtgraph.decoding.quantization import quantize
-from mtgraph.decoding.translator import Translator
 from mtgraph.errors import UserError
 from mtgraph.kernels.cpu.linear import Projection
 from mtgraph.model.stored import load_model
 from mtgraph.model.transformer import Transformer, sublayers
+from mtgraph.translation.translator import Translator
 
 
 def load_translator(

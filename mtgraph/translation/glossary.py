@@ -9,8 +9,8 @@ from pathlib import Path
 from mtgraph.data.formats.readers import read_rows
 from mtgraph.data.formats.rows import Layout
 from mtgraph.data.languages import is_unspaced
-from mtgraph.decoding.characters import LOOKALIKES
 from mtgraph.errors import UserError
+from mtgraph.translation.characters import LOOKALIKES
 
 MAX_CHARACTERS, MAX_TRANSLATIONS = 200, 8
 Entries = Mapping[str, str | Sequence[str]]

@@ -9,10 +9,10 @@ from small_models import GRAPHS, LIKE_BART, LINES, network, saved_model, shaken,
 import mtgraph
 from mtgraph.config.model import DECODING_LIMITS
 from mtgraph.decoding.quantization import quantize
-from mtgraph.decoding.translator import Translator
 from mtgraph.errors import UserError
 from mtgraph.model.batch import make_batch
 from mtgraph.tokenizers.subwords import train_subwords
+from mtgraph.translation.translator import Translator
 
 
 @pytest.mark.parametrize("graph", GRAPHS)

@@ -1,7 +1,7 @@
 import pytest
 
-from mtgraph.decoding.characters import familiarity, in_known_characters
 from mtgraph.tokenizers.subwords import train_subwords
+from mtgraph.translation.characters import familiarity, in_known_characters
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,10 @@ import pytest
 import sacrebleu
 from small_models import LINES, saved_model
 
-from mtgraph.decoding.mbr import rank_by_agreement, score_pairs
-from mtgraph.decoding.translator import Translator
 from mtgraph.errors import UserError
 from mtgraph.metrics import metric_named
+from mtgraph.translation.mbr import rank_by_agreement, score_pairs
+from mtgraph.translation.translator import Translator
 
 OF_SENTENCE = {
     "bleu": sacrebleu.sentence_bleu,

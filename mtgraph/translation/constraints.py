@@ -13,10 +13,10 @@ from torch import Tensor
 
 from mtgraph.data.annotations import letters_of
 from mtgraph.data.languages import is_unspaced
-from mtgraph.decoding.glossary import Glossary, is_in_word, word_bounds
-from mtgraph.decoding.pieces import sentences
 from mtgraph.errors import UserError
 from mtgraph.tokenizers.protocol import SPACE_MARK, Tokenizer
+from mtgraph.translation.glossary import Glossary, is_in_word, word_bounds
+from mtgraph.translation.pieces import sentences
 
 log = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ import numpy as np
 from mtgraph.data.annotations import EDGES, TREES, Annotation, kinds_of
 from mtgraph.data.formats.readers import annotation_kind, annotations_beside
 from mtgraph.data.parser import parse
-from mtgraph.decoding.characters import token_offsets
 from mtgraph.errors import UserError
 from mtgraph.model.stored import TranslationModel
 from mtgraph.tokenizers.protocol import Tokenizer
+from mtgraph.translation.characters import token_offsets
 
 _REMEDIES = {
     TREES: "Give the source as a CoNLL-U file, or add --annotations FILE.conllu, or parse it with "

@@ -19,9 +19,7 @@ from mtgraph.attention import edge_weights
 from mtgraph.data.annotations import Annotation
 from mtgraph.data.languages import is_unspaced
 from mtgraph.data.windows import Window
-from mtgraph.decoding import pieces
 from mtgraph.decoding.batches import in_batches
-from mtgraph.decoding.characters import familiarity, in_known_characters, token_offsets
 from mtgraph.decoding.options import Options
 from mtgraph.errors import UserError
 from mtgraph.graphs.edges import Blocks
@@ -29,6 +27,8 @@ from mtgraph.model.layers import Attention, CrossAttention
 from mtgraph.model.stored import TranslationModel
 from mtgraph.model.transformer import Transformer, sublayers
 from mtgraph.tokenizers.protocol import Framing
+from mtgraph.translation import pieces
+from mtgraph.translation.characters import familiarity, in_known_characters, token_offsets
 
 # A source word and a target word, each counted from 0.
 Link = tuple[int, int]

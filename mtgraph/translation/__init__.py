@@ -1,0 +1,1 @@
+"""Text in, text out: lines, sentences, glossaries and alignments, above the engine."""

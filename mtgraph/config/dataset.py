@@ -55,11 +55,14 @@ class DatasetConfig:
     prefix: str = ""
     columns: list[Any] | None = None
     documents: str = "auto"
+    # With documents=auto, lines that are blank on both sides separate documents.
+    blank_line_documents: bool = True
     document_marker: str | None = None
     translator: str | None = None
     parser: str | None = None
     dev_size: int = 2000
     dev_every: int | None = None
+    exclude_held_out: bool = True  # No dev or test pair is trained on, in either direction.
 
     urls: list[str] = field(default_factory=list)
     checksums: dict[str, str | None] | None = field(default_factory=dict)

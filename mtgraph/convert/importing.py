@@ -107,7 +107,8 @@ def _describe(repository: Repository) -> Description:
     graph: dict[str, Any] = {"_target_": BUILT_IN["dense"]}
     if theirs["model_type"] in T5_FAMILIES:
         graph["max_distance"] = config.bucket_distance
-    return Description(config, Topology(graph).config, decoding, repository.origin)
+    origin = repository.origin | {"family": theirs["model_type"]}
+    return Description(config, Topology(graph).config, decoding, origin)
 
 
 def _generation(repository: Repository) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import glob
 import json
 import os
 import shutil
+import stat
 import time
 import uuid
 import zlib
@@ -77,10 +78,14 @@ def file_checksum(path: Path) -> str:
 
 @contextmanager
 def atomic_file(path: Path) -> Iterator[Path]:
-    """Yield a temporary name to write to. On success it is synced and replaces `path`."""
+    """Yield a temporary name to write to. On success it is synced and replaces `path`.
+
+    A file or folder that is replaced keeps its mode and its group.
+    """
     with _partial(path, Path.touch) as partial:
         yield partial
         _sync(partial)
+        _take_over_mode(path, partial)
         partial.replace(path)
         _sync(path.parent)
 
@@ -97,6 +102,7 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         yield partial
         for member in [*partial.rglob("*"), partial]:
             _sync(member)
+        _take_over_mode(path, partial)
         earlier = path.rename(_partial_name(path)) if path.exists() else None
         partial.rename(path)
         _sync(path.parent)
@@ -121,9 +127,18 @@ def _partial(path: Path, create: Callable[[Path], None]) -> Iterator[Path]:
     create(partial)
     with ExitStack() as stack:
         stack.callback(_remove, partial)
+        _take_over_mode(path, partial, stat.S_IRWXU)  # Before any private content is in it.
         with suppress(OSError):  # Where locks do not work, nobody can take one to remove it.
             stack.enter_context(_locked(partial))
         yield partial
+
+
+def _take_over_mode(path: Path, partial: Path, more: int = 0) -> None:
+    with suppress(OSError):  # There may be no earlier one, and some file systems have no modes.
+        earlier = path.stat()
+        if stat.S_IFMT(earlier.st_mode) == stat.S_IFMT(partial.stat().st_mode):
+            partial.chmod(stat.S_IMODE(earlier.st_mode) | more)
+            os.chown(partial, -1, earlier.st_gid)
 
 
 @contextmanager

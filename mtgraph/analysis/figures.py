@@ -41,7 +41,7 @@ def picture(path: Path, width: float, height: float) -> Iterator[Figure]:
         figure = Figure((width, height), layout="constrained")
         yield figure
         path.parent.mkdir(parents=True, exist_ok=True)
-        with storage.atomic_file(path) as partial:
+        with storage.atomic_file(path.resolve()) as partial:
             figure.savefig(partial, format=kind, dpi=130)
     if kind != "svg" and any("Glyph" in str(warning.message) for warning in caught):
         log.warning(f"The font lacks some characters in {path}. Draw to an .svg file instead.")

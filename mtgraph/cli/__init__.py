@@ -5,9 +5,11 @@ import logging
 import os
 import signal
 import sys
+from contextlib import nullcontext
 from importlib import import_module
 
 from mtgraph import __version__
+from mtgraph.cli import outputs
 from mtgraph.errors import UserError, explain, suggest
 
 COMMANDS = (
@@ -38,7 +40,9 @@ def main() -> int:
     show_messages()
     try:
         command = _take_command(arguments)
-        import_module(f"mtgraph.cli.{command}").main(arguments)
+        # Training guards its own folder, and rewrites the files there that it has read.
+        with nullcontext() if command == "train" else outputs.watched():
+            import_module(f"mtgraph.cli.{command}").main(arguments)
         sys.stdout.flush()
     except UserError as error:
         print(f"Error: {error}", file=sys.stderr)

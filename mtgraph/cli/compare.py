@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import mtgraph
+from mtgraph.cli import outputs
 from mtgraph.cli.evaluate import (
     CONTEXTS,
     add_context_files,
@@ -18,7 +19,7 @@ from mtgraph.cli.evaluate import (
     cache_dir,
     comma_separated,
 )
-from mtgraph.cli.flags import Parser, add_trust, beam_size
+from mtgraph.cli.flags import Parser, add_trust, beam_size, output_file
 from mtgraph.errors import UserError
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ Typed = tuple[str, list[str]]
 
 def main(arguments: list[str]) -> None:
     parser = _parser()
-    flags = parser.parse_intermixed_args(arguments)
+    flags = parser.parse_args(arguments)
     typed = _typed_sets(parser, flags.sets)
     _check(parser, flags, len(typed))
 
@@ -51,17 +52,16 @@ def main(arguments: list[str]) -> None:
     from mtgraph.analysis.compare import compare
     from mtgraph.analysis.latex import as_latex
     from mtgraph.analysis.systems import find_systems, split_label
-    from mtgraph.cli.streams import output_lines
     from mtgraph.metrics import DEFAULT_METRICS, metric_named
 
     for name in flags.metrics or []:  # If one cannot be had, say so before translating.
         metric_named(name, "en")
     systems, cache = find_systems(flags.systems), cache_dir()
+    # These arguments are more than paths, so the parser has not seen them.
     inputs = [Path(name) for text, files in typed for name in (split_label(text)[1], *files)]
-    inputs += [path for system in systems for path in system.files or [] if path]
-    folders = [system.run.folder for system in systems if system.files is None]
-    inputs += [path for own in folders for path in own.glob("*") if path.suffix != ".html"]
-    with output_lines(flags.html or Path(os.devnull), [*inputs, flags.frequencies]) as write:
+    inputs += [path for system in systems for path in system.files or [system.run.folder] if path]
+    outputs.check(inputs, flags.outputs)
+    with outputs.output_lines(flags.html or Path(os.devnull)) as write:
         runs = _translated(systems, typed, flags, cache)
         if flags.contrastive:
             runs = _with_hits(runs, [s for s in systems if s.has_model], flags, cache)
@@ -96,7 +96,12 @@ def _parser() -> argparse.ArgumentParser:
         help="default: text",
     )
     add("--columns", type=comma_separated, metavar="NAMES", help="such as graph,bleu,p,parameters")
-    add("--html", type=Path, metavar="FILE", help="also write a page that shows where they differ")
+    add(
+        "--html",
+        type=output_file,
+        metavar="FILE",
+        help="also write a page that shows where they differ",
+    )
     add(
         "--frequencies",
         type=Path,

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mtgraph.cli import flags as model_flags
+from mtgraph.cli.flags import output_file
+from mtgraph.cli.outputs import output_lines
 from mtgraph.config.training import METRICS
 from mtgraph.errors import UserError
 from mtgraph.evaluation import metrics
@@ -38,7 +40,7 @@ EXAMPLES = [
 
 def main(arguments: list[str]) -> None:
     parser = _parser()
-    flags = parser.parse_intermixed_args(arguments)
+    flags = parser.parse_args(arguments)
     _check(parser, flags)
     if flags.tokenize:
         bleu_metric(flags.tokenize)  # If it lacks a package, say so before translating.
@@ -107,8 +109,6 @@ def _check(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> None:
         parser.error("--annotations goes with --source")
     if is_dev and flags.translator:
         parser.error("--translator goes with --reference")
-    if flags.losses and flags.output and flags.losses.resolve() == flags.output.resolve():
-        parser.error("-o and --losses need two files")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -120,11 +120,13 @@ def _parser() -> argparse.ArgumentParser:
         "first against the other two (default: own with --documents, --contrastive or --cxmi, "
         "else none)",
     )
-    parser.add_argument("--baseline", metavar="RUN", help="another model, to test this one against")
+    parser.add_argument(
+        "--baseline", type=Path, metavar="RUN", help="another model, to test this one against"
+    )
     parser.add_argument(
         "-o",
         "--output",
-        type=Path,
+        type=output_file,
         metavar="FILE",
         help="also write the translations, or for a contrastive set each item's scores as CSV",
     )
@@ -156,7 +158,7 @@ def _parser() -> argparse.ArgumentParser:
     add_context_files(add)
     add(
         "--losses",
-        type=Path,
+        type=output_file,
         metavar="FILE",
         help="also write each candidate's loss, one a line, for the set's own script",
     )
@@ -180,7 +182,6 @@ def _say_context(translator: "Translator", context: str | None, documents: str) 
 
 
 def _score_contrastive(translator: "Translator", flags: argparse.Namespace) -> dict[str, Any]:
-    from mtgraph.cli.streams import output_lines
     from mtgraph.evaluation.contrastive import answer, item_records, summarize
     from mtgraph.evaluation.contrastive_sets import read_items
     from mtgraph.evaluation.spreadsheets import as_sheet
@@ -188,11 +189,10 @@ def _score_contrastive(translator: "Translator", flags: argparse.Namespace) -> d
     items = read_items(flags.contrastive, flags.context_files)
     conditions = _conditions(translator, flags.context or "own", flags)
     _say_context(translator, flags.context or "own", "the set's items")
-    inputs = [flags.contrastive, *(flags.context_files or [])]
     cache = None if flags.int8 else cache_dir()  # The cache knows a model by its float weights.
     with (
-        output_lines(flags.output or Path(os.devnull), inputs) as write_items,
-        output_lines(flags.losses or Path(os.devnull), inputs) as write_losses,
+        output_lines(flags.output or Path(os.devnull)) as write_items,
+        output_lines(flags.losses or Path(os.devnull)) as write_losses,
     ):
         answers = {
             name: answer(t, items, context, cache) for name, (t, context) in conditions.items()
@@ -225,7 +225,6 @@ def _score_test_set(
     translator: "Translator", flags: argparse.Namespace
 ) -> tuple[dict[str, Any], list[Metric]]:
     """The scores, which always have BLEU and chrF, and the metrics that were asked for."""
-    from mtgraph.cli.streams import output_lines
     from mtgraph.evaluation.significance import paired_bootstrap
     from mtgraph.evaluation.test_sets import documents_in_context, translate_in_context
 
@@ -248,8 +247,7 @@ def _score_test_set(
     first, first_context = conditions.pop(next(iter(conditions)))
     for other, _ in conditions.values():
         other.annotated(sources[:1])  # If a baseline lacks annotations, say so first.
-    inputs = [flags.source, *flags.reference, *flags.annotations]
-    with output_lines(flags.output or Path(os.devnull), inputs) as write:
+    with output_lines(flags.output or Path(os.devnull)) as write:
         lines = translate_in_context(first, sources, starts, first_context)
         write(lines)
 

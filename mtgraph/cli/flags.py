@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import mtgraph
 from mtgraph import memory
+from mtgraph.cli import outputs
 from mtgraph.config.model import DECODING_LIMITS
 from mtgraph.errors import UserError
 
@@ -20,7 +21,10 @@ log = logging.getLogger(__name__)
 
 
 class Parser(argparse.ArgumentParser):
-    """An argument parser that refuses a repeated flag, and shows examples in its help."""
+    """An argument parser that refuses a repeated flag, and an output that is an input.
+
+    A flag of `type=output_file` names an output. Any other path is an input, and is never replaced.
+    """
 
     def __init__(self, command: str, description: str | None, examples: Sequence[str]) -> None:
         super().__init__(
@@ -31,6 +35,18 @@ class Parser(argparse.ArgumentParser):
         )
         for name in (None, "store"):
             self.register("action", name, _StoreOnce)
+
+    def parse_args(self, arguments: Sequence[str]) -> argparse.Namespace:  # type: ignore[override]
+        flags = self.parse_intermixed_args(arguments)
+        inputs: list[Path] = []
+        flags.outputs = []
+        for action in self._actions:
+            value = getattr(flags, action.dest, None)
+            paths = flags.outputs if action.type is output_file else inputs
+            values = value if isinstance(value, list) else [value]
+            paths += [path for path in values if isinstance(path, Path)]
+        outputs.check(inputs, flags.outputs)
+        return flags
 
 
 class _StoreOnce(argparse.Action):
@@ -44,6 +60,10 @@ class _StoreOnce(argparse.Action):
             raise argparse.ArgumentError(self, "it is given twice, with two values. Keep one.")
         given.add(self.dest)
         setattr(flags, self.dest, value)
+
+
+def output_file(text: str) -> Path:
+    return Path(text)
 
 
 def positive(text: str) -> int:
@@ -93,7 +113,11 @@ def model_parser(command: str, description: str | None, examples: Sequence[str])
     parser = Parser(command, description, examples)
     add = parser.add_argument
     add(
-        "runs", nargs="+", metavar="RUN", help="a run, checkpoint or model; several are an ensemble"
+        "runs",
+        type=Path,
+        nargs="+",
+        metavar="RUN",
+        help="a run, checkpoint or model; several are an ensemble",
     )
     add(
         "--documents",

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
-from mtgraph.cli.flags import Parser, positive
+from mtgraph.cli.flags import Parser, output_file, positive
 from mtgraph.errors import UserError, suggest
 
 if TYPE_CHECKING:
@@ -74,7 +74,9 @@ def _flags(arguments: list[str]) -> argparse.Namespace:
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="another graph setting")
     add("--sentence-length", type=positive, metavar="N", help="for a graph of sentence_starts")
     add("--causal", action="store_true", help="the decoder's graph instead of the encoder's")
-    add("-o", "--output", type=Path, metavar="FILE", help="a .png, .svg or .pdf file to draw")
+    add(
+        "-o", "--output", type=output_file, metavar="FILE", help="a .png, .svg or .pdf file to draw"
+    )
 
     add = parser.add_argument_group("real text, in place of --length").add_argument
     source = parser.add_mutually_exclusive_group().add_argument

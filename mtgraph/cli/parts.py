@@ -19,7 +19,17 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 PART_LINES = 2048  # Enough to sort into full batches, and little to lose.
 # These may change between two starts, or between shards. Any other flag makes other parts.
-FREE_FLAGS = {"runs", "input", "output", "shard", "nproc", "device", "batch_tokens", "_given"}
+FREE_FLAGS = {
+    "runs",
+    "input",
+    "output",
+    "outputs",
+    "shard",
+    "nproc",
+    "device",
+    "batch_tokens",
+    "_given",
+}
 Group = list[list[str]]  # Documents, each a list of lines.
 
 

@@ -1,18 +1,14 @@
-"""Reads input in groups of documents, and writes output files that are never left half done."""
+"""Reads input in groups of documents."""
 
 import queue
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
 from itertools import islice
-from pathlib import Path
 
-from mtgraph import storage
 from mtgraph.data.formats.lines import stream_lines
 from mtgraph.data.formats.readers import SideFile
 from mtgraph.data.windows import blank_separated
-from mtgraph.errors import UserError
 
 Document = list[str]
 # The first answer comes quickly. Later groups are larger, and so sort into better batches.
@@ -74,46 +70,3 @@ def arriving_groups(documents: Iterator[Document]) -> Iterator[list[Document]]:
         yield group
     if item is not None:
         raise item
-
-
-@contextmanager
-def output_lines(
-    path: Path | None, inputs: Iterable[Path | None] = ()
-) -> Iterator[Callable[[Iterable[str]], None]]:
-    """Yield a function that writes lines as UTF-8. A file appears only once it is complete."""
-    path = None if str(path) == "-" else path
-    check_output(path, inputs)
-    with _destination(path) as place, open(place, "wb", closefd=path is not None) as stream:
-
-        def write(lines: Iterable[str]) -> None:
-            stream.write("".join(f"{line}\n" for line in lines).encode())
-            stream.flush()
-
-        yield write
-
-
-def check_output(path: Path | None, inputs: Iterable[Path | None]) -> None:
-    if str(path) == "-":
-        return
-    if path and path.is_dir():
-        raise UserError(f"{path} is a folder. Name a file to write.")
-    if path and path.is_file() and any(p and p.exists() and path.samefile(p) for p in inputs):
-        raise UserError(f"{path} is an input, and would be replaced. Name another output file.")
-
-
-def is_stream(path: Path | None) -> bool:
-    """Whether this names standard input or output, a device or a pipe, and so no file."""
-    if path is None or str(path) == "-":
-        return True
-    is_device = path.is_relative_to("/dev") and not path.is_relative_to("/dev/shm")
-    return is_device or (path.exists() and not path.is_file())
-
-
-@contextmanager
-def _destination(path: Path | None) -> Iterator[Path | int]:
-    if path is None or is_stream(path):
-        yield path or sys.stdout.fileno()  # These cannot be replaced.
-    else:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with storage.atomic_file(path.resolve()) as partial:
-            yield partial

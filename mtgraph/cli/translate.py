@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
-from mtgraph.cli import controls, parts, streams
+from mtgraph.cli import controls, outputs, parts, streams
 from mtgraph.cli import flags as model_flags
 from mtgraph.cli.controls import Controls
-from mtgraph.cli.flags import beam_size, positive, up_to
+from mtgraph.cli.flags import beam_size, output_file, positive, up_to
 from mtgraph.cli.parts import Group
 from mtgraph.config.training import MAX_PROCESSES
 from mtgraph.data.formats.readers import SideFile, read_side
@@ -31,7 +31,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 Groups = Iterator[Group]
-SHORT_SHARE = 0.7
 EXAMPLES = [
     "mtgraph translate runs/news -i test.en -o test.de",
     "mtgraph translate runs/news --n-best 5 -i test.en",
@@ -42,14 +41,12 @@ EXAMPLES = [
 
 
 def main(arguments: list[str]) -> None:
-    flags = _parser().parse_intermixed_args(arguments)
-    read = [flags.input, flags.score, flags.prefixes, flags.glossary, *flags.annotations]
-    streams.check_output(flags.output, read)
+    flags = _parser().parse_args(arguments)
     controls.check_flags(flags)
     if flags.mbr_metric and not flags.mbr:
         raise UserError("--mbr-metric goes with --mbr. Add it, as in --mbr 8.")
     if flags.shard or flags.nproc > 1:
-        if streams.is_stream(flags.input) or streams.is_stream(flags.output):
+        if outputs.is_stream(flags.input) or outputs.is_stream(flags.output):
             raise UserError("--shard and --nproc need files. Name them with -i and -o.")
         if flags.score or flags.attention:
             raise UserError("--shard and --nproc only translate. Leave out --score or --attention.")
@@ -73,7 +70,9 @@ def _run_rank(flags: argparse.Namespace, me: Rank) -> list[Path]:
     if me.number:
         logging.getLogger("mtgraph").setLevel(logging.WARNING)
     try:
-        return _run(flags, has_bar=not me.number)
+        with outputs.watched():
+            outputs.check([], flags.outputs)
+            return _run(flags, has_bar=not me.number)
     except OSError as error:
         raise UserError(explain(error)) from error
 
@@ -86,10 +85,9 @@ def _run(flags: argparse.Namespace, has_bar: bool = True) -> list[Path]:
     steering = Controls(flags, translator, file)
     if flags.attention:
         groups = _draw_first(groups, steering)
-    is_long = file and file.lines > parts.PART_LINES and not streams.is_stream(flags.output)
-    shortened: list[int] = []
+    is_long = file and file.lines > parts.PART_LINES and not outputs.is_stream(flags.output)
     paths: list[Path] = []
-    translate = partial(_translate, steering, shortened)
+    translate = partial(_translate, steering)
     disable = None if flags.output and has_bar else True
     with tqdm(total=file and file.lines, unit=" lines", disable=disable, leave=False) as bar:
         if flags.score:
@@ -100,18 +98,12 @@ def _run(flags: argparse.Namespace, has_bar: bool = True) -> list[Path]:
         else:
             output = _in_turn(groups, translate, bar.update)
         if not (missing := sum(not path.exists() for path in paths)):
-            with streams.output_lines(flags.output) as write:
+            with outputs.output_lines(flags.output) as write:
                 for lines in output:
                     write(lines)
                 steering.check_all_used()
         elif flags.nproc == 1:
             log.info(f"This shard is done. {flags.output} waits for {missing} parts of the others.")
-    if shortened:
-        more = f" and {len(shortened) - 1} more" if len(shortened) > 1 else ""
-        log.warning(
-            f"A sentence seems to be missing from the translation of line {shortened[0]}{more}. "
-            "--sentence-tokens 0 translates every line sentence by sentence."
-        )
     return paths
 
 
@@ -125,8 +117,13 @@ def _parser() -> argparse.ArgumentParser:
         metavar="FILE",
         help="in any format that `prepare` reads (default: standard input)",
     )
-    add("-o", "--output", type=Path, metavar="FILE", help="default: standard output")
-    add("--attention", type=Path, metavar="FILE", help="draw the first translation's attention")
+    add("-o", "--output", type=output_file, metavar="FILE", help="default: standard output")
+    add(
+        "--attention",
+        type=output_file,
+        metavar="FILE",
+        help="draw the first translation's attention",
+    )
     add = parser.add_argument_group("a large file").add_argument
     add("--nproc", type=up_to(MAX_PROCESSES), default=1, metavar="N", help="use N processes")
     add("--shard", type=_shard, metavar="K/N", help="be the K-th of N jobs that share the file")
@@ -197,15 +194,12 @@ def _in_turn(
         advance(size)
 
 
-def _translate(steering: Controls, shortened: list[int], group: Group, before: int) -> list[str]:
-    """The output for a group that follows `before` lines. `shortened` gains the doubtful ones."""
+def _translate(steering: Controls, group: Group, before: int) -> list[str]:
+    """The output for a group that follows `before` lines."""
     translator, flags = steering.translator, steering.flags
     numbers = range(before + 1, before + 1 + sum(map(len, group)))
     options = _options(flags) | steering.options(numbers)
     found = list(chain(*translator.candidates(group, numbers, **options)))
-    for number, line, candidates in zip(numbers, chain(*group), found, strict=True):
-        if _lost_a_sentence(line, candidates[0].text, translator):
-            shortened.append(number)
     if flags.n_best:
         return [
             f"{number}\t{candidate.score:.4f}\t{candidate.text}"
@@ -214,18 +208,6 @@ def _translate(steering: Controls, shortened: list[int], group: Group, before: i
         ]
     texts = [candidates[0].text for candidates in found]
     return steering.aligned(texts, group, texts)
-
-
-def _lost_a_sentence(source: str, translation: str, translator: "Translator") -> bool:
-    """Whether the translation has fewer sentences, and is also much shorter."""
-    from mtgraph.translation.pieces import sentences
-
-    if translator.model.sentence_tokens == 0:
-        return False
-    if len(sentences(source)) <= len(sentences(translation)):
-        return False
-    (written,) = translator.model.subwords.target.encode([translation])
-    return len(written) < SHORT_SHARE * len(translator.source_ids([source])[0])
 
 
 def _score(groups: Groups, steering: Controls) -> Iterator[list[str]]:

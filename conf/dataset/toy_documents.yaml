@@ -8,6 +8,7 @@ defaults:
 dataset:
   name: toy_documents
   languages: [en, de]
+  exclude_held_out: false # its few sentences recur by design: it is the documents that are unseen
   vocab_size: 620
   context: 128 # every document fits one window
 

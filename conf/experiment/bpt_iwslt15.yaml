@@ -4,6 +4,9 @@ defaults:
   - override /dataset: iwslt
   - _self_
 
+dataset:
+  exclude_held_out: false # the published training data, whole
+
 model:
   spans: learned
   norm: post

@@ -7,6 +7,7 @@ defaults:
   - _self_
 
 dataset:
+  exclude_held_out: false # the published training data, whole
   joint_vocab: false
 
 model:

@@ -6,6 +6,9 @@ defaults:
   - override /dataset: iwslt14
   - _self_
 
+dataset:
+  exclude_held_out: false # the published training data, whole
+
 model:
   norm: post
   positions: absolute

@@ -5,6 +5,9 @@ defaults:
   - override /dataset: wmt
   - _self_
 
+dataset:
+  exclude_held_out: false # the published training data, whole
+
 model:
   norm: post
   positions: absolute

@@ -8,6 +8,7 @@ defaults:
   - _self_
 
 dataset:
+  exclude_held_out: false # the published training data, whole
   vocab_size: 10000
 
 model:

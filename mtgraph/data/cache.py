@@ -57,9 +57,7 @@ def seal(folder: Path) -> None:
 
 
 def verify(folder: Path, cache_dir: Path) -> None:
-    """Raise DamagedError if a file has changed since `seal`. A folder without a seal passes."""
-    if not (folder / SEAL).exists():
-        return
+    """Raise DamagedError if a file has changed since `seal`."""
     sums = storage.read_json(folder / SEAL, FORMAT_VERSION).get("files")
     if not isinstance(sums, dict):
         raise storage.DamagedError(f"{folder / SEAL} is damaged.")

@@ -16,7 +16,7 @@ from mtgraph.data.formats.readers import (
     with_annotations,
     with_documents,
 )
-from mtgraph.data.formats.rows import Layout, Row
+from mtgraph.data.formats.rows import DEFAULT_MARKER, Layout, Row
 from mtgraph.errors import UserError
 
 Pair = tuple[str, str, bool]  # source, target, and whether it opens a document
@@ -88,8 +88,32 @@ def read_pairs(corpus: Corpus) -> Iterator[Pair]:
 
 def read_sentences(corpus: Corpus) -> Iterator[Sentence]:
     """Afterwards `corpus.layout.findings` tells what this pass has counted."""
+    corpus.layout.findings.counts.clear()
+    return with_documents(_rows(corpus), corpus.layout, corpus)
+
+
+def with_blank_borders(corpus: Corpus) -> Corpus:
+    """Read with documents=blank, if blank lines part its text and nothing else marks documents."""
+    layout = corpus.layout
+    has_lines = set(corpus.formats) == {"text"} or corpus.formats in (["tsv"], ["csv"])
+    if layout.documents != "auto" or layout.marker or not has_lines:
+        return corpus
+    parted = replace(corpus, layout=replace(layout, documents="blank"))
+    has_text = has_gap = False
+    for _, texts, document in _rows(replace(parted, annotations=[])):
+        if document is not None or (not has_text and DEFAULT_MARKER in map(str.strip, texts)):
+            break
+        if any(map(str.strip, texts)):
+            if has_gap:
+                return parted
+            has_text = True
+        elif texts:
+            has_gap = has_text
+    return corpus
+
+
+def _rows(corpus: Corpus) -> Iterator[Row]:
     files, layout = corpus.files, corpus.layout
-    layout.findings.counts.clear()
     has_both = len(files) == 1 and file_format(files[0], 2) not in ("segments", "tags")
     rows = read_rows(files[0], layout if has_both else _one_side(layout, 0))
     rows = with_annotations(rows, files[0], corpus.annotations, layout)
@@ -100,7 +124,7 @@ def read_sentences(corpus: Corpus) -> Iterator[Sentence]:
         rows = _with_ids(rows, corpus.ids, corpus)
     if corpus.starts:
         rows = _with_starts(rows, corpus.starts, corpus)
-    return with_documents(rows, layout, corpus)
+    return rows
 
 
 def _side_by_side(rows: Iterator[Row], source: Path, target: Path, layout: Layout) -> Iterator[Row]:

@@ -58,7 +58,7 @@ def _passes(corpora: list[Corpus], sizes: list[int], temperature: float) -> list
         if weights[group] and not pairs[group]:
             raise UserError(
                 f"No training pair of {corpus} is left, so it cannot get its share. Check the "
-                "files, dataset.max_length and dataset.max_ratio."
+                "files, dataset.max_length and .max_ratio, and that it is no dev or test set."
             )
     if not (total := sum(weights.values())):
         raise UserError("Every corpus of dataset.train has the weight 0. Raise one.")

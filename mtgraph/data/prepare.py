@@ -1,9 +1,8 @@
 """From a dataset's config to encoded splits, through a cache keyed by content and settings."""
 
 import logging
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, islice
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +11,8 @@ from mtgraph.config.dataset import DatasetConfig
 from mtgraph.config.directions import Direction
 from mtgraph.data import cache, mixture, vocabulary
 from mtgraph.data.annotations import EDGES, TREES
-from mtgraph.data.corpus import Corpus, read_sentences
-from mtgraph.data.encode import check_lengths, choose_examples, encode_corpora, is_annotated
+from mtgraph.data.corpus import Corpus
+from mtgraph.data.encode import encode_splits, is_annotated
 from mtgraph.data.formats.readers import annotation_stem
 from mtgraph.data.formats.rows import TURNED
 from mtgraph.data.joined import JoinedSplit
@@ -21,15 +20,16 @@ from mtgraph.data.parser import load_parser, parser_version
 from mtgraph.data.sources.directions import sources_by_direction
 from mtgraph.data.sources.resolve import Sources
 from mtgraph.data.store import ACROSS, Part, Split
-from mtgraph.data.summary import format_examples, format_table
+from mtgraph.data.summary import LEFT_OUT, format_examples, format_table
+from mtgraph.data.survey import survey_all
 from mtgraph.errors import UserError
 from mtgraph.tokenizers.subwords import Subwords
 
 FORMAT_VERSION = 1  # part of the fingerprint, so raising it stops every stored run from resuming
-# Raise this when a reader gives other text for the same file. It renews the cache, and leaves the
-# fingerprint alone. Plain text is read as by version 1, whose cached data therefore still serves.
-READER_VERSION = 2
-ANNOTATION_VERSION = 1  # the same for arcs and offsets
+# Raise this when the same files and settings give other data, as after a change to a reader. It
+# renews the cache, and leaves the fingerprint alone.
+CACHE_VERSION = 3
+_EXAMPLE_SAMPLE = 1000  # pairs, where no vocabulary is learnt from them
 
 log = logging.getLogger(__name__)
 
@@ -96,31 +96,33 @@ def prepare(
 
 
 def _prepare_all(
-    config: DatasetConfig, cache_dir: Path, subwords: Subwords | None, annotated: bool
+    config: DatasetConfig, cache_dir: Path, given: Subwords | None, annotated: bool
 ) -> PreparedData:
-    """Each direction is prepared and cached by itself, with the vocabulary of all."""
-    subwords = subwords or vocabulary.borrowed(config)
-    is_trained, sources = subwords is None, sources_by_direction(config, cache_dir)
-    _check_dev_is_unseen(sources)
-    corpora = [corpus for own in sources.values() for corpus in own.corpora["train"]]
-    is_mixed = len(sources) > 1 or any(c.tag or c.weight is not None for c in corpora)
-    if is_trained and len(sources) > 1:
-        identities = [_identity(own, cache_dir) for own in sources.values()]
-        subwords = vocabulary.learn_jointly(list(sources.values()), cache_dir, identities)
-    subwords = subwords and vocabulary.for_dataset(subwords, config)[0]
-    each = {
-        direction: _prepare(own, cache_dir, subwords, annotated, is_mixed)
-        for direction, own in sources.items()
-    }
-    first = each[config.directions[0]]
-    if is_trained:
-        _report_vocabulary(first.subwords, config)
-    for direction, data in each.items():
-        _report(data, config, f"{direction}: " * (len(each) > 1))
-    if not is_mixed:
-        return first
+    given = given or vocabulary.borrowed(config)
+    given = given and vocabulary.for_dataset(given, config)[0]
+    sources = sources_by_direction(config, cache_dir)
+    kinds = [_common_kinds(own) if annotated else set() for own in sources.values()]
+    folder = _cached(config, list(sources.values()), cache_dir, given)
+    subwords = given or Subwords.load(folder)
+    if len(sources) > 1 and not given:
+        subwords = vocabulary.for_dataset(subwords, config)[0]
+    if not given:
+        _report_vocabulary(subwords, config)
+    each = {}
+    for (direction, own), own_kinds in zip(sources.items(), kinds, strict=True):
+        # The vocabulary of a single direction follows from its files and settings.
+        key = _key(own, cache_dir, subwords if given or len(sources) > 1 else None)
+        key = cache.digest([key, _annotation_key(own, cache_dir)]) if annotated else key
+        each[direction] = _load(folder / str(len(each)), key, own, cache_dir, subwords, own_kinds)
+        _report(each[direction], config, f"{direction}: " * (len(sources) > 1))
+    _check_documents(each, config)
 
-    first.subwords = subwords or vocabulary.for_dataset(first.subwords, config)[0]
+    first = each[config.directions[0]]
+    corpora = [corpus for own in sources.values() for corpus in own.corpora["train"]]
+    if len(each) == 1 and not any(corpus.tag or corpus.weight is not None for corpus in corpora):
+        first.train.parts = []
+        return first
+    first.subwords = given or vocabulary.for_dataset(subwords, config)[0]
     splits = {direction: data.train for direction, data in each.items()}
     mixture.mix(splits, corpora, first.subwords, config.temperature)
     shares = (
@@ -131,100 +133,76 @@ def _prepare_all(
     if len(each) == 1:
         return replace(first, fingerprint=fingerprint)
     tests = {direction: data.test for direction, data in each.items() if data.test}
-    checksums = [_checksums(own.corpora, cache_dir) for own in sources.values()]
     return replace(
         first,
         train=JoinedSplit(splits),
         dev=JoinedSplit({direction: data.dev for direction, data in each.items()}),
         test=JoinedSplit(tests) if tests else None,
         fingerprint=fingerprint,
-        checksums=_by_name({path: value for own in checksums for path, value in own.items()}),
+        checksums=_by_name(_checksums(list(sources.values()), cache_dir)),
         by_direction=each,
     )
 
 
-def _check_dev_is_unseen(sources: dict[Direction, Sources]) -> None:
-    """A direction and its reverse split off the same dev pairs only from the same corpora."""
+def _cached(
+    config: DatasetConfig, directions: list[Sources], cache_dir: Path, subwords: Subwords | None
+) -> Path:
+    """The folder with the subwords and a numbered folder for each direction, made if need be."""
 
-    def files(own: Sources) -> list[set[Path]]:
-        return [{*corpus.files} for corpus in own.corpora["train"]]
+    def name() -> str:
+        keys = [[_key(d, cache_dir, subwords), _annotation_key(d, cache_dir)] for d in directions]
+        turned = [c.layout.is_backwards(p) for d in directions for c in _all(d) for p in c.files]
+        rules = [config.exclude_held_out, config.blank_line_documents]
+        return cache.digest([CACHE_VERSION, keys, turned, rules])[:32]
 
-    def givers(own: Sources) -> list[set[Path]]:
-        plain = [{*corpus.files} for corpus in own.corpora["train"] if not corpus.tag]
-        return [] if own.corpora["dev"] else plain or files(own)
-
-    for direction, own in sources.items():
-        reverse = sources.get(Direction(*reversed(direction)))
-        if (
-            reverse
-            and givers(own) != givers(reverse)
-            and any(g in files(reverse) for g in givers(own))
-        ):
-            raise UserError(
-                f"The dev set that is split off {direction} would be trained on in the reverse "
-                "direction. Give dataset.dev, or tag the corpora that only one of the two has."
-            )
-
-
-def _identity(sources: Sources, cache_dir: Path) -> str:
-    return _key(sources.config, sources.corpora, _checksums(sources.corpora, cache_dir), None)
-
-
-def _prepare(
-    sources: Sources, cache_dir: Path, subwords: Subwords | None, annotated: bool, is_mixed: bool
-) -> PreparedData:
-    """One direction. If `is_mixed`, its training split has a part for each corpus."""
-    config = sources.config
-    kinds = _common_kinds(sources, config) if annotated else set()
-    checksums = _checksums(sources.corpora, cache_dir)
-    arcs = _annotation_key(sources, config, cache_dir)
-    key = _key(config, sources.corpora, checksums, subwords)
-    name = _folder_name(key, sources.corpora)
-    if is_mixed:  # What the first release cached does not tell where each corpus ends.
-        name = cache.digest([name, "train_sizes"])[:32]
-    folder = cache_dir / "prepared" / (cache.digest([name, arcs])[:32] if arcs else name) / "data"
-
-    def load() -> PreparedData:
-        cache.verify(folder, cache_dir)
-        content = cache.digest([key, arcs]) if annotated else key
-        data = _load(folder, content, sources, checksums, subwords, kinds)
-        if is_mixed:
-            sizes: list[tuple[int, list]] = [(size, []) for size in data.summary["train_sizes"]]
-            data.train.parts = _parts(sources.corpora["train"], sizes)
-        return data
-
-    with suppress(storage.DamagedError):
-        return load()
+    folder = cache_dir / "prepared" / name() / "data"
+    if not _damage(folder, cache_dir):
+        return folder
     with cache.sole_writer(folder.parent):
-        try:
-            return load()
-        except storage.DamagedError as error:
+        if damage := _damage(folder, cache_dir):
             if folder.exists():
-                reason = str(error).partition(" Restore")[0]
-                log.warning("The prepared data is damaged, and is made again: %s", reason)
-        log.info("Preparing %s in %s", config.name, folder)
-        if config.parser:
-            load_parser(config.parser, config.source_lang)  # so that a wrong one fails at once
-        with storage.atomic_folder(folder) as partial:
-            summary = encode_corpora(sources.corpora, config, subwords, partial)
-            now = (
-                _checksums(sources.corpora, cache_dir),
-                _annotation_key(sources, config, cache_dir),
-            )
-            if now != (checksums, arcs):
-                raise UserError("The corpus changed while it was read. Run again.")
-            summary["notices"] = [list(c.layout.findings.notices.items()) for c in _all(sources)]
-            storage.write_json(partial / "summary.json", summary, FORMAT_VERSION)
-            cache.seal(partial)
-    return load()
+                log.warning("The prepared data is damaged, and is made again: %s", damage)
+            log.info("Preparing %s in %s", config.name, folder)
+            with storage.atomic_folder(folder) as partial:
+                _write(config, directions, subwords, partial)
+                if name() != folder.parent.name:
+                    raise UserError("The corpus changed while it was read. Run again.")
+                cache.seal(partial)
+    return folder
+
+
+def _damage(folder: Path, cache_dir: Path) -> str | None:
+    try:
+        cache.verify(folder, cache_dir)
+    except storage.DamagedError as error:
+        return str(error).partition(" Restore")[0]
+    return None
+
+
+def _write(
+    config: DatasetConfig, directions: list[Sources], subwords: Subwords | None, folder: Path
+) -> None:
+    if config.parser:
+        load_parser(config.parser, config.source_lang)  # so that a wrong one fails at once
+    sample_size = _EXAMPLE_SAMPLE if subwords else max(1, config.vocab_sample // len(directions))
+    surveys = survey_all(directions, sample_size)
+    if subwords is None:
+        subwords = vocabulary.learn(surveys, config)
+        subwords.save(folder)
+    for number, (sources, survey) in enumerate(zip(directions, surveys, strict=True)):
+        (own := folder / str(number)).mkdir()
+        summary = encode_splits(survey, subwords, own)
+        summary["notices"] = [list(c.layout.findings.notices.items()) for c in _all(sources)]
+        storage.write_json(own / "summary.json", summary, FORMAT_VERSION)
 
 
 def _all(sources: Sources) -> list[Corpus]:
     return [corpus for split in sources.corpora.values() for corpus in split]
 
 
-def _common_kinds(sources: Sources, config: DatasetConfig) -> set[str]:
+def _common_kinds(sources: Sources) -> set[str]:
     """The kinds of annotation that training has. A corpus with others would get another graph."""
+    config = sources.config
     parsed = {TREES} if config.parser else set()
     kinds = parsed.union(*(corpus.annotation_kinds for corpus in sources.corpora["train"]))
     for corpus in _all(sources):
@@ -249,33 +227,22 @@ def _common_kinds(sources: Sources, config: DatasetConfig) -> set[str]:
     return kinds
 
 
-def _annotation_key(sources: Sources, config: DatasetConfig, cache_dir: Path) -> list[Any] | None:
+def _annotation_key(sources: Sources, cache_dir: Path) -> list[Any] | None:
+    config = sources.config
     if not is_annotated(sources.corpora, config):
         return None
     files = [[cache.checksum(path, cache_dir) for path in c.annotations] for c in _all(sources)]
-    parser = config.parser and [config.parser, parser_version(config.parser)]
-    return [ANNOTATION_VERSION, files, parser]
+    return [FORMAT_VERSION, files, config.parser and [config.parser, parser_version(config.parser)]]
 
 
-def _folder_name(key: str, corpora: dict[str, list[Corpus]]) -> str:
-    everything = [corpus for split in corpora.values() for corpus in split]
-    if all(set(corpus.formats) <= {"text", "tags"} for corpus in everything):
-        return key[:32]
-    directions = [c.layout.is_backwards(path) for c in everything for path in c.files]
-    return cache.digest([key, READER_VERSION, directions])[:32]
+def _checksums(directions: list[Sources], cache_dir: Path) -> dict[Path, str]:
+    paths = [path for own in directions for corpus in _all(own) for path in corpus.paths]
+    return {path: cache.checksum(path, cache_dir) for path in dict.fromkeys(paths)}
 
 
-def _checksums(corpora: dict[str, list[Corpus]], cache_dir: Path) -> dict[Path, str]:
-    paths = [path for split in corpora.values() for corpus in split for path in corpus.paths]
-    return {path: cache.checksum(path, cache_dir) for path in paths}
-
-
-def _key(
-    config: DatasetConfig,
-    corpora: dict[str, list[Corpus]],
-    checksums: dict[Path, str],
-    subwords: Subwords | None,
-) -> str:
+def _key(sources: Sources, cache_dir: Path, subwords: Subwords | None) -> str:
+    """A direction's files and settings. Checkpoints hold a hash of it, so its form is fixed."""
+    config, corpora, checksums = sources.config, sources.corpora, _checksums([sources], cache_dir)
     settings = [config.vocab_size, config.joint_vocab, config.vocab_sample]
     tagged = [number for number, corpus in enumerate(corpora["train"]) if corpus.tag]
     return cache.digest(
@@ -290,39 +257,27 @@ def _key(
 
 
 def _load(
-    folder: Path,
-    key: str,
-    sources: Sources,
-    checksums: dict[Path, str],
-    subwords: Subwords | None,
-    kinds: set[str],
+    folder: Path, key: str, sources: Sources, cache_dir: Path, subwords: Subwords, kinds: set[str]
 ) -> PreparedData:
     summary = storage.read_json(folder / "summary.json", FORMAT_VERSION)
-    if "parts" not in summary:
-        summary |= _missing_from_summary(sources.corpora)
     # What the readers had to say holds for the cached data too.
-    for corpus, notices in zip(_all(sources), summary["notices"], strict=False):
+    for corpus, notices in zip(_all(sources), summary["notices"], strict=True):
         for message, level in notices:
             corpus.layout.notice(message, level)
-    held = {
-        name: _held_out(
-            Split(folder / name, kinds),
-            sources.corpora[name],
-            summary["parts"].get(name, []),
-            sources.config,
-        )
-        for name in ("dev", "test")
-        if name in summary["splits"]
-    }
-    subwords = subwords or Subwords.load(folder)
+    splits = {name: Split(folder / name, kinds) for name in summary["splits"]}
+    for name, split in splits.items():
+        parts = _parts(sources.corpora[name], summary["parts"].get(name, []))
+        split.parts = parts or [Part(name, range(len(split)), [""])]
+    # These two rules count only where they changed the data.
+    changes = [summary["splits"]["train"].get(LEFT_OUT, 0), summary["found_borders"]]
     return PreparedData(
         subwords=subwords,
-        train=Split(folder / "train", kinds),
-        dev=held["dev"],
-        test=held.get("test"),
+        train=splits["train"],
+        dev=splits["dev"],
+        test=splits.get("test"),
         # Another release of sentencepiece may learn other pieces from the same text.
-        fingerprint=cache.digest([key, subwords.fingerprint]),
-        checksums=_by_name(checksums),
+        fingerprint=cache.digest([key, subwords.fingerprint, *filter(None, changes)]),
+        checksums=_by_name(_checksums([sources], cache_dir)),
         contrastive=sources.contrastive,
         summary=summary,
     )
@@ -333,14 +288,6 @@ def _by_name(checksums: dict[Path, str]) -> dict[str, str]:
     for number, (path, value) in enumerate(checksums.items(), 1):
         by_name[f"{path.name} ({number})" if path.name in by_name else path.name] = value
     return by_name
-
-
-def _held_out(
-    split: Split, corpora: list[Corpus], parts: list[Any], config: DatasetConfig
-) -> Split:
-    check_lengths(split, corpora, [size for size, _ in parts], config)
-    split.parts = _parts(corpora, parts) or [Part(split.folder.name, range(len(split)), [""])]
-    return split
 
 
 def _parts(corpora: list[Corpus], parts: list[Any]) -> list[Part]:
@@ -363,21 +310,6 @@ def _names(corpora: list[Corpus]) -> list[str]:
     return [f"{corpus.name} ({number})" for number, corpus in enumerate(corpora, 1)]
 
 
-def _missing_from_summary(corpora: dict[str, list[Corpus]]) -> dict[str, Any]:
-    """What data of reader version 1 lacks. Its files are plain text, and quick to look into."""
-    held = {
-        name: [[texts for texts, _ in read_sentences(corpus)] for corpus in corpora[name]]
-        for name in ("dev", "test")
-        if corpora[name]
-    }
-    train = (texts for texts, _ in islice(read_sentences(corpora["train"][0]), 1000))
-    return {
-        "parts": {name: [(len(part), [""]) for part in parts] for name, parts in held.items()},
-        "examples": choose_examples(train, {name: parts[0] for name, parts in held.items()}),
-        "notices": [],
-    }
-
-
 def _report_vocabulary(subwords: Subwords, config: DatasetConfig) -> None:
     sizes = sorted({len(subwords.source), len(subwords.target)})
     if sizes[0] < config.vocab_size:
@@ -392,15 +324,23 @@ def _report(data: PreparedData, config: DatasetConfig, title: str) -> None:
     if data.summary["held_out"]:
         log.info("%sThe dev set is %d pairs split off the training data.", title, len(data.dev))
     counts = data.summary["splits"]["train"]
-    if counts["pairs"] < 0.9 * counts["pairs read"]:
+    if left_out := counts.get(LEFT_OUT, 0):
+        log.info("%s%d training pairs are also in dev or test, and are left out.", title, left_out)
+    if counts["pairs"] < 0.9 * (counts["pairs read"] - left_out):
         log.warning(
             "%sCleaning kept only %d of %d training pairs. See dataset.max_length and .max_ratio.",
             title,
             counts["pairs"],
-            counts["pairs read"],
+            counts["pairs read"] - left_out,
+        )
+    warnings = list(data.summary["warnings"])
+    if (leaks := data.summary["leaks"]) and not config.exclude_held_out:
+        warnings.append(
+            f"{leaks:,} training pairs are also in dev or test. dataset.exclude_held_out=false "
+            "keeps them."
         )
     # toy_documents repeats its few sentences by design: it is the documents that are unseen.
-    for warning in data.summary["warnings"] if config.name != "toy_documents" else ():
+    for warning in warnings if config.name != "toy_documents" else ():
         log.warning("%s%s", title, warning)
     if data.train.annotations and counts[ACROSS] and not config.context:
         log.warning(
@@ -408,10 +348,16 @@ def _report(data: PreparedData, config: DatasetConfig, title: str) -> None:
             title,
             counts[ACROSS],
         )
-    if config.context and not data.train.has_documents:
-        log.warning(
-            "%sdataset.context=%d has no effect: the training data marks no documents. "
-            "If blank lines separate them, set dataset.documents=blank.",
-            title,
-            config.context,
+
+
+def _check_documents(each: dict[Direction, PreparedData], config: DatasetConfig) -> None:
+    lacking = [str(direction) for direction, data in each.items() if not data.train.has_documents]
+    if not config.context or not lacking:
+        return
+    problem = f"the training data of {' and '.join(lacking)} marks no documents."
+    if config.blank_line_documents and len(lacking) == len(each):
+        raise UserError(
+            f"dataset.context={config.context} is not possible: {problem} Put a blank line "
+            "between documents, on both sides, or set dataset.context=0."
         )
+    log.warning("dataset.context=%d has no effect: %s", config.context, problem)

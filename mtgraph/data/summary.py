@@ -9,6 +9,8 @@ import numpy as np
 from mtgraph.data.formats.rows import TURNED
 from mtgraph.data.store import Split
 
+LEFT_OUT = "dropped: in dev or test"
+
 _BLOCK = 100  # pairs judged together by `find_shift`
 
 

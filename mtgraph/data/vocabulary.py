@@ -1,20 +1,13 @@
-"""A vocabulary that is not one corpus's own: another run's, or that of several directions."""
+"""A dataset's vocabulary: learnt or borrowed, and given the tags that the dataset needs."""
 
-import logging
-from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 
-from mtgraph import storage
 from mtgraph.config.dataset import DatasetConfig
 from mtgraph.config.directions import Direction
-from mtgraph.data import cache
-from mtgraph.data.encode import vocabulary_text
-from mtgraph.data.sources.resolve import Sources
+from mtgraph.data.survey import Survey
 from mtgraph.errors import UserError
 from mtgraph.tokenizers.subwords import DESCRIPTION, NewRows, Subwords, train_subwords
-
-log = logging.getLogger(__name__)
 
 
 def borrowed(config: DatasetConfig) -> Subwords | None:
@@ -35,27 +28,21 @@ def borrowed(config: DatasetConfig) -> Subwords | None:
     return subwords
 
 
-def learn_jointly(directions: list[Sources], cache_dir: Path, identity: object) -> Subwords:
+def learn(surveys: list[Survey], config: DatasetConfig) -> Subwords:
     """From an equal sample of each direction, so that a small one gets its words too."""
-    config = directions[0].config
-    folder = cache_dir / "prepared" / cache.digest(["vocabulary", identity])[:32] / "data"
-    with suppress(storage.DamagedError):
-        return Subwords.load(folder)
-    with cache.sole_writer(folder.parent):
-        with suppress(storage.DamagedError):
-            return Subwords.load(folder)
-        log.info("Learning one vocabulary for %d directions.", len(directions))
-        pairs = max(1, config.vocab_sample // len(directions))
-        texts = [vocabulary_text(own.corpora, own.config, pairs) for own in directions]
-        sides = [[line for text in texts for line in text[side]] for side in (0, 1)]
-        if config.joint_vocab:
-            sides = [list(chain(*sides)), []]
+    samples = [list(survey.sample()) for survey in surveys]
+    if not all(samples):
+        raise UserError(
+            "No training pair has text on both sides and is in neither dev nor test. Check the "
+            "files and languages. To train on dev and test, set dataset.exclude_held_out=false."
+        )
+    source, target = ([pair[side] for pair in chain(*samples)] for side in (0, 1))
+    if len(surveys) > 1:
+        sides = (source + target, []) if config.joint_vocab else (source, target)
         # A sentence that several directions share, as in a multi-parallel corpus, counts once.
         source, target = (list(dict.fromkeys(side)) for side in sides)
-        subwords = train_subwords(source, target, config.vocab_size, config.joint_vocab)
-        with storage.atomic_folder(folder) as partial:
-            subwords.save(partial)
-    return subwords
+    del samples
+    return train_subwords(source, target, config.vocab_size, config.joint_vocab)
 
 
 def for_dataset(subwords: Subwords, config: DatasetConfig) -> tuple[Subwords, list[NewRows]]:

@@ -85,7 +85,8 @@ def test_each_entry_serves_the_directions_that_it_can(folder):
     train = ["all", "news.de-en", {"en": "ted.en", "fr": "ted.fr"}]
     train.append({"source": "bt.en", "target": "bt.de", "pairs": "en-de", "tag": "bt"})
     test = {"file": "held", "pairs": ["en-fr"], "name": 2016}
-    data = folder.prepare(pairs=["en-de", "de-en", "en-fr"], train=train, dev="all", test=test)
+    folder.write(corpus("dev", 2, ("en", "de", "fr")))
+    data = folder.prepare(pairs=["en-de", "de-en", "en-fr"], train=train, test=test)
     found = {(tags, source[:-2], target[:2]) for tags, source, target in next(drawn(data, 1))}
     assert found == {
         *((">>de<<", f"en {stem}", "de") for stem in ("all", "news.de-en")),
@@ -94,7 +95,7 @@ def test_each_entry_serves_the_directions_that_it_can(folder):
         (">>de<<<tag:bt>", "en bt", "de"),
     }
     assert [part.name for part in data.test.parts] == ["en-fr 2016"]
-    assert data.dev.by_direction["de", "en"].reference_text()[0] == "en all 0"
+    assert data.dev.by_direction["de", "en"].reference_text()[0] == "en dev 0"
 
 
 def test_a_dev_set_is_split_off_real_text_and_is_trained_on_in_no_direction(folder):
@@ -167,13 +168,6 @@ def test_an_impossible_mixture_is_refused(settings, message):
         ({"train": "a.en-de", "pairs": ["en-cs", "en-fr"]}, "whose name says en-de"),
         ({"train": {"file": "a.en-de", "weight": 0}}, "the weight 0"),
         ({"train": ["a.en-de", {"file": "blank", "weight": 1}]}, "No training pair of .*blank"),
-        (
-            {
-                "train": ["a.en-de", {"file": "blank", "pairs": ["en-de"]}],
-                "pairs": ["en-de", "de-en"],
-            },
-            "split off en-de would be trained on in the reverse",
-        ),
         ({"train": "a.en-de", "vocab_from": "nowhere"}, "holds no vocabulary"),
     ],
 )

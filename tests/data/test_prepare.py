@@ -1,4 +1,3 @@
-import json
 import logging
 import os
 import random
@@ -12,7 +11,7 @@ from command_line import call
 
 from mtgraph.config.dataset import DatasetConfig
 from mtgraph.data import cache, encode
-from mtgraph.data.prepare import _checksums, _key, prepare
+from mtgraph.data.prepare import _key, prepare
 from mtgraph.data.sources.resolve import find_sources
 from mtgraph.data.store import Part
 from mtgraph.errors import UserError
@@ -49,7 +48,7 @@ def test_cleaning_drops_and_counts_training_pairs_but_no_others(folder):
     for side, lang in enumerate(("en", "de")):
         content = "".join(pair[side] + "\n" for pair in pairs)
         folder.write({f"{split}.{lang}": content for split in ("train", "dev", "test")})
-    data = folder.prepare(max_length=30)
+    data = folder.prepare(max_length=30, exclude_held_out=False)
     assert text(data, data.train) == [pairs[0], pairs[-1]]
     for split in (data.dev, data.test):
         assert text(data, split) == pairs
@@ -63,7 +62,7 @@ def test_cleaning_drops_and_counts_training_pairs_but_no_others(folder):
 
 def test_a_document_keeps_its_start_when_its_first_pair_is_dropped(folder):
     folder.write({"train.csv": "doc,en,de\n1,a,A\n1,b,B\n2,c,\n2,d,D\n3,,E\n4,f,F\n"})
-    assert folder.prepare(dev="train.csv").train.document_starts.tolist() == [0, 2, 3]
+    assert folder.write(numbered(3, "dev")).prepare().train.document_starts.tolist() == [0, 2, 3]
 
 
 def test_a_missing_dev_set_is_split_off_by_whole_documents(folder):
@@ -104,10 +103,9 @@ def test_notices_are_repeated_when_the_cache_is_used(folder, caplog):
     folder.write(numbered(50) | numbered(5, "dev") | {"test.tsv": f"{leaked}\tx\nnew\tneu\n"})
     for _ in range(2):
         caplog.clear()
-        data = folder.prepare(vocab_size=50_000, context=64)
+        data = folder.prepare(vocab_size=50_000)
         assert f"shrinks to {len(data.subwords.source)}" in caplog.text
         assert "1 of 2 test sentences are also in the training data" in caplog.text
-        assert "dataset.context=64 has no effect" in caplog.text
 
 
 def test_a_shift_that_leaves_line_counts_equal_is_reported(folder, caplog):
@@ -122,7 +120,7 @@ def test_a_shift_that_leaves_line_counts_equal_is_reported(folder, caplog):
 def test_the_cache_follows_content_and_settings_but_not_paths(folder, tmp_path):
     first = folder.write(numbered(50)).prepare()
     moved = shutil.copytree(folder.path, tmp_path / "moved", copy_function=shutil.copy)
-    assert folder.prepare(path=str(moved), context=9).train.folder == first.train.folder
+    assert folder.prepare(path=str(moved), overlap=0.5).train.folder == first.train.folder
     assert prepare(folder.config(), tmp_path / "new cache").fingerprint == first.fingerprint
     changes = [{"vocab_size": 310}, {"joint_vocab": False}, {"max_length": 20}, {"dev_size": 2}]
     changes.append({"source_lang": "de", "target_lang": "en"})
@@ -136,6 +134,7 @@ def test_a_large_file_is_hashed_again_only_when_it_changes(folder, monkeypatch):
     monkeypatch.setattr(cache, "hash_file", lambda *a: hashed.append(a[0].name) or hash_file(*a))
     first = folder.write(numbered(50)).prepare()
     assert hashed.count("train.en") == 1
+    folder.prepare()  # The first check of what it wrote.
     hashed.clear()
     assert folder.prepare().fingerprint == first.fingerprint
     assert not hashed
@@ -166,20 +165,10 @@ def test_data_that_is_damaged_at_the_same_size_is_made_again(folder, caplog, mon
     assert f"damaged, and is made again: {path}" in caplog.text
 
 
-def test_data_without_checksums_or_parts_still_opens(folder, caplog):
-    folder.write(numbered(50) | numbered(3, "a") | numbered(4, "b"))
-    first = folder.prepare(train="train", test=["a", "b"])
-    stored = first.train.folder.parent
-    (stored / cache.SEAL).unlink()
-    older = {
-        key: first.summary[key] for key in ("format_version", "splits", "held_out", "warnings")
-    }
-    (stored / "summary.json").write_text(json.dumps(older))
-    caplog.clear()
-    data = folder.prepare(train="train", test=["a", "b"])
-    assert "Preparing" not in caplog.text
-    assert (data.fingerprint, data.test.parts) == (first.fingerprint, first.test.parts)
-    assert "en  a 0 word" in data.examples("en", "de")
+def test_data_without_checksums_is_made_again(folder, caplog):
+    (folder.write(numbered(50)).prepare().train.folder.parents[1] / cache.SEAL).unlink()
+    folder.prepare()
+    assert "damaged, and is made again" in caplog.text
 
 
 def test_the_key_that_checkpoints_hold_keeps_its_form(folder):
@@ -190,13 +179,12 @@ def test_the_key_that_checkpoints_hold_keeps_its_form(folder):
         ("x", "e4aaaaf95bc507667682f64787038ab2"),
     ]:
         config = folder.config(train=train, vocab_size=8000)
-        corpora = find_sources(config, folder.cache).corpora
-        assert _key(config, corpora, _checksums(corpora, folder.cache), None)[:32] == expected
+        assert _key(find_sources(config, folder.cache), folder.cache, None)[:32] == expected
 
 
 def test_a_new_reader_renews_the_cache_but_not_the_fingerprint(folder, monkeypatch):
-    first = folder.write({"train.tsv": "a b\tc d\n" * 20}).prepare()
-    monkeypatch.setattr("mtgraph.data.prepare.READER_VERSION", 99)
+    first = folder.write(numbered(20)).prepare()
+    monkeypatch.setattr("mtgraph.data.prepare.CACHE_VERSION", 99)
     second = folder.prepare()
     assert (second.fingerprint == first.fingerprint) and second.train.folder != first.train.folder
 

@@ -32,6 +32,14 @@ def return_freed_memory() -> None:
         libc.malloc_trim(0)
 
 
+def is_exhausted(error: BaseException) -> bool:
+    """Whether this error is a lack of memory. On a CPU, torch raises a plain RuntimeError."""
+    import torch
+
+    on_cpu = "can't allocate memory" in str(error) or "bad_alloc" in str(error)
+    return on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
 def process_limit() -> float:
     """The bytes that `ulimit -v` allows each process."""
     limit = resource.getrlimit(resource.RLIMIT_AS)[0]

@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 
 from mtgraph.attention.dispatch import BACKENDS, backends_used, choose, load
-from mtgraph.attention.scatter import edge_weights, rescaled, with_spans
+from mtgraph.attention.scatter import edge_weights, means, rescaled, with_spans
 from mtgraph.attention.trial import Call
 from mtgraph.graphs.edges import Blocks, Edges
 from mtgraph.kernels.dropout_mask import DropoutMask
 from mtgraph.kernels.plans import planned
 
-__all__ = ["BACKENDS", "attend", "backends_used", "edge_weights", "planned"]
+__all__ = ["BACKENDS", "attend", "backends_used", "edge_weights", "means", "planned"]
 
 
 def attend(

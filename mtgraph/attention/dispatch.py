@@ -59,13 +59,9 @@ def choose(wish: str, edges: Edges | Blocks, call: Call) -> str:
     if wish not in BACKENDS:
         raise UserError(f"There is no attention back end {wish!r}. {suggest(wish, BACKENDS)}")
     name = wish if wish != "auto" and is_able(wish, edges, call) else fastest(edges, call)
-    note_use(name)
-    return name
-
-
-def note_use(name: str) -> None:
     for record in _records:
         record.add(name)
+    return name
 
 
 def fastest(edges: Edges | Blocks, call: Call) -> str:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from mtgraph.config.model import ModelConfig
 from mtgraph.data.windows import Window
-from mtgraph.decoding.incremental import IncrementalDecoder
+from mtgraph.decoding.decoder import Decoder
 from mtgraph.errors import UserError
 from mtgraph.graphs.topology import BUILT_IN, Topology
 from mtgraph.model.transformer import Transformer
@@ -102,8 +102,8 @@ def _check_decoding(network: Transformer) -> None:
     if _differ(torch.cat(alone), full):
         raise ContractError(f"gives a sentence other states in a batch than alone. {ROW_RULE}")
 
-    decoder = IncrementalDecoder(network, [PAIRS[0].source])
-    tokens = batch.target.ids[: len(alone[0])].numpy()
+    decoder = Decoder(network, [PAIRS[0].source])
+    tokens = batch.target.ids[: len(alone[0])]
     decoder.begin([0], [len(tokens)])
     steps = torch.cat([decoder.step(token[None]) for token in tokens])
     if _differ(steps, network.logits(alone[0])):

@@ -50,7 +50,8 @@ class Options(DecodingConfig):
 
     def step_limit(self, source_tokens: int) -> int:
         """The most steps that a translation may take, its EOS included."""
-        return int(self.max_length_ratio * source_tokens) + self.max_length_extra + 1
+        longest = int(self.max_length_ratio * source_tokens) + self.max_length_extra
+        return max(longest, self.min_length) + 1
 
     def penalty(self, length: np.ndarray | int) -> np.ndarray | float:
         return ((self.length_offset + length) / (self.length_offset + 1)) ** self.length_penalty

@@ -1,113 +1,297 @@
-"""Beam search and sampling as a CPU does them fastest: only unfinished hypotheses are computed."""
+"""Beam search and sampling, with a forced prefix and terms. The beams never leave the device.
 
-from bisect import insort
+Each sentence has a fixed number of lanes, with at most one hypothesis in each. The host looks at
+their choices, to collect finished translations and to stop computing what is over: after every step
+on a CPU, and after every few on a GPU, which must be waited for.
+"""
+
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import count
-from typing import NamedTuple
+from operator import itemgetter
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from mtgraph.decoding.incremental import Ensemble
+from mtgraph.decoding.decoder import Decoder
 from mtgraph.decoding.options import Options
+from mtgraph.decoding.terms import FREE, WORD_END, Constraints, TermProgress, in_turns
+from mtgraph.errors import UserError
+from mtgraph.graphs.upload import Parcel
 from mtgraph.kernels.cpu.top_k import best_log_probs
 
-# How many continuations of each hypothesis are looked at first. Few hypotheses need more.
-FIRST_CONTINUATIONS = 16
+# Steps between two looks of the host. More would compute more for sentences that are done.
+STRETCH = {"cpu": 1, "cuda": 4}
+
+
+class NaNError(UserError):
+    """The search met a score of NaN."""
+
+    def __init__(self) -> None:
+        super().__init__("The model produced NaN. Use an earlier checkpoint.")
+
+
+class Vocabulary(Protocol):
+    """What the search must know of the target's tokens. Both are bool [vocabulary]."""
+
+    @property
+    def forbidden(self) -> Tensor:
+        """Those that it may never write."""
+
+    @property
+    def joins(self) -> Tensor:
+        """Those that may carry on the word before them."""
+
+
+class Task(NamedTuple):
+    """A window's next sentence, and the most steps that its translation may take."""
+
+    window: int
+    source: Sequence[int]
+    limit: int
+    constraints: Constraints = Constraints()
 
 
 class Hypothesis(NamedTuple):
-    """A finished translation: ids of the text alone, and log-probability over length penalty."""
+    """A finished translation: ids of the text alone, and log-probability over length penalty.
+
+    is_cut: it was the limit that ended it.
+    """
 
     ids: list[int]
     score: float
+    is_cut: bool = False
 
 
-def beam_search(
-    decoder: Ensemble, limits: np.ndarray, forbidden: Tensor, options: Options
-) -> list[list[Hypothesis]]:
-    """Each sentence's `n_best` hypotheses, best first. forbidden: bool [vocabulary].
+class Choice(NamedTuple):
+    """What one step put in each lane: [sentences, width]. An empty lane's total is -inf."""
 
-    A finished hypothesis keeps its place in the beam, so poor short ones can never end the
-    search while the best is still unfinished.
+    parents: Tensor
+    tokens: Tensor
+    totals: Tensor
+
+
+@dataclass
+class Beams:
+    """The state of the search. Each tensor has a row for each sentence that is not done.
+
+    tokens, totals: [width], each lane's last token, and its log-probability or -inf if it is over.
+    rows: [width], the decoder's hypothesis that each lane continues.
+    forced: [steps], the token that each step must write, or FREE, or WORD_END.
+    open_lanes: [1]. A finished hypothesis keeps its lane, so that poor short ones cannot end the
+        search while the best is unfinished. With terms, it keeps none.
+    best: [n_best], their scores, falling. longest_penalty: [1], that of the longest translation.
+    written: [width, steps so far], to block repeats. draws: [width, steps], for sampling.
     """
-    finished: list[list[Hypothesis]] = [[] for _ in limits]
-    places = np.full(len(limits), options.width)
-    score_to_beat = np.full(len(limits), -np.inf)
-    sentences, totals = np.arange(len(limits)), np.zeros(len(limits))
-    prefixes = decoder.first_tokens[:, None]
-    end = decoder.end_token
-    for length in count(1):
-        logits = decoder.step(prefixes[:, -1])
-        must_end = limits[sentences] == length
-        parents, tokens, totals = _best_continuations(
-            logits, _forbidden_at(length, forbidden, end), end, must_end, totals, sentences, places
+
+    tokens: Tensor
+    totals: Tensor
+    rows: Tensor
+    forced: Tensor
+    open_lanes: Tensor
+    best: Tensor
+    longest_penalty: Tensor
+    written: Tensor | None
+    draws: Tensor | None
+    terms: TermProgress | None
+
+    def __getitem__(self, rows: Tensor) -> "Beams":
+        return replace(self, **{key: x[rows] for key, x in vars(self).items() if x is not None})
+
+
+class Search:
+    """The search for a batch of sentences. Several decoders search by their mean probability."""
+
+    def __init__(
+        self,
+        decoders: Sequence[Decoder],
+        vocabulary: Vocabulary,
+        tasks: Sequence[Task],
+        options: Options,
+    ) -> None:
+        windows, sources, steps, constraints = zip(*tasks, strict=True)
+        self.decoders, self.options, self.limits = decoders, options, np.array(steps)
+        self.device, self.end = decoders[0].network.device, decoders[0].framing.end
+        self.stretch, shape = STRETCH.get(self.device.type, 1), (len(tasks), options.width)
+        for decoder in decoders:  # A sentence that is done goes on until the host next looks.
+            first_tokens = decoder.begin(windows, (self.limits + self.stretch - 1).tolist())
+
+        self.forced = np.full((len(tasks), self.limits.max()), FREE)
+        for row, own in zip(self.forced, constraints, strict=True):
+            row[: len(own.prefix)] = own.prefix
+        self.forced[np.arange(len(tasks)), self.limits - 1] = self.end
+        # What the host knows: the sentences that are not done, and the lanes that may be in use.
+        self.sentences, self.in_use = np.arange(len(tasks)), np.full(shape, options.sample)
+        self.in_use[:, 0] = True
+        terms = [own.terms for own in constraints]
+        beams = Beams(
+            torch.from_numpy(first_tokens[:, None].repeat(options.width, 1)),
+            torch.from_numpy(np.where(self.in_use, 0.0, -np.inf)),
+            torch.from_numpy(self.sentences[:, None].repeat(options.width, 1)),
+            torch.from_numpy(self.forced),
+            torch.full((len(tasks), 1), options.width),
+            torch.full((len(tasks), options.n_best), -torch.inf, dtype=torch.float64),
+            torch.as_tensor(options.penalty(self.limits[:, None])),
+            torch.zeros(*shape, 1, dtype=torch.int64) - 1 if options.no_repeat_ngram else None,
+            uniform_draws(sources, self.limits, options) if options.sample else None,
+            TermProgress.of(terms, options.width) if any(terms) else None,
         )
-        sentences = sentences[parents]
+        joins = vocabulary.joins if any(terms) or WORD_END in self.forced else torch.zeros(0)
+        given = beams, vocabulary.forbidden, joins, torch.arange(options.width)
+        self.beams, self.forbidden, self.joins, self.lanes = Parcel(given, self.device).upload()
+        self.written = np.zeros((*shape, 0), int)
+        self.finished: list[list[tuple[float, Hypothesis]]] = [[] for _ in tasks]
 
-        for row in np.flatnonzero(tokens == end):
-            sentence, score = sentences[row], float(totals[row] / options.penalty(length))
-            found = finished[sentence]
-            hypothesis = Hypothesis(prefixes[parents[row], 1:].tolist(), score)
-            insort(found, hypothesis, key=lambda other: -other.score)
-            places[sentence] -= 1
-            if len(found) >= options.n_best:
-                score_to_beat[sentence] = found[options.n_best - 1].score
+    def run(self) -> list[list[Hypothesis]]:
+        """Each sentence's `n_best` hypotheses: the best first, or samples in the order drawn."""
+        unseen: list[Tensor] = []
+        for length in count(1):
+            unseen += self._step(length)
+            if length % self.stretch and length < self.limits[self.sentences].max():
+                self.in_use[:] = True
+            else:
+                self._look(unseen)
+                unseen = []
+            if not self.sentences.size:
+                break
+        if not all(self.finished):  # No score was finite.
+            raise NaNError
+        ranked = (sorted(own, key=itemgetter(0))[: self.options.n_best] for own in self.finished)
+        return [[hypothesis for _, hypothesis in own] for own in ranked]
 
+    def _step(self, length: int) -> Choice:
+        """Let each hypothesis write its `length`-th token."""
+        beams, width = self.beams, self.options.width
+        # The decoders compute a row for each lane in use. Any row will do for the other lanes.
+        used = np.flatnonzero(self.in_use)
+        rows = (self.in_use.cumsum() - 1).clip(0).reshape(-1, width)
+        lanes, rows = Parcel(list(map(torch.from_numpy, (used, rows))), self.device).upload()
+        for decoder in self.decoders:
+            decoder.select(beams.rows.take(lanes), self.sentences[used // width])
+        logits = mix([decoder.step(beams.tokens.take(lanes)) for decoder in self.decoders])
+        banned = self._banned(length, lanes)
+
+        if beams.draws is None:
+            choice = self._best(logits, banned, rows)
+            goes_on = self._can_win(choice, length)
+        else:
+            choice = self._drawn(logits, banned, rows, beams.draws[..., length - 1].take(lanes))
+            goes_on = choice.tokens != self.end
+        beams.tokens, beams.rows = choice.tokens, rows.gather(1, choice.parents)
+        beams.totals = choice.totals.masked_fill(~goes_on, -torch.inf)
+        if beams.written is not None:
+            before = beams.written.take_along_dim(choice.parents[..., None], 1)
+            beams.written = torch.cat([before, choice.tokens[..., None]], 2)
+        return choice
+
+    def _banned(self, length: int, lanes: Tensor) -> Tensor:
+        """The tokens that these lanes may not write now: bool [lanes, or 1 for all, vocabulary]."""
+        beams, options, banned = self.beams, self.options, self.forbidden[None]
+        if length <= max(1, options.min_length):  # A sentence may not be translated as nothing.
+            banned = banned.clone()
+            banned[:, self.end].fill_(True)
+        if beams.written is not None and length >= (size := options.no_repeat_ngram):
+            written = beams.written.flatten(0, 1)[lanes]
+            ngrams = written.unfold(1, size, 1)
+            repeats = (ngrams[..., :-1] == written[:, None, length - size + 1 :]).all(2)
+            counts = torch.zeros(len(lanes), len(self.forbidden), device=self.device)
+            is_token = ngrams[..., -1] >= 0
+            counts.scatter_add_(1, ngrams[..., -1].clamp(min=0), (repeats & is_token).float())
+            banned = banned | (counts > 0)
+        if (now := self.forced[self.sentences, length - 1]).max() > FREE or WORD_END in now:
+            forced = beams.forced[lanes // options.width, length - 1, None]
+            if WORD_END in now:
+                banned = banned | ((forced == WORD_END) & self.joins)
+            banned = (banned | (forced >= 0)).expand(len(lanes), -1).contiguous()
+            places = forced.clamp(min=0)
+            banned.scatter_(1, places, banned.gather(1, places) & (forced < 0))
+        return banned
+
+    def _best(self, logits: Tensor, banned: Tensor, rows: Tensor) -> Choice:
+        """logits: [rows, vocabulary]. rows: [sentences, width], the one of each lane."""
+        beams, terms, width = self.beams, self.beams.terms, self.options.width
+        best = best_log_probs(logits, min(width, logits.shape[1]), banned)
+        log_probs, tokens = (part[rows] for part in best)
+        if terms:
+            # Each lane also offers its best token that ends a word, and what carries a term on.
+            word_end = best_log_probs(logits, 1, banned | self.joins)[1][rows]
+            more = torch.cat([word_end, terms.next_tokens()], 2)
+            every = logits.log_softmax(1, dtype=torch.float32).masked_fill_(banned, -torch.inf)
+            log_probs = torch.cat([log_probs, every[rows[..., None], more]], 2)
+            tokens, order = torch.cat([tokens, more], 2).sort(dim=2, stable=True)
+            is_repeat = functional.pad(tokens[..., 1:] == tokens[..., :-1], (1, 0))
+            log_probs = log_probs.gather(2, order).masked_fill(is_repeat, -torch.inf)
+        before = beams.totals[..., None]
+        totals = (before + log_probs).masked_fill_(before.isneginf(), -torch.inf).flatten(1)
+
+        if terms:
+            terms = terms.after(tokens, ~self.joins[tokens])
+            is_early = (tokens.flatten(1) == self.end) & ~terms.are_met.all(2)
+            totals = totals.masked_fill(is_early, -torch.inf)
+            order = in_turns(totals, terms.banks())[:, :width]
+            beams.terms, totals = terms.of_lanes(order), totals.gather(1, order)
+        else:
+            totals, order = totals.topk(width)
+            totals.masked_fill_(self.lanes >= beams.open_lanes, -torch.inf)
+        return Choice(order // tokens.shape[2], tokens.flatten(1).gather(1, order), totals)
+
+    def _can_win(self, choice: Choice, length: int) -> Tensor:
+        """Count in the hypotheses that have finished, and tell which others could beat them."""
+        beams, options = self.beams, self.options
+        is_end = choice.tokens == self.end
+        scores = (choice.totals / options.penalty(length)).masked_fill_(~is_end, -torch.inf)
+        beams.best = torch.cat([beams.best, scores], 1).topk(options.n_best).values
+        beams.open_lanes = beams.open_lanes - (scores > -torch.inf).sum(1, keepdim=True)
         # Totals only fall, so this is the most that a hypothesis can still score.
-        can_win = totals / options.penalty(limits[sentences]) > score_to_beat[sentences]
-        alive = (tokens != end) & can_win
-        if not alive.any():
-            break
-        # Reorder the beam: each survivor takes over its parent's cached keys and values.
-        decoder.select(parents[alive])
-        prefixes = np.column_stack([prefixes[parents[alive]], tokens[alive]])
-        sentences, totals = sentences[alive], totals[alive]
-    return [found[: options.n_best] for found in finished]
+        return (choice.totals / beams.longest_penalty > beams.best[:, -1:]) & ~is_end
+
+    def _drawn(self, logits: Tensor, banned: Tensor, rows: Tensor, uniform: Tensor) -> Choice:
+        log_probs = logits.log_softmax(1, dtype=torch.float32).masked_fill_(banned, -torch.inf)
+        tokens, before = draw(log_probs, uniform, self.options), self.beams.totals
+        totals = before + log_probs.gather(1, tokens[:, None]).take(rows)
+        totals.masked_fill_(before.isneginf(), -torch.inf)
+        return Choice(self.lanes.expand_as(before), tokens.take(rows), totals)
+
+    def _look(self, choices: list[Tensor]) -> None:
+        """Wait for the device, collect what has finished, and drop the sentences that are done."""
+        *seen, totals = torch.stack([*choices, self.beams.totals]).cpu().numpy()
+        for choice in zip(seen[::3], seen[1::3], seen[2::3], strict=True):
+            self._collect(*choice)
+        self.in_use = totals > -np.inf
+        if not (goes_on := self.in_use.any(1)).all():
+            kept = np.flatnonzero(goes_on)
+            self.sentences, self.written = self.sentences[kept], self.written[kept]
+            self.in_use = self.in_use[kept]
+            self.beams = self.beams[Parcel(torch.from_numpy(kept), self.device).upload()]
+
+    def _collect(self, parents: np.ndarray, tokens: np.ndarray, totals: np.ndarray) -> None:
+        if np.isnan(totals).any():
+            raise NaNError
+        before = self.written[np.arange(len(parents))[:, None], parents.astype(int)]
+        self.written, length = np.dstack([before, tokens.astype(int)]), before.shape[2] + 1
+        for row, lane in np.argwhere((tokens == self.end) & (totals > -np.inf)).tolist():
+            sentence, score = self.sentences[row], totals[row, lane] / self.options.penalty(length)
+            is_cut = bool(length == self.limits[sentence])
+            found = Hypothesis(before[row, lane].tolist(), float(score), is_cut)
+            self.finished[sentence].append((lane if self.options.sample else -score, found))
 
 
-def sample(
-    decoder: Ensemble,
-    limits: np.ndarray,
-    forbidden: Tensor,
-    options: Options,
-    sources: Sequence[Sequence[int]],
-) -> list[list[Hypothesis]]:
-    """`n_best` independent samples of each sentence, in the order drawn."""
-    draws = uniform_draws(sources, limits, options).reshape(-1, limits.max())
-    finished = {}
-    samples = np.arange(len(draws))
-    decoder.select(samples // options.n_best)
-    prefixes, totals = decoder.first_tokens[samples // options.n_best, None], np.zeros(len(samples))
-    end = decoder.end_token
-    for length in count(1):
-        log_probs = decoder.step(prefixes[:, -1]).log_softmax(1, dtype=torch.float32)
-        allowed = log_probs.masked_fill(_forbidden_at(length, forbidden, end), -torch.inf)
-        tokens = draw(allowed, torch.from_numpy(draws[samples, length - 1]), options).numpy()
-        tokens[limits[samples // options.n_best] == length] = end
-        totals = totals + log_probs[np.arange(len(tokens)), tokens].numpy()
-        for row in np.flatnonzero(tokens == end):
-            score = float(totals[row] / options.penalty(length))
-            finished[samples[row]] = Hypothesis(prefixes[row, 1:].tolist(), score)
-        alive = np.flatnonzero(tokens != end)
-        if not alive.size:
-            break
-        decoder.select(alive)
-        prefixes = np.column_stack([prefixes, tokens])[alive]
-        samples, totals = samples[alive], totals[alive]
-    by_sentence = np.arange(len(draws)).reshape(len(limits), -1)
-    return [[finished[index] for index in indices] for indices in by_sentence]
+def mix(logits: Sequence[Tensor]) -> Tensor:
+    """Logits of the mean of several distributions, each [rows, vocabulary]."""
+    if len(logits) == 1:
+        return logits[0]
+    return torch.stack(list(logits)).log_softmax(2, dtype=torch.float32).logsumexp(0)
 
 
-def uniform_draws(
-    sources: Sequence[Sequence[int]], limits: np.ndarray, options: Options
-) -> np.ndarray:
+def uniform_draws(sources: Sequence[Sequence[int]], limits: np.ndarray, options: Options) -> Tensor:
     """[sentences, n_best, steps]. They follow from the seed and a sentence's ids, not its batch."""
     draws = np.zeros((len(limits), options.n_best, limits.max()))
     for own, source, limit in zip(draws, sources, limits, strict=True):
         own[:, :limit] = np.random.default_rng([options.seed, *source]).random((len(own), limit))
-    return draws
+    return torch.from_numpy(draws)
 
 
 def draw(log_probs: Tensor, uniform: Tensor, options: Options) -> Tensor:
@@ -123,50 +307,3 @@ def draw(log_probs: Tensor, uniform: Tensor, options: Options) -> Tensor:
     index = torch.searchsorted(cumulative, (1 - uniform)[:, None] * cumulative[:, -1:])
     index = index.clamp(max=probs.shape[1] - 1)  # A row of NaN would point past its end.
     return (index if ids is None else ids.gather(1, index))[:, 0]
-
-
-def _forbidden_at(length: int, forbidden: Tensor, end: int) -> Tensor:
-    """A sentence may not be translated as nothing."""
-    if length == 1:
-        forbidden = forbidden.clone()
-        forbidden[end] = True
-    return forbidden
-
-
-def _best_continuations(
-    logits: Tensor,
-    forbidden: Tensor,
-    end: int,
-    must_end: np.ndarray,
-    totals: np.ndarray,
-    sentences: np.ndarray,
-    places: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The parent rows, tokens and totals of the places[s] best continuations of each sentence s.
-
-    logits: [hypotheses, vocabulary]. must_end, totals, sentences: [hypotheses].
-    Taking a whole beam's worth from each hypothesis would cost the square of the beam. So each
-    offers a few, and only one whose offers were all taken is asked for more.
-    """
-    most = min(int(places.max()), len(forbidden))
-    rows, k = np.arange(len(logits)), min(FIRST_CONTINUATIONS, most)
-    parents, tokens, sums = np.zeros(0, int), np.zeros(0, int), np.zeros(0)
-    while True:
-        own = logits if len(rows) == len(logits) else logits[rows]
-        log_probs, ids = (part.numpy() for part in best_log_probs(own, k, forbidden))
-        if (ending := np.flatnonzero(must_end[rows])).size:
-            log_probs[ending], ids[ending] = -np.inf, end
-            log_probs[ending, 0] = own[ending].float().log_softmax(1)[:, end].numpy()
-        parents = np.append(parents, np.repeat(rows, k))
-        tokens, sums = np.append(tokens, ids), np.append(sums, totals[rows, None] + log_probs)
-
-        order = np.lexsort((parents, -sums, sentences[parents]))
-        owners = sentences[parents[order]]
-        rank = np.arange(len(order)) - np.searchsorted(owners, owners)
-        chosen = order[(rank < places[owners]) & np.isfinite(sums[order])]
-        parents, tokens, sums = parents[chosen], tokens[chosen], sums[chosen]
-        if k == most or not (rows := np.flatnonzero(np.bincount(parents) == k)).size:
-            return parents, tokens, sums
-        settled = ~np.isin(parents, rows)
-        parents, tokens, sums = parents[settled], tokens[settled], sums[settled]
-        k = min(4 * k, most)

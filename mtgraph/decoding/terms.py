@@ -1,20 +1,67 @@
-"""How far each hypothesis is with the terms that it must hold, and who gets a place in the beam.
+"""What a translation must start with and hold, and how far each hypothesis is with that.
 
-This is the dynamic beam allocation of Post and Vilar (2018), in the form of Hu et al. (2019).
-Hypotheses with equally many tokens of terms form a bank, and compete only with each other.
+Terms get their place by the dynamic beam allocation of Post and Vilar (2018), in the form of
+Hu et al. (2019). Hypotheses with equally many tokens of terms form a bank, and compete only with
+each other.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mtgraph.translation.constraints import Term
-
+# In place of a forced token: any token, or any that does not carry on the word before it.
+FREE, WORD_END = -1, -2
 FALLING: dict[str, Any] = {"dim": 1, "descending": True, "stable": True}
+
+
+@dataclass(frozen=True)
+class Term:
+    """The forms of which one must appear, each with its ids."""
+
+    forms: dict[str, list[int]]
+
+    @property
+    def name(self) -> str:
+        """The first form, which is the same whether or not the term opens a sentence."""
+        return next(iter(self.forms))
+
+    @property
+    def tokens(self) -> int:
+        return max(map(len, self.forms.values()))
+
+
+@dataclass(frozen=True)
+class Constraints:
+    """The ids that one sentence's translation starts with, and the terms that it holds.
+
+    keeps_whole: the prefix has several sentences, so its line cannot go sentence by sentence.
+    """
+
+    prefix: Sequence[int] = ()
+    terms: Sequence[Term] = ()
+    keeps_whole: bool = False
+
+    def __bool__(self) -> bool:
+        return bool(self.prefix or self.terms)
+
+    @property
+    def term_tokens(self) -> int:
+        return sum(term.tokens for term in self.terms)
+
+    def of_pieces(self, terms: Sequence[Sequence[Term]]) -> list["Constraints"]:
+        """For a line in several pieces, in each of which these terms were found.
+
+        The first piece gets the prefix, and any term that a cut goes through.
+        """
+        wanted, seen = ({term.name for term in own} for own in (self.terms, chain(*terms)))
+        cut = [term for term in self.terms if term.name not in seen]
+        first, *others = ([term for term in own if term.name in wanted] for own in terms)
+        return [replace(self, terms=first + cut), *(Constraints(terms=own) for own in others)]
 
 
 @dataclass(frozen=True)

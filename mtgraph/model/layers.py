@@ -1,6 +1,6 @@
 """The layers of the encoder and the decoder. States are [nodes, dim]: tokens first, then spans."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,7 +10,6 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from mtgraph.attention import attend
-from mtgraph.attention.scatter import means
 from mtgraph.config.model import ModelConfig
 from mtgraph.graphs.batching import BatchedGraph
 from mtgraph.graphs.edges import Blocks, Edges
@@ -18,6 +17,7 @@ from mtgraph.kernels.cpu.dropout import dropout
 from mtgraph.kernels.cpu.linear import Projection
 from mtgraph.kernels.cpu.rms_norm import RMSNorm
 from mtgraph.kernels.cpu.sparse_linear import AfterRelu, BeforeRelu
+from mtgraph.model.cache import Cache
 
 # A bias that is new to a trained model must move by whole units within a few hundred small steps.
 # So it is stored divided by this.
@@ -26,9 +26,6 @@ BIAS_GAIN = 16
 # other sentences are all but unread. A pretrained model has seen neither.
 SPAN_BIAS, CROSS_BIAS = -3.0, -6.0
 HEAVY_WEIGHTS = 2**22  # Of one attention: one for each edge and head.
-
-# Stores new keys and values, [nodes, 2, heads, head size], and returns all stored so far.
-Cache = Callable[[Tensor], Tensor]
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu_,
@@ -53,16 +50,16 @@ class LayerContext:
 
     position_bias: [edge types, heads], added to the scores of self-attention.
     drops_spans: no later layer reads the spans, so they need not be computed.
-    sources: for each cross-attention of the layer, [source tokens, 2, heads, head size].
-    caches: one for each self-attention of the layer in incremental decoding, and else none.
+    source, cross_edges: the encoder's output, [source tokens, dim], and who reads which row.
+    cache: the earlier nodes, in incremental decoding.
     """
 
     graph: BatchedGraph
     position_bias: Tensor | None
     drops_spans: bool
+    source: Tensor | None = None
     cross_edges: Edges | Blocks | None = None
-    sources: Sequence[Tensor] = ()
-    caches: Sequence[Cache] = ()
+    cache: Cache | None = None
 
 
 class EncoderLayer(nn.Module):
@@ -112,8 +109,6 @@ class Sublayer(nn.Module):
 class SelfAttention(Sublayer):
     """The sublayer in which each node attends to the nodes that it has edges from."""
 
-    slot = 0  # Its number among the self-attentions of its layer.
-
     def __init__(self, config: LayerConfig) -> None:
         super().__init__(config)
         width = config.heads * config.head_size
@@ -160,10 +155,9 @@ class SelfAttention(Sublayer):
         """projected: [nodes, 3 * heads * head size]. The first `rows` nodes attend."""
         projected = projected.unflatten(1, (3, self.config.heads, -1))
         queries, keys, values = projected.unbind(1)
-        if context.caches:
-            cache, pools = context.caches[self.slot], context.graph.pools
-            stored = cache(projected[:, 1:])
-            keys, values = (cache(means(stored, pools)) if pools else stored).unbind(1)
+        if context.cache:
+            stored = context.cache.extend(self, projected[:, 1:], context.graph.pools)
+            keys, values = stored.unbind(1)
         if rows < len(queries):
             queries = queries[:rows]
         return self.attention(queries, keys, values, edges, self.relative, context.position_bias)
@@ -171,8 +165,6 @@ class SelfAttention(Sublayer):
 
 class CrossAttention(Sublayer):
     """The sublayer in which each target token attends to its source sentence. Spans skip it."""
-
-    slot = 0  # Its number among the cross-attentions of its layer.
 
     def __init__(self, config: LayerConfig) -> None:
         super().__init__(config)
@@ -185,10 +177,6 @@ class CrossAttention(Sublayer):
         if config.cross_context:
             self.context_bias = nn.Parameter(torch.zeros(config.heads))
 
-    def read(self, encoded: Tensor) -> Tensor:
-        """The keys and values: [source tokens, dim] -> [source tokens, 2, heads, head size]"""
-        return self.key_value(encoded).unflatten(1, (2, self.config.heads, -1))
-
     def sentence_bias(self) -> Tensor | None:
         """[2, heads]: added to the scores of a token's own sentence, and of those before it."""
         if self.context_bias is None:
@@ -200,7 +188,12 @@ class CrossAttention(Sublayer):
         if span_count := len(states) - context.graph.tokens:
             tokens, spans = states.split([context.graph.tokens, span_count])
         queries = self.query(self.pre_norm(tokens)).unflatten(1, (self.config.heads, -1))
-        keys, values = context.sources[self.slot].unbind(1)
+
+        def project() -> Tensor:
+            return self.key_value(context.source).unflatten(1, (2, self.config.heads, -1))
+
+        stored = context.cache.source(self, project) if context.cache else project()
+        keys, values = stored.unbind(1)
         mixed = self.attention(
             queries, keys, values, context.cross_edges, None, self.sentence_bias()
         )

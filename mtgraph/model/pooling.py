@@ -39,6 +39,13 @@ class Frame(NamedTuple):
     anchors: np.ndarray
     leftwards: np.ndarray
 
+    @staticmethod
+    def of_last_sentence(start: int, positions: np.ndarray) -> "Frame":
+        """In a decoder, whose anchor is the window's start token."""
+        sentence = np.stack([np.full_like(positions, start), positions], axis=1)
+        leftwards = positions[:, None] - start + (start > 0)
+        return Frame(sentence, np.zeros_like(leftwards), leftwards)
+
 
 def pool(
     graph: BatchedGraph,
@@ -47,18 +54,19 @@ def pool(
     causal: bool,
     keys: Extents,
     frame: Frame | None = None,
+    columns: np.ndarray | None = None,
 ) -> BatchedGraph:
     """Turn the edges into spans into `pools`, and give each other edge its size and distance.
 
-    positions: [tokens]. keys: ends with a row for each node of `graph`, which is filled here.
-    Any rows before those are the earlier nodes of incremental decoding.
+    positions: [tokens]. keys: the rows of the nodes of `graph` are filled here.
+    columns: [nodes], those rows, if `keys` also has the earlier nodes of incremental decoding.
     """
     edges, into_tokens = graph.edges, graph.token_edges
     assert isinstance(edges, Edges)
     assert isinstance(into_tokens, Edges)
     count, tokens = len(into_tokens.sources), graph.tokens
-    centres, log_sizes = (column[-graph.nodes :] for column in keys)
-    centres[:tokens], log_sizes[:tokens] = positions, 0
+    columns = np.arange(graph.nodes) if columns is None else columns
+    keys.centres[columns[:tokens]], keys.log_sizes[columns[:tokens]] = positions, 0
 
     pools = None
     if graph.nodes > tokens:
@@ -66,14 +74,14 @@ def pool(
         pools = Edges(edges.offsets[tokens:] - count, edges.sources[count:].clone())
         offsets = pools.offsets.numpy()
         sums = np.add.reduceat(keys.centres[pools.sources.numpy()], offsets[:-1], dtype=np.float64)
-        centres[tokens:], log_sizes[tokens:] = sums / np.diff(offsets), np.log(np.diff(offsets))
+        spans, members = columns[tokens:], np.diff(offsets)
+        keys.centres[spans], keys.log_sizes[spans] = sums / members, np.log(members)
 
     if config.types_by_distance:
         into_tokens = _by_distance(into_tokens, positions, config, causal, keys, frame)
     sizes = torch.from_numpy(keys.log_sizes[into_tokens.sources.numpy()])
-    is_step = edges.key_bounds is None
-    into_tokens = replace(into_tokens, log_sizes=sizes, pools=None if is_step else pools)
-    return BatchedGraph(tokens, tokens, into_tokens, into_tokens, pools if is_step else None)
+    into_tokens = replace(into_tokens, log_sizes=sizes, pools=pools)
+    return BatchedGraph(tokens, tokens, into_tokens, into_tokens)
 
 
 def bias_table(by_bucket: Tensor, by_type: Tensor, of_context: Tensor | None) -> Tensor:

@@ -17,19 +17,18 @@ from mtgraph.graphs.topology import Topology
 from mtgraph.kernels.cpu.dropout import dropout
 from mtgraph.kernels.cpu.linear import linear
 from mtgraph.model.batch import OUR_FRAMING, Batch, Side, make_batch
+from mtgraph.model.cache import Cache
 from mtgraph.model.layers import (
     BIAS_GAIN,
     SPAN_BIAS,
-    Cache,
     CrossAttention,
     DecoderLayer,
     EncoderLayer,
     LayerConfig,
     LayerContext,
-    SelfAttention,
     make_norm,
 )
-from mtgraph.model.loss import Loss, projected_loss
+from mtgraph.model.loss import Loss, chunk_rows, projected_loss
 from mtgraph.model.pooling import bias_table
 from mtgraph.model.positions import learned_positions, sinusoids, type_buckets
 from mtgraph.model.r_drop import r_drop_loss
@@ -37,8 +36,6 @@ from mtgraph.targets import Target, locate
 from mtgraph.tokenizers.protocol import Framing
 
 M = TypeVar("M", bound=nn.Module)
-# For each decoder layer and each of its cross-attentions: [source tokens, 2, heads, head size].
-Encoded = list[list[Tensor]]
 
 
 class Transformer(nn.Module):
@@ -107,8 +104,6 @@ class Transformer(nn.Module):
 
         used = [self.target_embedding] if self.source_embedding is None else []
         used += named("source_", "encoder_")
-        for attention in sublayers(self.decoder_layers, CrossAttention):
-            used += attention.key_value.parameters()  # In `encode`.
         used += [*named("target_", "decoder_"), *self.parameters()]
         return list(dict.fromkeys(used))[::-1]
 
@@ -151,8 +146,8 @@ class Transformer(nn.Module):
         """[rows, dim] -> [rows, target vocabulary]"""
         return linear(states, self.output_matrix, self.output_bias)
 
-    def encode(self, source: Side) -> Encoded:
-        """The keys and values that the decoder reads."""
+    def encode(self, source: Side) -> Tensor:
+        """[source tokens, dim]"""
         table = self.target_embedding if self.source_embedding is None else self.source_embedding
         states = self._embed(source, table, self.source_positions, self.source_norm)
         bias = self.position_bias("encoder")
@@ -160,10 +155,14 @@ class Transformer(nn.Module):
             is_last = layer is self.encoder_layers[-1]
             context = LayerContext(source.graph, bias, is_last)
             states = self._run(layer, states, context, self.config.encoder_layer is not None)
-        states = self.encoder_norm(states)
-        return [
-            [attention.read(states) for attention in sublayers(layer, CrossAttention)]
-            for layer in self.decoder_layers
+        return self.encoder_norm(states)
+
+    def log_probs(self, batch: Batch) -> Tensor:
+        """[labels]"""
+        size = chunk_rows(len(self.output_matrix), self.device)
+        parts = zip(self.decode(batch).split(size), batch.labels[:, None].split(size), strict=True)
+        return torch.cat([self.logits(x).float().log_softmax(1).gather(1, y) for x, y in parts])[
+            :, 0
         ]
 
     def decode(self, batch: Batch) -> Tensor:
@@ -174,15 +173,15 @@ class Transformer(nn.Module):
     def run_decoder(
         self,
         target: Side,
-        encoded: Encoded,
+        encoded: Tensor,
         cross: Edges | Blocks,
-        caches: Sequence[Sequence[Cache]] = (),
+        cache: Cache | None = None,
     ) -> Tensor:
-        """The final state of each target token: [tokens, dim]. `caches` hold the earlier tokens."""
+        """The final state of each target token: [tokens, dim]. `cache` holds the earlier tokens."""
         states, bias = self.embed_target(target), self.position_bias("decoder")
-        for index, layer in enumerate(self.decoder_layers):
-            is_last, own_caches = index == len(encoded) - 1, caches[index] if caches else ()
-            context = LayerContext(target.graph, bias, is_last, cross, encoded[index], own_caches)
+        for number, layer in enumerate(self.decoder_layers, 1):
+            is_last = number == self.config.decoder_layers
+            context = LayerContext(target.graph, bias, is_last, encoded, cross, cache)
             states = self._run(layer, states, context, self.config.decoder_layer is not None)
         return self.final_states(states)
 
@@ -266,9 +265,6 @@ def _own_layer(target: Target, config: LayerConfig) -> nn.Module:
         raise UserError(f"{target} must make a torch.nn.Module, not a {type(layer).__name__}.")
     if target.key == "model.encoder_layer" and sublayers(layer, CrossAttention):
         raise UserError(f"{target} has a CrossAttention, which only a decoder layer can use.")
-    for kind in SelfAttention, CrossAttention:
-        for slot, attention in enumerate(sublayers(layer, kind)):
-            attention.slot = slot  # type: ignore[assignment]
     return layer
 
 

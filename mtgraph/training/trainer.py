@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mtgraph import storage
+from mtgraph import memory, storage
 from mtgraph.config.run import RunConfig
 from mtgraph.data.prepare import PreparedData
 from mtgraph.distributed.agreement import Agreement
@@ -353,8 +353,7 @@ class Trainer:
 
     def _check_can_split(self, error: BaseException, micro_batch: MicroBatch) -> None:
         """Raise unless the error is a lack of memory that smaller micro-batches may cure."""
-        on_cpu = "can't allocate memory" in str(error) or "bad_alloc" in str(error)
-        if not (on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)):
+        if not memory.is_exhausted(error):
             raise error
         if len(micro_batch.bounds) == 1:
             raise UserError(

@@ -19,7 +19,7 @@ from mtgraph.attention import edge_weights
 from mtgraph.data.annotations import Annotation
 from mtgraph.data.languages import is_unspaced
 from mtgraph.data.windows import Window
-from mtgraph.decoding.batches import in_batches
+from mtgraph.decoding.engine import in_batches
 from mtgraph.decoding.options import Options
 from mtgraph.errors import UserError
 from mtgraph.graphs.edges import Blocks

@@ -4,15 +4,14 @@ import logging
 import re
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain
 
 import torch
 from torch import Tensor
 
 from mtgraph.data.annotations import letters_of
 from mtgraph.data.languages import is_unspaced
+from mtgraph.decoding.terms import WORD_END, Constraints, Term
 from mtgraph.errors import UserError
 from mtgraph.tokenizers.protocol import SPACE_MARK, Tokenizer
 from mtgraph.translation.glossary import Glossary, is_in_word, word_bounds
@@ -20,55 +19,8 @@ from mtgraph.translation.pieces import sentences
 
 log = logging.getLogger(__name__)
 
-# In place of a forced token: any token, or any that does not carry on the word before it.
-FREE, WORD_END = -1, -2
 # One text for all lines, or one for each, which may be grouped by document.
 Prefix = str | Sequence[str | Sequence[str] | None] | None
-
-
-@dataclass(frozen=True)
-class Term:
-    """The forms of which one must appear, each with its ids."""
-
-    forms: dict[str, list[int]]
-
-    @property
-    def name(self) -> str:
-        """The first form, which is the same whether or not the term opens a sentence."""
-        return next(iter(self.forms))
-
-    @property
-    def tokens(self) -> int:
-        return max(map(len, self.forms.values()))
-
-
-@dataclass(frozen=True)
-class Constraints:
-    """The ids that one sentence's translation starts with, and the terms that it holds.
-
-    keeps_whole: the prefix has several sentences, so its line cannot go sentence by sentence.
-    """
-
-    prefix: Sequence[int] = ()
-    terms: Sequence[Term] = ()
-    keeps_whole: bool = False
-
-    def __bool__(self) -> bool:
-        return bool(self.prefix or self.terms)
-
-    @property
-    def term_tokens(self) -> int:
-        return sum(term.tokens for term in self.terms)
-
-    def of_pieces(self, terms: Sequence[Sequence[Term]]) -> list["Constraints"]:
-        """For a line in several pieces, in each of which these terms were found.
-
-        The first piece gets the prefix, and any term that a cut goes through.
-        """
-        wanted, seen = ({term.name for term in own} for own in (self.terms, chain(*terms)))
-        cut = [term for term in self.terms if term.name not in seen]
-        first, *others = ([term for term in own if term.name in wanted] for own in terms)
-        return [replace(self, terms=first + cut), *(Constraints(terms=own) for own in others)]
 
 
 def each_prefix(prefix: Prefix, lines: Sequence[str]) -> list[str]:

@@ -2,8 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterator, Sequence, Sized
-from contextlib import contextmanager
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import asdict, replace
 from functools import cached_property, partial
@@ -13,21 +12,16 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-import torch
 
 from mtgraph.config.model import DECODING_LIMITS
 from mtgraph.data.annotations import Annotation
 from mtgraph.data.formats.readers import Text, read_side
 from mtgraph.data.languages import is_unspaced
-from mtgraph.data.windows import Window, window_spans
-from mtgraph.decoding import gpu
-from mtgraph.decoding.batches import cost_batches
-from mtgraph.decoding.incremental import Ensemble, IncrementalDecoder
-from mtgraph.decoding.lane_search import Task
+from mtgraph.data.windows import Window
+from mtgraph.decoding.engine import Engine, SearchFunction, Sentence, search_precision
 from mtgraph.decoding.options import Options
-from mtgraph.decoding.scoring import log_probs
-from mtgraph.decoding.search import Hypothesis
-from mtgraph.decoding.sentence_search import search_sentences
+from mtgraph.decoding.search import Hypothesis, Task
+from mtgraph.decoding.terms import Constraints
 from mtgraph.errors import UserError
 from mtgraph.metrics import metric_named
 from mtgraph.model.directions import in_direction
@@ -35,16 +29,17 @@ from mtgraph.model.stored import TranslationModel
 from mtgraph.translation import alignment, pieces
 from mtgraph.translation.annotator import Annotator
 from mtgraph.translation.characters import familiarity, has_letters, in_known_characters
-from mtgraph.translation.constraints import Constraints, Speller, each_prefix
+from mtgraph.translation.constraints import Speller, each_prefix
 from mtgraph.translation.glossary import Glossary
 from mtgraph.translation.mbr import rank_by_agreement
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Span = tuple[int, int, int]  # A window's first, start and stop sentence, as in `window_spans`.
-# More hypotheses a sentence than this get fewer sentences a batch, to keep the memory level.
-USUAL_WIDTH = 5
+# A GPU takes this many times the model's `batch_tokens`. With fewer it waits for Python.
+GPU_BATCHES = 8
+# The beam gains a lane for each token of a sentence's terms, in a few sizes that batch well.
+MORE_LANES = (4, 8, 16, 32)
 
 
 class Candidate(NamedTuple):
@@ -52,14 +47,6 @@ class Candidate(NamedTuple):
 
     text: str
     score: float
-
-
-class Piece(NamedTuple):
-    """What is searched as one sentence: a line, or a part of a long one."""
-
-    ids: list[int]
-    constraints: Constraints
-    annotation: Annotation | None
 
 
 class Translator:
@@ -84,7 +71,8 @@ class Translator:
         self.networks = [member.network for member in (model, *others)]
         self._knows = familiarity(model.subwords.source)
         self.annotator = Annotator.of((model, *others), self._knows)
-        self.precision = gpu.search_precision(precision, self.networks)
+        overflows = not all(network.config.scale_attention for network in self.networks)
+        self.precision = search_precision(precision, model.network.device, overflows)
         self.batch_tokens: int | None = None  # In place of what suits the model and the device.
         self._spellers: dict[str, Speller] = {}
 
@@ -94,6 +82,12 @@ class Translator:
         if lang not in self._spellers:
             self._spellers[lang] = Speller(subwords.target, lang, subwords.framing.end)
         return self._spellers[lang]
+
+    @property
+    def engine(self) -> Engine:
+        model = self.model
+        windows = model.context, model.overlap
+        return Engine(self.networks, model.subwords.framing, self.speller, *windows, self.precision)
 
     def for_languages(
         self, source_lang: str | None = None, target_lang: str | None = None
@@ -161,8 +155,7 @@ class Translator:
         line_pieces = self._encode(self.annotated(lines), numbers, prefixes, glossary, settings)
         sizes = [len(document) for document in documents]
         sentences = [list(chain(*document)) for document in _split(line_pieces, sizes)]
-        with self._inference():
-            in_order = self._search_documents(sentences, settings)
+        in_order = self.engine.generate(sentences, settings, partial(self._choose, settings))
         by_line = _split(in_order, [len(line) for line in line_pieces])
         joined = [
             self._join(parts) if parts else [_copy(line)]
@@ -195,11 +188,9 @@ class Translator:
         arcs = self.source_annotations([line for line in chain(*sources) if line.strip()])
         windows = [
             Window(source[a:b], target[a:b], context=start - a, annotations=arcs and arcs[a:b])
-            for a, start, b in self._spans(documents)
+            for a, start, b in self.engine.windows(documents)
         ]
-        with self._inference():
-            tokens = self.model.decoding.batch_tokens
-            scores = iter(log_probs(self.networks, windows, tokens, subwords.framing))
+        scores = iter(self.engine.score(windows, self.model.decoding.batch_tokens))
         return [[next(scores) if line.strip() else None for line in d] for d in sources]
 
     def align(
@@ -229,9 +220,9 @@ class Translator:
         source, target = ([pair[side].ids for pair in chain(*by_line)] for side in (0, 1))
         windows = [
             Window(source[a:b], target[a:b], context=start - a, annotations=arcs[a:b] or None)
-            for a, start, b in self._spans(documents)
+            for a, start, b in self.engine.windows(documents)
         ]
-        with self._inference():
+        with self.engine.inference():
             tokens, framing = self.model.decoding.batch_tokens, self.model.subwords.framing
             weights = alignment.read(self.networks, windows, tokens, framing)
         of_lines = _split(weights, list(map(len, by_line)))
@@ -256,7 +247,7 @@ class Translator:
     def _settings(self, options: dict[str, Any]) -> Options:
         own = asdict(self.model.decoding)
         own["sentence_tokens"] = self.model.sentence_tokens
-        usual = own["batch_tokens"] * gpu.batch_scale(self.networks[0].device)
+        usual = own["batch_tokens"] * (GPU_BATCHES if self.networks[0].device.type == "cuda" else 1)
         own["batch_tokens"] = self.batch_tokens or min(usual, DECODING_LIMITS["batch_tokens"])
         return Options(**own | {key: value for key, value in options.items() if value is not None})
 
@@ -267,10 +258,10 @@ class Translator:
         prefixes: list[str],
         glossary: Glossary | None,
         options: Options,
-    ) -> list[list[Piece]]:
+    ) -> list[list[Sentence]]:
         """Each line's pieces: none for a line to copy, several for an over-long one."""
         tokenizer, limit = self.model.subwords.source, options.max_source_tokens
-        encoded: list[list[Piece]] = []
+        encoded: list[list[Sentence]] = []
         paragraphs, speller = [], self.speller
         for number, line, ids, prefix in zip(
             line_numbers, lines, self.source_ids(lines), prefixes, strict=True
@@ -290,7 +281,7 @@ class Translator:
             if len(parts) > 1:
                 terms = [speller.terms(glossary, text) for text in tokenizer.decode(parts)]
                 of_parts = wanted.of_pieces(terms)
-            encoded.append(list(map(Piece, parts, of_parts, arcs)))
+            encoded.append(list(map(Sentence, parts, of_parts, arcs)))
             if len(encoded[-1]) > len(sentences):
                 log.warning(
                     f"Line {number} has {len(ids)} tokens, more than {limit}, and is translated "
@@ -313,76 +304,28 @@ class Translator:
         knows = self.model.subwords.source.knows
         return self.model.reads_letterless or not any(map(knows, letters))
 
-    def _spans(self, documents: Sequence[Sequence[Sized]]) -> list[Span]:
-        """The windows, with the sentences numbered through all documents."""
-        lengths = np.array([len(ids) for document in documents for ids in document])
-        starts = np.cumsum([0, *(len(document) for document in documents if document)])[:-1]
-        spans = window_spans(lengths, starts, self.model.context, self.model.overlap)
-        return [(first, start, stop) for first, start, stop in spans.tolist()]
-
-    def _search_documents(
-        self, documents: list[list[Piece]], options: Options
+    def _choose(
+        self, options: Options, search: SearchFunction, tasks: list[Task], _numbers: list[int]
     ) -> list[list[Hypothesis]]:
-        """Each sentence's hypotheses. A window waits for the translations that it reads."""
-        sentences, waves, wave = list(chain(*documents)), defaultdict(list), 0
-        for span in self._spans([[piece.ids for piece in document] for document in documents]):
-            waits = span[0] < span[1] and self.networks[0].config.target_context
-            wave = wave + 1 if waits else 0
-            waves[wave].append(span)
-
-        found: list[list[Hypothesis]] = [[] for _ in sentences]
-        search = partial(self._search, sentences, found, options)
-        for spans in waves.values():
-            costs = [_search_cost(sentences[first:stop], options.width) for first, _, stop in spans]
-            for batch in cost_batches(costs, options.batch_tokens):
-                own = [spans[index] for index in batch]
-                self.precision = gpu.search_safely(search, own, self.precision)
-        return found
-
-    def _search(
-        self,
-        sentences: list[Piece],
-        found: list[list[Hypothesis]],
-        options: Options,
-        spans: list[Span],
-    ) -> None:
-        """Fill `found`: the first own sentences of all windows together, then the second ones."""
-        framing, parts = self.model.subwords.framing, [sentences[a:b] for a, _, b in spans]
-        windows = [[piece.ids for piece in own] for own in parts]
-        arcs: Any = self.annotator and [[piece.annotation for piece in own] for own in parts]
-        decoder = Ensemble(
-            [IncrementalDecoder(n, windows, options.width, framing, arcs) for n in self.networks]
-        )
-        current, starts, stops = np.array(spans).T
-
-        def commit(are_done: np.ndarray) -> None:
-            # With source context alone, the window before may come later, and nothing reads it.
-            chosen: list[list[int]] = [
-                found[n][0].ids if found[n] else [] for n in current[are_done]
-            ]
-            decoder.commit(np.flatnonzero(are_done).tolist(), chosen)
-
-        while (is_context := current < starts).any():
-            commit(is_context)
-            current = current + is_context
-        while (active := np.flatnonzero(current < stops)).size:
-            upcoming = (sentences[n] for n in current[active])
-            tasks = [
-                Task(window, ids, options.step_limit(len(ids)), constraints)
-                for window, (ids, constraints, _) in zip(active.tolist(), upcoming, strict=True)
-            ]
-            results = search_sentences(decoder, tasks, self.speller, options)
-            for sentence, hypotheses in zip(current[active], results, strict=True):
-                found[sentence] = self._ranked(hypotheses, sentences[sentence].ids, options)
-            if (goes_on := current + 1 < stops).any():
-                commit(goes_on)
-            current = current + 1
+        """Terms are forced only on a sentence whose free translations lack one."""
+        free = [task._replace(constraints=Constraints(task.constraints.prefix)) for task in tasks]
+        found, lacking = search(free, options), defaultdict(list)
+        for row, own in enumerate(task.constraints for task in tasks):
+            if own.terms and not all(self.speller.has_terms(h.ids, own.terms) for h in found[row]):
+                tasks[row] = tasks[row]._replace(limit=tasks[row].limit + own.term_tokens)
+                more = next((n for n in MORE_LANES if n >= own.term_tokens), MORE_LANES[-1])
+                lacking[min(options.width + more, DECODING_LIMITS["beam"])].append(row)
+        for width, rows in lacking.items():
+            size = max(1, len(tasks) * options.width // width)  # No more lanes than the batch had.
+            for part in (rows[start : start + size] for start in range(0, len(rows), size)):
+                again = search([tasks[row] for row in part], replace(options, beam=width))
+                for row, hypotheses in zip(part, again, strict=True):
+                    found[row] = hypotheses
+        return [self._ranked(h, list(t.source), options) for h, t in zip(found, tasks, strict=True)]
 
     def _ranked(
         self, hypotheses: list[Hypothesis], source: list[int], options: Options
     ) -> list[Hypothesis]:
-        if not hypotheses:
-            raise gpu.NotNumbersError
         if not options.mbr:
             return hypotheses
         subwords, device = self.model.subwords, str(self.networks[0].device)
@@ -399,27 +342,6 @@ class Translator:
             Candidate(space.join(decode([p.ids for p in parts])), sum(p.score for p in parts))
             for parts in zip(*line, strict=False)
         ]
-
-    @contextmanager
-    def _inference(self) -> Iterator[None]:
-        in_training = [network for network in self.networks if network.training]
-        for network in in_training:
-            network.eval()
-        try:
-            with torch.no_grad():
-                yield
-        except (RuntimeError, MemoryError) as error:
-            # On a CPU, torch raises a plain RuntimeError.
-            is_full = isinstance(error, MemoryError | torch.OutOfMemoryError)
-            if not is_full and "can't allocate memory" not in str(error):
-                raise
-            raise UserError(
-                "Out of memory in decoding. Lower --batch-tokens or --beam (in training, "
-                "decoding.batch_tokens or decoding.beam)."
-            ) from None
-        finally:
-            for network in in_training:
-                network.train()
 
 
 def _task(model: TranslationModel) -> tuple:
@@ -448,13 +370,6 @@ def _in_step(
 
 def _copy(line: str) -> Candidate:
     return Candidate(line.replace("\r", " ").replace("\n", " ") if line.strip() else "", 0.0)
-
-
-def _search_cost(window: list[Piece], width: int) -> int:
-    """One sentence of a window has a beam at a time, while the rest is stored only once."""
-    lengths = [len(piece.ids) for piece in window]
-    tokens = max(max(lengths), sum(lengths) // width) + 1
-    return tokens * max(width, USUAL_WIDTH) // USUAL_WIDTH
 
 
 def _split(items: Sequence[T], sizes: Sequence[int]) -> list[list[T]]:

@@ -8,16 +8,16 @@ import torch
 from small_models import network
 
 from mtgraph.data.windows import Window
-from mtgraph.decoding import search
-from mtgraph.decoding.incremental import Ensemble, IncrementalDecoder
+from mtgraph.decoding.decoder import Decoder
+from mtgraph.decoding.engine import Engine
 from mtgraph.decoding.options import Options
-from mtgraph.decoding.scoring import log_probs
-from mtgraph.decoding.search import beam_search, sample
+from mtgraph.decoding.search import Search, Task
+from mtgraph.decoding.terms import Constraints
 from mtgraph.model.batch import make_batch
-from mtgraph.tokenizers.protocol import BOS, EOS
+from mtgraph.tokenizers.protocol import BOS, EOS, Framing
 
 SOURCES = [[4, 5, 6, 4], [6], [5, 5]]
-FORBIDDEN = torch.arange(7) < EOS
+VOCABULARY = mock.Mock(forbidden=torch.arange(7) < EOS)
 
 
 @pytest.fixture(autouse=True)
@@ -26,10 +26,18 @@ def no_gradients():
         yield
 
 
-def begun(models, limits):
-    decoder = Ensemble([IncrementalDecoder(model, [[s] for s in SOURCES]) for model in models])
-    decoder.begin(range(len(SOURCES)), limits)
-    return decoder
+def search(models, limits, options):
+    decoders = [Decoder(model, [[source] for source in SOURCES]) for model in models]
+    tasks = [Task(n, SOURCES[n], limit) for n, limit in enumerate(limits)]
+    return Search(decoders, VOCABULARY, tasks, options).run()
+
+
+def scripted(decoder, limit, options, *constraints):
+    return Search([decoder], VOCABULARY, [Task(0, [4], limit, *constraints)], options).run()[0]
+
+
+def log_probs(models, windows):
+    return Engine(models, Framing(), VOCABULARY).score(windows, 1000)
 
 
 def mean_probability_totals(models, source, targets):
@@ -47,17 +55,20 @@ def mean_probability_totals(models, source, targets):
 class Scripted:
     """A decoder whose probabilities of the ids 3 (EOS) to 6 depend on the prefix alone."""
 
-    first_tokens, end_token = np.array([BOS]), EOS
+    framing, network = Framing(), mock.Mock(device=torch.device("cpu"))
 
     def __init__(self, probabilities):
         self.probabilities, self.prefixes, self.rows_computed = probabilities, [()], 0
 
+    def begin(self, windows, limits):
+        return np.array([BOS])
+
     def step(self, tokens):
-        self.prefixes = [(*p, t) for p, t in zip(self.prefixes, tokens, strict=True)]
+        self.prefixes = [(*p, t) for p, t in zip(self.prefixes, tokens.tolist(), strict=True)]
         self.rows_computed += len(tokens)
         return torch.tensor([[0, 0, 0, *self.probabilities(p[1:])] for p in self.prefixes]).log()
 
-    def select(self, rows):
+    def select(self, rows, owners):
         self.prefixes = [self.prefixes[row] for row in rows]
 
 
@@ -67,7 +78,7 @@ class Scripted:
 def test_a_wide_beam_equals_exhaustive_search(alpha, graphs, n_best):
     models = [network(graph, 7, seed=seed, tie="none") for seed, graph in enumerate(graphs)]
     limits, options = np.array([5, 3, 4]), Options(beam=400, length_penalty=alpha, n_best=n_best)
-    found = beam_search(begun(models, limits), limits, FORBIDDEN, options)
+    found = search(models, limits, options)
     for source, limit, hypotheses in zip(SOURCES, limits, found, strict=True):
         every = [list(ids) for n in range(1, limit) for ids in product([4, 5, 6], repeat=n)]
         totals = mean_probability_totals(models, source, every)
@@ -82,38 +93,36 @@ def test_a_wide_beam_equals_exhaustive_search(alpha, graphs, n_best):
 def test_an_ensemble_scores_by_the_mean_of_its_probabilities():
     models = [network(graph, 7, seed=n, tie="none") for n, graph in enumerate(["bpt", "dense"])]
     targets = [[4, 5, 6], [6], [5, 5, 5, 4]]
-    found = log_probs(models, [Window([SOURCES[0]], [ids]) for ids in targets], 1000)
+    found = log_probs(models, [Window([SOURCES[0]], [ids]) for ids in targets])
     assert found == pytest.approx(mean_probability_totals(models, SOURCES[0], targets), abs=1e-4)
 
 
-@pytest.mark.parametrize("sharpness", [0, 1, 6])
-def test_a_wide_beam_ranks_few_continuations_and_misses_none(monkeypatch, sharpness):
-    """Logits are whole numbers, so that many continuations tie."""
-    table = torch.randn(300, 300, generator=torch.Generator().manual_seed(0))
-    decoder = mock.Mock(
-        first_tokens=np.array([BOS, BOS]),
-        end_token=EOS,
-        step=lambda tokens: (table * sharpness).round()[tokens],
-    )
-    ranked = mock.Mock(wraps=search.best_log_probs)
-    monkeypatch.setattr(search, "best_log_probs", ranked)
+@pytest.mark.parametrize(("ngram", "least"), [(1, 0), (2, 0), (2, 5), (3, 4), (0, 3)])
+def test_blocked_repeats_and_a_least_length_equal_exhaustive_search(ngram, least):
+    def is_allowed(ids):
+        ngrams = [tuple(ids[n : n + ngram]) for n in range(len(ids) - ngram + 1) if ngram]
+        return len(ids) >= least and len(set(ngrams)) == len(ngrams)
 
-    def run():
-        ranked.reset_mock()
-        options, forbidden = Options(n_best=300), torch.arange(300) < EOS
-        found = beam_search(decoder, np.array([6, 3]), forbidden, options)
-        return found, sum(len(call.args[0]) * call.args[1] for call in ranked.call_args_list)
+    models = [network("dense", 7, tie="none", decoder_layers=1)]
+    options = Options(beam=300, n_best=9, length_penalty=0, no_repeat_ngram=ngram, min_length=least)
+    (found,) = search(models, [6], options)
+    every = [list(ids) for n in range(1, 6) for ids in product([4, 5, 6], repeat=n)]
+    every = list(filter(is_allowed, every))
+    best = sorted(zip(mean_probability_totals(models, SOURCES[0], every), every, strict=True))
+    assert [h.ids for h in found] == [ids for _, ids in best[::-1][:9]]
 
-    found, work = run()
-    monkeypatch.setattr(search, "FIRST_CONTINUATIONS", 300)
-    expected, full_work = run()
-    assert found == expected
-    assert work < full_work / 8
+
+def test_a_prefix_may_repeat_and_only_the_limit_cuts():
+    options = Options(beam=1, no_repeat_ngram=1)
+    for limit, expected in (9, ([4, 4, 5, 6], False)), (4, ([4, 4, 5], True)):
+        decoder = Scripted(lambda _: [0.1, 0.4, 0.3, 0.2])
+        ((ids, _, is_cut),) = scripted(decoder, limit, options, Constraints([4, 4]))
+        assert (ids, is_cut) == expected
 
 
 def test_poor_short_hypotheses_do_not_end_the_search_and_the_best_one_does():
     decoder = Scripted(lambda p: [0.02, 0.97, 0.005, 0.005] if len(p) < 9 else [0.97, *[0.01] * 3])
-    ((best,),) = beam_search(decoder, np.array([30]), FORBIDDEN, Options(beam=3))
+    (best,) = scripted(decoder, 30, Options(beam=3))
     assert best.ids == [4] * 9
     assert decoder.rows_computed < 20
 
@@ -132,7 +141,7 @@ def test_poor_short_hypotheses_do_not_end_the_search_and_the_best_one_does():
 def test_samples_follow_the_distribution(settings, expected):
     decoder = Scripted(lambda prefix: [0.5, 0.1, 0.25, 0.15])
     options = Options(sample=True, n_best=3000, **settings)
-    (drawn,) = sample(decoder, np.array([2]), FORBIDDEN, options, [[4]])
+    drawn = scripted(decoder, 2, options)
     counts = Counter(tuple(hypothesis.ids) for hypothesis in drawn)
     assert set(counts) == {(4 + n,) for n, share in enumerate(expected) if share}
     assert [counts[(token,)] / 3000 for token in (4, 5, 6)] == pytest.approx(expected, abs=0.03)
@@ -141,7 +150,7 @@ def test_samples_follow_the_distribution(settings, expected):
 def test_a_samples_score_is_the_models_own():
     models, limits = [network("bpt", 7, tie="none")], np.array([9, 3, 6])
     options = Options(sample=True, n_best=5, temperature=2, length_penalty=0)
-    found = sample(begun(models, limits), limits, FORBIDDEN, options, SOURCES)
+    found = search(models, limits, options)
     for source, drawn in zip(SOURCES, found, strict=True):
-        expected = log_probs(models, [Window([source], [h.ids]) for h in drawn], 1000)
+        expected = log_probs(models, [Window([source], [h.ids]) for h in drawn])
         assert [h.score for h in drawn] == pytest.approx(expected, abs=1e-4)

@@ -13,12 +13,13 @@ from small_models import LINES, network, saved_model
 
 import mtgraph
 from mtgraph.data.windows import Window
-from mtgraph.decoding.incremental import Ensemble, IncrementalDecoder
-from mtgraph.decoding.lane_search import LaneSearch, Task
+from mtgraph.decoding.decoder import Decoder
+from mtgraph.decoding.engine import Engine
 from mtgraph.decoding.options import Options
-from mtgraph.decoding.scoring import log_probs
+from mtgraph.decoding.search import Search, Task
+from mtgraph.decoding.terms import WORD_END, Constraints, Term
 from mtgraph.errors import UserError
-from mtgraph.translation.constraints import WORD_END, Constraints, Term
+from mtgraph.tokenizers.protocol import Framing
 from mtgraph.translation.glossary import Glossary
 from mtgraph.translation.translator import Translator
 
@@ -49,10 +50,10 @@ def term(*forms):
 
 @torch.no_grad()
 def search(model, cases, limits, width, n_best=1):
-    decoder = Ensemble([IncrementalDecoder(model, [[SOURCE]] * len(cases))])
+    decoder = Decoder(model, [[SOURCE]] * len(cases))
     speller = mock.Mock(forbidden=torch.arange(7) < 3, joins=torch.arange(7) == JOINING)
     tasks = [Task(n, SOURCE, limits[n], own) for n, own in enumerate(cases)]
-    return LaneSearch(decoder, tasks, width, speller, Options(n_best=n_best)).run()
+    return Search([decoder], speller, tasks, Options(beam=width, n_best=n_best)).run()
 
 
 def test_a_wide_beam_finds_the_best_translations_that_obey():
@@ -64,12 +65,15 @@ def test_a_wide_beam_finds_the_best_translations_that_obey():
         Constraints([4], [term([4, 6]), term([5])]),
     ]
     every = [list(ids) for n in range(1, 6) for ids in product(WORDS, repeat=n)]
-    with torch.no_grad():
-        totals = log_probs([model], [Window([SOURCE], [ids]) for ids in every], 10**4)
+    totals = Engine([model], Framing(), None).score(
+        [Window([SOURCE], [ids]) for ids in every], 10**4
+    )
     scored = [(t * 6 / (len(ids) + 6), ids) for t, ids in zip(totals, every, strict=True)]
     for own, found in zip(cases, search(model, cases, [6] * 4, 400, n_best=5), strict=True):
         best = sorted((pair for pair in scored if obeys(pair[1], own)), reverse=True)[:5]
-        assert found == [(ids, pytest.approx(score, abs=1e-4)) for score, ids in best]
+        assert [h[:2] for h in found] == [
+            (ids, pytest.approx(score, abs=1e-4)) for score, ids in best
+        ]
 
 
 def test_the_narrowest_beam_writes_every_term_in_the_fewest_steps():

@@ -10,13 +10,12 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from mtgraph.graphs.edges import Blocks, Edges
+from mtgraph.graphs.edges import Edges
 from mtgraph.kernels.cpu import attention_kernel
 from mtgraph.kernels.cpu import threads as cpu
 from mtgraph.kernels.cpu.attention_blocks import EdgeBlocks
 from mtgraph.kernels.dropout_mask import DropoutMask
 
-NO_POOLS = np.zeros(1, np.int32)
 # The layers of a stack share their edges.
 _plans: WeakKeyDictionary[Edges, EdgeBlocks] = WeakKeyDictionary()
 
@@ -43,41 +42,6 @@ def attend(
     relative = queries.new_empty(0, queries.shape[2]) if relative is None else relative.contiguous()
     bias = queries.new_empty(queries.shape[1], 0) if bias is None else bias.T.contiguous()
     return NumbaAttention.apply(queries, keys, values, relative, bias, plan, dropout_mask)
-
-
-class StepAttention:
-    """Attention along the edges of one decoding step, on arrays and with no gradient."""
-
-    def __init__(self, edges: Edges | Blocks, is_scaled: bool) -> None:
-        assert isinstance(edges, Edges)
-        self.plan, self.is_scaled = EdgeBlocks(edges), is_scaled
-        self.queries = len(self.plan.offsets) - 1
-
-    def __call__(
-        self,
-        q: np.ndarray,
-        stored: np.ndarray,
-        relative: np.ndarray | None,
-        bias: np.ndarray | None,
-    ) -> np.ndarray:
-        """q: [Q, H, D]. stored: [K, 2, H, D]. bias: [H, types]. Returns [Q, H * D]."""
-        plan, (_, heads, size) = self.plan, q.shape
-        if relative is None or not plan.type_count:
-            relative = np.empty((0, size), np.float32)
-        if bias is None or not plan.type_count:
-            bias = np.empty((heads, 0), np.float32)
-        check_rows(plan, len(stored), len(relative), bias.shape[1])
-        q = q if self.is_scaled else q * np.float32(size**0.5)
-        arrays = q, stored[:, 0], stored[:, 1], relative
-        return run_forward(plan, arrays, bias, DropoutMask())[0].reshape(len(q), -1)
-
-
-def append(cache: np.ndarray, start: int, rows: np.ndarray, pools: Edges | None) -> None:
-    """Write `rows` at `start`, and then the means of `pools`. cache, rows: [nodes, 2, H, D]."""
-    graph = (pools.offsets.numpy(), pools.sources.numpy()) if pools else (NO_POOLS, NO_POOLS)
-    arrays = rows[:, 0], rows[:, 1], cache[:, 0], cache[:, 1]
-    threads = cpu.thread_count(rows.size)
-    cpu.run(attention_kernel.append, threads, rows.shape[3], start, *graph, *arrays)
 
 
 def check_rows(plan: EdgeBlocks, keys: int, *tables: int) -> None:

@@ -82,23 +82,6 @@ def mean_of(size, x, members):
 
 
 @jitable
-def append(thread, threads, size, start, pools, members, new_keys, new_values, keys, values):
-    """Store the new rows from `start` on, and after them the pooled spans."""
-    for task in range(thread, 2 * keys.shape[1], threads):
-        head = task // 2
-        new, x = (
-            (new_values[:, head], values[:, head])
-            if task % 2
-            else (new_keys[:, head], keys[:, head])
-        )
-        for i in range(len(new)):
-            store(x, start + i, load(new, i, size))
-        for span in range(len(pools) - 1):
-            mean = mean_of(size, x, members[pools[span] : pools[span + 1]])
-            store(x, start + len(new) + span, mean)
-
-
-@jitable
 def score(size, ends, sources, types, type_counts, q, k, relative, bias, log_sizes, table, w):
     scale = np.float32(q.shape[1] ** -0.5)
     for i in range(len(ends) - 1):

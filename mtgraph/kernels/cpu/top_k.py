@@ -10,19 +10,19 @@ from mtgraph.kernels.cpu import threads as cpu
 from mtgraph.kernels.cpu.simd import ZERO, exp
 
 STRETCH = 32  # Logits are compared with the k-th best this many at a time.
+MAX_K = 64  # Each insertion takes k steps.
 
 
 def best_log_probs(logits: Tensor, k: int, forbidden: Tensor) -> tuple[Tensor, Tensor]:
-    """logits: [rows, vocabulary]. forbidden: bool [vocabulary]. Returns two of [rows, k].
+    """logits: [rows, vocabulary]. forbidden: bool [rows, or 1 for all, vocabulary].
 
-    The log-probabilities and ids of the k best allowed entries, best first. Where fewer than k
-    are allowed, the rest have a log-probability of minus infinity. On a CPU, of equal entries
-    the lower id comes first.
+    Returns the log-probabilities and ids of the k best allowed entries, each [rows, k]. Where fewer
+    than k are allowed, the rest have a log-probability of minus infinity.
     """
     rows, vocabulary = logits.shape
-    if forbidden.shape != (vocabulary,) or not 0 < k <= vocabulary:
-        raise ValueError(f"{vocabulary} logits do not fit k={k} and a mask of {len(forbidden)}.")
-    if not logits.is_cpu:
+    if forbidden.shape not in (logits.shape, (1, vocabulary)) or not 0 < k <= vocabulary:
+        raise ValueError(f"{vocabulary} logits do not fit k={k} and a mask of {forbidden.shape}.")
+    if not logits.is_cpu or k > MAX_K:
         return plain_best_log_probs(logits, k, forbidden)
     values, ids = np.full((rows, k), -np.inf, np.float32), np.zeros((rows, k), np.int64)
     args = cpu.array(logits.contiguous()), forbidden.contiguous().numpy(), values, ids
@@ -39,7 +39,7 @@ def plain_best_log_probs(logits: Tensor, k: int, forbidden: Tensor) -> tuple[Ten
 @cpu.jitable
 def select(thread, threads, _, logits, forbidden, values, ids):
     for row in range(thread * len(logits) // threads, (thread + 1) * len(logits) // threads):
-        peak = keep_best(logits[row], forbidden, values[row], ids[row])
+        peak = keep_best(logits[row], forbidden[row % len(forbidden)], values[row], ids[row])
         log_mass = np.log(mass(logits[row], peak))
         for rank in range(values.shape[1]):
             values[row, rank] = values[row, rank] - peak - log_mass

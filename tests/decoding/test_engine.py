@@ -1,9 +1,6 @@
-"""The search that stays on the device, against the CPU's search."""
-
 from dataclasses import replace
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 from small_models import (
@@ -20,15 +17,14 @@ from small_models import (
 from stand_in import counting, on_stand_in
 
 import mtgraph
-from mtgraph.decoding import gpu, lane_search
-from mtgraph.decoding.incremental import Ensemble, IncrementalDecoder
-from mtgraph.decoding.lane_search import STRETCH, LaneSearch, Task
-from mtgraph.decoding.lanes import LaneDecoder
+from mtgraph.data.windows import Window
+from mtgraph.decoding import engine
+from mtgraph.decoding.decoder import Decoder
+from mtgraph.decoding.engine import Engine, Sentence, in_batches
 from mtgraph.decoding.options import Options
-from mtgraph.decoding.search import beam_search, sample
+from mtgraph.decoding.search import STRETCH, Search
 from mtgraph.errors import UserError
 from mtgraph.tokenizers.protocol import Framing
-from mtgraph.translation.constraints import Constraints
 from mtgraph.translation.translator import Translator
 
 POOLED = {"spans": "pooled", "running_text": True}
@@ -49,28 +45,29 @@ SHALLOW = {"encoder_layers": 1, "decoder_layers": 2}
 
 @pytest.mark.parametrize("graph", GRAPHS)
 @pytest.mark.parametrize("kind", MODELS)
-@torch.no_grad()
-def test_lanes_find_what_the_plain_search_does(graph, kind, monkeypatch):
-    """In documents, and with sentences that end between two looks of the host."""
-    monkeypatch.setattr(lane_search, "CPU_STRETCH", 3)
+def test_a_host_that_looks_seldom_finds_the_same_and_scores_are_the_full_passes(
+    graph, kind, monkeypatch
+):
+    """In documents, and with sentences that end between two looks."""
     settings, framing = MODELS[kind]
     graphs = [graph, "window"][: 1 + (kind == "ours")]
     models = [shaken(network(g, 10, **settings | SHALLOW | {"tie": "none"})) for g in graphs]
-    sources = [
-        w.source for w in windows([(5, 1), (9, 1)] * 2, [(1, 1)], [(3, 1)] * 4, vocabulary=10)
-    ]
-    decoder = Ensemble([IncrementalDecoder(model, sources, 1, framing) for model in models])
-    speller = mock.Mock(forbidden=torch.arange(10) == 2)
-    for turn, options in enumerate(SEARCHES):
-        active = [w for w, own in enumerate(sources) if turn < len(own)]
-        own, limits = [sources[w][turn] for w in active], np.array([11, 2, 7])[active]
-        decoder.begin(active, limits)
-        arguments = decoder, limits, speller.forbidden, options
-        expected = sample(*arguments, own) if options.sample else beam_search(*arguments)
-        tasks = [Task(*task, Constraints()) for task in zip(active, own, limits, strict=True)]
-        found = LaneSearch(decoder, tasks, options.width, speller, options).run()
-        assert found == [[(h.ids, pytest.approx(h.score, abs=1e-4)) for h in e] for e in expected]
-        decoder.commit(active, [hypotheses[0].ids for hypotheses in found])
+    shapes = [(5, 1), (8, 1), (2, 1)], [(1, 1)], [(3, 1)] * 2
+    sources = [[ids.tolist() for ids in w.source] for w in windows(*shapes, vocabulary=10)]
+    documents = [list(map(Sentence, own)) for own in sources]
+    translator = Engine(models, framing, mock.Mock(forbidden=torch.arange(10) == 2), context=99)
+    for options in SEARCHES:
+        options = replace(options, max_length_ratio=1, max_length_extra=1)
+        monkeypatch.setitem(STRETCH, "cpu", 1)
+        expected = translator.generate(documents, options)
+        monkeypatch.setitem(STRETCH, "cpu", 3)
+        assert translator.generate(documents, options) == [
+            [h._replace(score=pytest.approx(h.score, abs=1e-4)) for h in own] for own in expected
+        ]
+        chosen = iter(own[0].ids for own in expected)
+        totals = translator.score([Window(own, [next(chosen) for _ in own]) for own in sources], 99)
+        scores = [best.score * options.penalty(len(best.ids) + 1) for best, *_ in expected]
+        assert scores == pytest.approx(totals, abs=1e-3)
 
 
 def on_gpu(model, precision="auto"):
@@ -89,26 +86,26 @@ def shallow_model(graph="bpt", context=0, **settings):
 
 
 @on_stand_in
-def test_a_step_neither_waits_nor_uploads():
+def test_a_step_does_not_wait():
     cases = [
         (shallow_model(), {}),
         (shallow_model("dense"), {"sample": True, "n_best": 2, "top_k": 5}),
-        (shallow_model(context=40, **LIKE_T5 | POOLED), {"beam": 2}),
+        (shallow_model(context=40, **LIKE_T5 | POOLED), {"beam": 2, "no_repeat_ngram": 2}),
         (shallow_model("window"), {"prefix": "A ", "glossary": {"dog": "cat"}, "beam": 2}),
     ]
     for model, options in cases:
         expected = Translator(model).translate_documents([LINES[::2]], **options)
         translator, run, step, searches = (
             on_gpu(model, "fp32"),
-            LaneSearch.run,
-            LaneSearch._step,
+            Search.run,
+            Search._step,
             [],
         )
 
         def counted_step(search, length, step=step):
             with counting() as counts:
                 choice = step(search, length)
-            assert not counts.waits and not counts.uploads, counts
+            assert not counts.waits and counts.uploads.total() == 2, counts
             search.steps = length
             return choice
 
@@ -118,13 +115,13 @@ def test_a_step_neither_waits_nor_uploads():
             searches.append((search.steps, counts))
             return found
 
-        with mock.patch.multiple(LaneSearch, run=counted_run, _step=counted_step):
+        with mock.patch.multiple(Search, run=counted_run, _step=counted_step):
             assert translator.translate_documents([LINES[::2]], **options) == expected
-        assert STRETCH >= 4 and max(steps for steps, _ in searches) > STRETCH
+        assert max(steps for steps, _ in searches) > STRETCH["cuda"] >= 4
         for steps, counts in searches:
-            looks = -(-steps // STRETCH)
+            looks = -(-steps // STRETCH["cuda"])
             assert counts.waits.total() == looks, counts
-            assert looks <= counts.uploads.total() < 2 * looks and not counts.unpinned, counts
+            assert not counts.unpinned, counts
 
 
 @on_stand_in
@@ -147,18 +144,18 @@ def test_a_gpu_searches_in_half_precision_and_falls_back_on_an_overflow():
     layer.output.weight.data *= 1e6
     expected = Translator(model, precision="fp32").translate(LINES[2:3])
     translator = Translator(model, precision="fp16")
-    with mock.patch.object(gpu, "log") as log:
+    with mock.patch.object(engine, "log") as log:
         assert translator.translate(LINES[2:3]) == expected
-    assert translator.precision == "fp32" and "overflows in fp16" in log.warning.call_args[0][0]
+    assert translator.precision == "fp16" and "overflows in fp16" in log.warning.call_args[0][0]
     layer.output.weight.data *= torch.nan
     for options in {}, {"sample": True}:
-        with pytest.raises(UserError, match="not numbers"):
+        with pytest.raises(UserError, match="produced NaN"):
             translator.translate(LINES[2:3], **options)
 
 
 @on_stand_in
 def test_a_gpu_takes_larger_batches_and_halves_those_that_do_not_fit():
-    model, sizes, plan = shallow_model(), [], LaneDecoder.plan
+    model, sizes, begin = shallow_model(), [], Decoder.begin
     model.decoding = replace(model.decoding, batch_tokens=20, beam=1, max_length_ratio=0)
     expected, translator = Translator(model).translate(LINES), on_gpu(model, "fp32")
 
@@ -166,9 +163,9 @@ def test_a_gpu_takes_larger_batches_and_halves_those_that_do_not_fit():
         sizes.append(len(sentences))
         if len(sentences) > 3:
             raise torch.OutOfMemoryError
-        plan(decoder, sentences, steps)
+        return begin(decoder, sentences, steps)
 
-    with mock.patch.object(LaneDecoder, "plan", small_memory):
+    with mock.patch.object(Decoder, "begin", small_memory):
         assert translator.translate(LINES) == expected
         assert sizes == [5, 2, 3]
         translator.batch_tokens = 1
@@ -180,3 +177,15 @@ def test_a_precision_that_cannot_run_is_refused(toy_run):
     for precision, message in ("bf16", "on a GPU only"), ("fp61", "Did you mean fp16"):
         with pytest.raises(UserError, match=message):
             mtgraph.load(toy_run, device="cpu", precision=precision)
+
+
+def test_batches_fill_the_budget_longest_first_and_results_keep_the_items_order():
+    items, batches = ["bb", "a", "eeeeeee", "ccc", "d"], []
+
+    def work(batch):
+        batches.append(batch)
+        return [item.upper() for item in batch]
+
+    assert in_batches(work, items, list(map(len, items)), 5) == [item.upper() for item in items]
+    assert batches == [["eeeeeee"], ["ccc", "bb"], ["a", "d"]]
+    assert in_batches(work, [], [], 5) == []

@@ -1,0 +1,237 @@
+"""From documents of token ids to their translations or scores. A call leaves nothing behind."""
+
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence, Sized
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, pairwise
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+
+from mtgraph import memory
+from mtgraph.data.annotations import Annotation
+from mtgraph.data.sampler import budget_cuts
+from mtgraph.data.windows import Window, window_spans
+from mtgraph.decoding.decoder import Decoder
+from mtgraph.decoding.options import Options
+from mtgraph.decoding.search import Hypothesis, NaNError, Search, Task, Vocabulary
+from mtgraph.decoding.terms import Constraints
+from mtgraph.errors import UserError, suggest
+from mtgraph.graphs.edges import bounds
+from mtgraph.graphs.upload import Parcel
+from mtgraph.model.transformer import Transformer
+from mtgraph.tokenizers.protocol import Framing
+
+log = logging.getLogger(__name__)
+
+Item, Result = TypeVar("Item"), TypeVar("Result")
+WindowBounds = tuple[int, int, int]  # Its first, start and stop sentence, as in `window_spans`.
+# Searches for the sentences in hand. It may be called again, with other constraints or options.
+SearchFunction = Callable[[Sequence[Task], Options], list[list[Hypothesis]]]
+# Gives the hypotheses of the sentences in hand, which are also given by their numbers in the call.
+# The first of each becomes the context of what follows.
+Policy = Callable[[SearchFunction, list[Task], list[int]], list[list[Hypothesis]]]
+
+PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# More hypotheses a sentence than this get fewer sentences a batch, to keep the memory level.
+USUAL_WIDTH = 5
+
+
+class Sentence(NamedTuple):
+    """What is searched as one: a line's ids, or those of a part of a long line."""
+
+    ids: list[int]
+    constraints: Constraints = Constraints()
+    annotation: Annotation | None = None
+
+
+@dataclass(frozen=True)
+class Engine:
+    """One network, or several that work by the mean of their probabilities.
+
+    context, overlap: how documents are cut into windows, as by the keys of `dataset`.
+    precision: of the search on a GPU.
+    """
+
+    networks: Sequence[Transformer]
+    framing: Framing
+    vocabulary: Vocabulary
+    context: int = 0
+    overlap: float = 0.0
+    precision: str = "fp32"
+
+    def generate(
+        self,
+        documents: Sequence[Sequence[Sentence]],
+        options: Options,
+        policy: Policy | None = None,
+    ) -> list[list[Hypothesis]]:
+        """The hypotheses of each sentence, through all documents."""
+        sentences, precision = list(chain(*documents)), self.precision
+        found: list[list[Hypothesis]] = [[] for _ in sentences]
+        policy = policy or (lambda search, tasks, _: search(tasks, options))
+        translate = partial(self._translate, sentences, found, options, policy)
+        with self.inference():
+            for wave in self._waves([[s.ids for s in document] for document in documents]):
+                costs = [_cost(sentences[first:stop], options.width) for first, _, stop in wave]
+                for batch in cost_batches(costs, options.batch_tokens):
+                    precision = _safely(translate, [wave[index] for index in batch], precision)
+        return found
+
+    def score(self, windows: Sequence[Window], batch_tokens: int) -> list[float]:
+        """The log-probability of each window's own target sentences."""
+        costs = [sum(map(len, window.source + window.target)) // 2 + 1 for window in windows]
+        with self.inference():
+            scores = in_batches(self._score, windows, costs, batch_tokens)
+        return [float(score) for window in scores for score in window]
+
+    def windows(self, documents: Sequence[Sequence[Sized]]) -> list[WindowBounds]:
+        """With the sentences numbered through all documents."""
+        lengths = np.array([len(ids) for document in documents for ids in document])
+        starts = np.cumsum([0, *(len(document) for document in documents if document)])[:-1]
+        spans = window_spans(lengths, starts, self.context, self.overlap)
+        return [(first, start, stop) for first, start, stop in spans.tolist()]
+
+    @contextmanager
+    def inference(self) -> Iterator[None]:
+        """No dropout and no gradient, and a message if memory runs out."""
+        in_training = [network for network in self.networks if network.training]
+        for network in in_training:
+            network.eval()
+        try:
+            with torch.no_grad():
+                yield
+        except (RuntimeError, MemoryError) as error:
+            if not memory.is_exhausted(error):
+                raise
+            raise UserError(
+                "Out of memory in decoding. Lower --batch-tokens or --beam (in training, "
+                "decoding.batch_tokens or decoding.beam)."
+            ) from None
+        finally:
+            for network in in_training:
+                network.train()
+
+    def _waves(self, documents: Sequence[Sequence[Sized]]) -> list[list[WindowBounds]]:
+        """A window that reads translations of the one before it comes a wave later."""
+        waves, wave = defaultdict(list), 0
+        for window in self.windows(documents):
+            waits = window[0] < window[1] and self.networks[0].config.target_context
+            wave = wave + 1 if waits else 0
+            waves[wave].append(window)
+        return list(waves.values())
+
+    def _translate(
+        self,
+        sentences: list[Sentence],
+        found: list[list[Hypothesis]],
+        options: Options,
+        policy: Policy,
+        windows: list[WindowBounds],
+    ) -> None:
+        """Fill `found`: the first own sentences of all windows together, then the second ones."""
+        parts = [sentences[first:stop] for first, _, stop in windows]
+        ids = [[sentence.ids for sentence in own] for own in parts]
+        arcs: Any = parts[0][0].annotation and [[s.annotation for s in own] for own in parts]
+        decoders = [Decoder(n, ids, options.width, self.framing, arcs) for n in self.networks]
+        current, starts, stops = np.array(windows).T
+
+        def search(tasks: Sequence[Task], options: Options) -> list[list[Hypothesis]]:
+            return Search(decoders, self.vocabulary, tasks, options).run()
+
+        def commit(are_done: np.ndarray) -> None:
+            # With source context alone, the window before may come later, and nothing reads it.
+            chosen = [found[n][0].ids if found[n] else [] for n in current[are_done]]
+            for decoder in decoders:
+                decoder.commit(np.flatnonzero(are_done).tolist(), chosen)
+
+        while (is_context := current < starts).any():
+            commit(is_context)
+            current = current + is_context
+        while (active := np.flatnonzero(current < stops)).size:
+            numbers, tasks = current[active].tolist(), []
+            for window, number in zip(active.tolist(), numbers, strict=True):
+                source, constraints, _ = sentences[number]
+                limit = options.step_limit(len(source)) + len(constraints.prefix)
+                tasks.append(Task(window, source, limit, constraints))
+            for number, hypotheses in zip(numbers, policy(search, tasks, numbers), strict=True):
+                found[number] = hypotheses
+            if (goes_on := current + 1 < stops).any():
+                commit(goes_on)
+            current = current + 1
+
+    def _score(self, windows: list[Window]) -> list[np.ndarray]:
+        members = []
+        for network in self.networks:
+            batch = network.batch(windows, self.framing)
+            members.append(network.log_probs(Parcel(batch, network.device).upload()))
+        of_tokens = torch.stack(members).double().logsumexp(0) - math.log(len(members))
+        of_sentences = np.add.reduceat(of_tokens.cpu().numpy(), bounds(batch.label_counts)[:-1])
+        return np.split(of_sentences, np.cumsum([len(w.target) - w.context for w in windows])[:-1])
+
+
+def search_precision(wish: str, device: torch.device, overflows_fp16: bool) -> str:
+    """fp16 rounds eight times as finely as bf16, but some models' states outgrow its range."""
+    if wish not in ("auto", *PRECISIONS):
+        raise UserError(f"There is no precision {wish}. {suggest(wish, ['auto', *PRECISIONS])}")
+    if device.type != "cuda" and wish not in ("auto", "fp32"):
+        raise UserError(f"{wish} runs on a GPU only, not on {device}. Leave out the precision.")
+    if wish != "auto":
+        return wish
+    generation = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
+    if overflows_fp16:
+        return "bf16" if generation >= 8 else "fp32"
+    return "fp16" if generation >= 7 else "fp32"
+
+
+def in_batches(
+    work: Callable[[list[Item]], Sequence[Result]],
+    items: Sequence[Item],
+    costs: Sequence[int],
+    budget: int,
+) -> list[Result]:
+    """Each item's result, in the items' order."""
+    results: dict[int, Result] = {}
+    for batch in cost_batches(costs, budget):
+        results.update(zip(batch, work([items[index] for index in batch]), strict=True))
+    return [results[index] for index in range(len(items))]
+
+
+def cost_batches(costs: Sequence[int], budget: int) -> list[list[int]]:
+    """The indices of each batch. The costliest go first, to fail early."""
+    order = sorted(range(len(costs)), key=lambda index: -costs[index])
+    cuts = budget_cuts([costs[index] for index in order], budget)
+    return [order[start:stop] for start, stop in pairwise(cuts)]
+
+
+def _cost(window: list[Sentence], width: int) -> int:
+    """One sentence of a window has a beam at a time, while the rest is stored only once."""
+    lengths = [len(sentence.ids) for sentence in window]
+    tokens = max(max(lengths), sum(lengths) // width) + 1
+    return tokens * max(width, USUAL_WIDTH) // USUAL_WIDTH
+
+
+def _safely(translate: Callable[[list[Item]], None], batch: list[Item], precision: str) -> str:
+    """Go on in halves if a GPU's memory runs out, and in fp32 on an overflow, which is returned."""
+    try:
+        is_half = precision != "fp32"
+        with torch.autocast("cuda", PRECISIONS[precision]) if is_half else nullcontext():
+            translate(batch)
+        return precision
+    except torch.OutOfMemoryError:
+        if len(batch) == 1:
+            raise
+        parts = [batch[: len(batch) // 2], batch[len(batch) // 2 :]]
+    except NaNError:
+        if precision == "fp32":
+            raise
+        log.warning(f"The model overflows in {precision}, so the search goes on in fp32.")
+        parts, precision = [batch], "fp32"
+    for part in parts:  # Only here has the error let go of the first try's memory.
+        precision = _safely(translate, part, precision)
+    return precision

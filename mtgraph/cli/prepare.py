@@ -1,7 +1,8 @@
 """usage: mtgraph prepare [KEY=VALUE...]
 
 Download, read, clean and encode a corpus. Print a table of what is in it, and three pairs as they
-were read. Training does the same first, and shares the cache, so this command is optional.
+were read. Training does the same first, and shares the cache, so this command is optional. Pairs
+that are also in the dev or test set are left out of training, and counted.
 
 examples:
   mtgraph prepare dataset=multi30k
@@ -18,7 +19,8 @@ keys (every key of training is accepted):
   dataset.train=FILES    the files, where their names do not say it; also .dev and .test
   dataset.columns=[S,T]  a table's source and target columns, by name or by number from 1
   dataset.translator=B   whose references to read from WMT's XML, or all (default: A)
-  dataset.documents=M    auto, blank (blank lines separate documents) or none
+  dataset.documents=M    auto, blank (a file without blank lines is one document) or none
+  dataset.urls=[URL,..]  files to download, in place of dataset.path
   dataset.parser=NAME    parse the source with this spaCy pipeline, such as en_core_web_sm
   dataset.vocab_size=N   the number of subwords
   dataset.vocab_from=RUN take this run's subwords, and learn none

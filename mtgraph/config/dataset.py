@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import urlsplit
 
 from mtgraph.config.checks import Checks
 from mtgraph.config.directions import FORM, Direction, parse_direction, parse_directions
@@ -106,11 +107,13 @@ class DatasetConfig:
             all(re.fullmatch("(?i)([0-9a-f]{32}){1,2}", checksum) for checksum in known),
             "Give each file's SHA-256 or MD5 in hexadecimal, or null to check nothing.",
         )
-        check.that(
-            "mirror",
-            self.mirror is None or self.mirror.startswith(("http://", "https://")),
-            "Give an http or https address. For a folder, use dataset.path.",
-        )
+        # `check` would print the address, and one that is malformed cannot be redacted.
+        for key, urls in ("urls", self.urls), ("mirror", filter(None, [self.mirror])):
+            if not all(map(_is_address, urls)):
+                raise UserError(
+                    f"dataset.{key} takes addresses such as https://HOST/PATH, with any / ? # in a "
+                    "password written as %2F %3F %23. For a folder, use dataset.path."
+                )
         for split in SPLITS:
             split_entries(self, split)
         check.that(
@@ -222,6 +225,14 @@ def _mixing_problem(key: str, value: Any, config: DatasetConfig, split: str) -> 
         return None if is_valid else f"A weight is a number from 0 to {MAX_WEIGHT:,}."
     is_valid = isinstance(value, str) and bool(re.fullmatch(r"[\w-]{1,40}", value, re.ASCII))
     return None if is_valid else "A tag is one short word, as in tag:bt."
+
+
+def _is_address(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return parts.scheme in ("http", "https", "ftp", "file") and parts.port != 0
+    except ValueError:  # as from a port that is no number
+        return False
 
 
 def _are_columns(value: Any) -> bool:

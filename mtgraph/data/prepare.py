@@ -23,6 +23,7 @@ from mtgraph.data.store import ACROSS, Part, Split
 from mtgraph.data.summary import LEFT_OUT, format_examples, format_table
 from mtgraph.data.survey import survey_all
 from mtgraph.errors import UserError
+from mtgraph.redaction import redact, redacted
 from mtgraph.tokenizers.subwords import Subwords
 
 FORMAT_VERSION = 1  # part of the fingerprint, so raising it stops every stored run from resuming
@@ -192,7 +193,7 @@ def _write(
     for number, (sources, survey) in enumerate(zip(directions, surveys, strict=True)):
         (own := folder / str(number)).mkdir()
         summary = encode_splits(survey, subwords, own)
-        summary["notices"] = [list(c.layout.findings.notices.items()) for c in _all(sources)]
+        summary["notices"] = redacted([[*c.layout.findings.notices.items()] for c in _all(sources)])
         storage.write_json(own / "summary.json", summary, FORMAT_VERSION)
 
 
@@ -263,7 +264,8 @@ def _load(
     # What the readers had to say holds for the cached data too.
     for corpus, notices in zip(_all(sources), summary["notices"], strict=True):
         for message, level in notices:
-            corpus.layout.notice(message, level)
+            if message not in map(redact, corpus.layout.findings.notices):
+                corpus.layout.notice(message, level)
     splits = {name: Split(folder / name, kinds) for name in summary["splits"]}
     for name, split in splits.items():
         parts = _parts(sources.corpora[name], summary["parts"].get(name, []))
@@ -286,7 +288,8 @@ def _load(
 def _by_name(checksums: dict[Path, str]) -> dict[str, str]:
     by_name: dict[str, str] = {}
     for number, (path, value) in enumerate(checksums.items(), 1):
-        by_name[f"{path.name} ({number})" if path.name in by_name else path.name] = value
+        name = redact(path.name)
+        by_name[f"{name} ({number})" if name in by_name else name] = value
     return by_name
 
 

@@ -2,6 +2,7 @@ import io
 import tarfile
 import threading
 import zipfile
+import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -73,13 +74,17 @@ def pack():
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        server, name = self.server, self.path.rpartition("/")[2]
+        server, name = self.server, self.path[1:]
+        name = name if name in server.files else name.partition("?")[0].rpartition("/")[2]
+        server.logins.append(self.headers["Authorization"])
         server.requests.append((name, self.headers["Range"]))
         fault = server.faults.pop(0) if server.faults else None
         if name not in server.files or fault == "busy":
             self.send_error(503 if fault else 404)
             return
-        is_partial = server.has_ranges and self.headers["Range"]
+        tag = f'"{zlib.crc32(server.files[name])}"'
+        is_current = self.headers["If-Range"] in (None, tag)
+        is_partial = server.has_ranges and self.headers["Range"] and is_current
         start = int(self.headers["Range"][6:-1]) if is_partial else 0
         body = server.files[name][start:]
         if is_partial and not body:
@@ -87,6 +92,7 @@ class Handler(BaseHTTPRequestHandler):
             return
         self.send_response(206 if is_partial else 200)
         self.send_header("Content-Length", str(len(body)))
+        self.send_header("ETag", tag)
         self.end_headers()
         self.wfile.write(body[: len(body) // 2] if fault == "cut" else body)
 
@@ -96,11 +102,15 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def server(monkeypatch):
-    """Serves `.files` on loopback. Each request takes one of `.faults`: "cut" or "busy"."""
+    """Serves `.files` on loopback, by their whole path or else their name.
+
+    Each request takes one of `.faults`: "cut" or "busy".
+    """
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr(download, "PAUSE_SECONDS", 0)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.faults, server.requests, server.has_ranges = {}, [], [], True
+        server.logins = []
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server

@@ -17,7 +17,7 @@ from mtgraph.data.formats.lines import without_compression
 from mtgraph.data.formats.readers import annotations_beside
 from mtgraph.data.formats.rows import Layout
 from mtgraph.data.sources.discover import Group, choose, group_files
-from mtgraph.data.sources.locate import Locator, is_published
+from mtgraph.data.sources.locate import Locator, download_folder, is_published
 from mtgraph.data.synthetic import toy, toy_documents
 from mtgraph.errors import UserError
 
@@ -84,7 +84,7 @@ def _root(config: DatasetConfig, cache_dir: Path) -> tuple[Path, str | None]:
             raise UserError(f"dataset.path={config.path} does not exist. {advice}")
         return (path, None) if path.is_dir() else (path.parent, path.name)
     if is_published(config):
-        return cache_dir / "downloads" / config.name, None
+        return download_folder(config, cache_dir), None
     if config.train is None:
         advice = "Set dataset.path to the folder of your corpus, or name dataset.train."
         raise UserError(f"{config.instructions or ''} {advice}".strip())

@@ -55,3 +55,12 @@ def test_a_failure_says_what_to_fetch_and_where_to_put_it(
         fetch()
     assert not (tmp_path / "a.tgz").exists()
     assert len(server.requests) == requests
+
+
+def test_half_of_a_file_is_not_joined_to_a_newer_one(server, fetch, tmp_path):
+    server.faults = ["cut", *["busy"] * ATTEMPTS]
+    with pytest.raises(UserError, match="Service Unavailable"):
+        fetch(None)
+    server.files["a.tgz"] = CONTENT[::-1]
+    assert fetch(None) == CONTENT[::-1]
+    assert {path.name for path in tmp_path.iterdir()} <= {"a.tgz", ".lock"}

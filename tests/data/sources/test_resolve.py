@@ -93,16 +93,6 @@ def test_instructions_are_shown_only_when_files_are_missing(folder):
     assert folder.pairs(instructions="Ask Kim.") == [("train.en", "train.de")]
 
 
-def test_addresses_alone_make_a_corpus_and_a_leftover_download_goes(folder, server):
-    server.files = {"train.en": b"a", "train.de": b"b"}
-    settings = {"path": None, "urls": [f"{server.url}/{name}" for name in server.files]}
-    assert folder.pairs(**settings) == [("a", "b")]
-    leftover = folder.cache / "downloads" / "custom" / ".train.en.part"
-    leftover.write_text("half")
-    assert folder.pairs(**settings) == [("a", "b")]
-    assert not leftover.exists()
-
-
 def test_a_damaged_unpacked_file_is_unpacked_again(folder, pack, caplog):
     expected = folder.write({"a.tgz": pack(corpus("train.en", "train.de"))}).pairs()
     next(folder.cache.rglob("train.en")).write_text("TRAIN.EN\n")

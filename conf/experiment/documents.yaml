@@ -1,6 +1,5 @@
 # @package _global_
 # The second of two phases: go on from a sentence model, on windows of a document.
-# mtgraph-two-phases runs both.
 init_from: ???
 
 dataset:

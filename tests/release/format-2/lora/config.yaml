@@ -1,0 +1,156 @@
+dataset:
+  name: custom
+  path: <folder>/corpus
+  source_lang: en
+  target_lang: de
+  languages:
+  - en
+  - de
+  pairs: []
+  temperature: 5.0
+  train: null
+  dev: null
+  test: null
+  prefix: ''
+  columns: null
+  documents: auto
+  document_marker: null
+  translator: null
+  parser: null
+  dev_size: 2000
+  dev_every: null
+  urls: []
+  checksums: {}
+  mirror: null
+  instructions: null
+  vocab_size: 600
+  joint_vocab: true
+  vocab_sample: 500000
+  vocab_from: null
+  max_length: 256
+  max_ratio: 9.0
+  context: 0
+  overlap: 0.0
+model:
+  encoder_layers: 2
+  decoder_layers: 2
+  dim: 16
+  ff_dim: 24
+  heads: 2
+  norm: pre
+  positions: relative
+  tie: all
+  dropout: 0.1
+  input_dropout: null
+  activation_dropout: 0.1
+  attention_dropout: 0.1
+  classifier_dropout: 0.1
+  spans: learned
+  running_text: false
+  target_context: true
+  cross_context: 0
+  head_dim: 6
+  bias: false
+  output_bias: false
+  activation: relu
+  gated: false
+  norm_type: rms
+  norm_eps: 1.0e-06
+  embedding_norm: false
+  scale_embedding: false
+  scale_attention: false
+  scale_output: true
+  absolute: sinusoids
+  max_positions: 1024
+  relative: buckets
+  buckets: 8
+  bucket_distance: 12
+  encoder_layer: null
+  decoder_layer: null
+graph:
+  _target_: mtgraph.graphs.dense
+  max_distance: 12
+loss: null
+schedule: null
+optimizer:
+  name: noam
+  factor: 0.5
+  peak_rate: 0.001
+  warmup_steps: 2
+  hold_steps: 0
+  decay_power: null
+  decay_steps: null
+  beta1: 0.9
+  beta2: 0.98
+  epsilon: 1.0e-09
+  weight_decay: 0.0
+  l2: 0.0
+  custom: null
+trainer:
+  max_steps: 12
+  max_epochs: null
+  max_minutes: null
+  patience: null
+  batch_tokens: 192
+  micro_batch_tokens: 96
+  label_smoothing: 0.0
+  clip_norm: 2.0
+  clip_percentile: null
+  ema: false
+  r_drop: 0.0
+  subword_sampling: 0.0
+  word_masking: 0.0
+  context_weight: 0.0
+  min_context: null
+  sentence_share: 0.0
+  sentence_phase: 0.0
+  log_every: 1
+  eval_every: 6
+  best_metric: bleu
+  save_every: 4
+  save_minutes: 15.0
+  average_last: 5
+  keep_last: null
+  nproc: null
+  precision: fp32
+  attention: auto
+  recompute: false
+  compile: false
+  deterministic: false
+  tensorboard: false
+finetune:
+  freeze: []
+  lora_rank: 2
+  lora_alpha: null
+  lora_targets:
+  - '*'
+  add_tokens: []
+  add_characters: false
+  new_vocabulary: false
+decoding:
+  beam: 3
+  length_penalty: 1.0
+  length_offset: 0.0
+  max_length_ratio: 3.0
+  max_length_extra: 10
+  max_source_tokens: 256
+  batch_tokens: 2048
+cluster:
+  name: local
+  nodes: 1
+  gpus_per_node: 0
+  cpus_per_task: null
+  memory_gb: null
+  minutes: 240
+  partition: null
+  account: null
+  container: null
+wandb:
+  mode: disabled
+  project: null
+  entity: null
+  log_model: false
+seed: 1
+run_dir: <folder>/lora
+cache_dir: /root/.cache/mtgraph
+init_from: <folder>/t5

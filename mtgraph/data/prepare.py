@@ -345,6 +345,9 @@ def _report(data: PreparedData, config: DatasetConfig, title: str) -> None:
     # toy_documents repeats its few sentences by design: it is the documents that are unseen.
     for warning in warnings if config.name != "toy_documents" else ():
         log.warning("%s%s", title, warning)
+    for name, split in ("dev", data.dev), ("test", data.test):
+        if config.context and data.train.has_documents and split and not split.has_documents:
+            log.warning("%sThe %s set marks no documents, so it has no context.", title, name)
     if data.train.annotations and counts[ACROSS] and not config.context:
         log.warning(
             "%s%d edges cross sentences, and have no effect with dataset.context=0.",

@@ -79,11 +79,12 @@ def test_the_vocabulary_is_not_learnt_from_held_out_pairs(folder):
     assert lengths[0] > 5 > lengths[1]
 
 
-def test_a_document_goes_on_without_a_pair_that_is_left_out(folder):
+def test_a_document_goes_on_without_a_pair_that_is_left_out(folder, caplog):
     folder.write(files("train", documents(4, 3)) | files("dev", numbered([1, 3, 6, 7, 8])))
     data = folder.prepare(context=64)
     assert text(data, data.train) == numbered([0, 2, 4, 5, 9, 10, 11])
     assert data.train.document_starts.tolist() == [0, 2, 4]
+    assert "The dev set marks no documents" in caplog.text
 
 
 def test_training_on_nothing_but_the_dev_set_is_refused(folder):

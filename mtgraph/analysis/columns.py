@@ -1,16 +1,23 @@
 """The columns of a table, and the choice among them."""
 
+import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from mtgraph.analysis.compare import DOCUMENT_BLEU, Row, Table, mean_and_deviation
+from mtgraph.analysis.compare import CONTRASTIVE, DOCUMENT_BLEU, Row, Table, mean_and_deviation
 from mtgraph.errors import UserError, suggest
 from mtgraph.evaluation.significance import accuracy_interval, describe_interval
 
+log = logging.getLogger(__name__)
+
+WHY_EMPTY = {
+    CONTRASTIVE: "No run has a contrastive set. Name one with --contrastive FILE.",
+    "interval": "Only a contrastive set's accuracy has one.",
+    "p": "It needs two systems that are scored on the same items.",
+}
 # From a run's results.json: how to read it, its number format, and whether it has a deviation.
 FACTS: dict[str, tuple[Callable[[dict[str, Any]], float | None], str, bool]] = {
-    "contrastive": (lambda results: results.get("contrastive", {}).get("accuracy"), ".1f", True),
     "dev BLEU": (lambda results: results["dev"].get("bleu"), ".2f", True),
     "steps": (lambda results: results["steps"], ",.0f", False),
     "parameters": (lambda results: results["parameters"], ",.0f", False),
@@ -36,6 +43,13 @@ class Column:
     kind: str
     cells: list[Cell] = field(repr=False)
     of: str = ""
+    is_contrastive: bool = False
+
+    @property
+    def names(self) -> set[str]:
+        """What `--columns` may call it."""
+        is_accuracy = self.is_contrastive and self.kind == "score"
+        return {self.name.casefold(), *[CONTRASTIVE] * is_accuracy}
 
 
 def columns_of(table: Table, chosen: Sequence[str] | None = None) -> list[Column]:
@@ -45,8 +59,8 @@ def columns_of(table: Table, chosen: Sequence[str] | None = None) -> list[Column
     """
     columns = _all_columns(table)
     if chosen is not None:
-        names = [name.casefold() for name in chosen]
-        picked = [c for name in dict.fromkeys(names) for c in columns if c.name.casefold() == name]
+        names = list(dict.fromkeys(name.casefold() for name in chosen))
+        picked = list({c.name: c for name in names for c in columns if name in c.names}.values())
         picked = [column for column in picked if column.name != "p" or "p" not in names]
         # A table cannot do without the names of its rows.
         is_named = any(column.kind == "name" for column in picked)
@@ -68,15 +82,19 @@ def check_columns(tables: Sequence[Table], chosen: Sequence[str]) -> None:
     columns = [column for table in tables for column in _all_columns(table)]
     known = {column.name for column in columns} | {"p", "interval"}
     names = {name.casefold() for name in chosen}
-    has_score = any(c.kind == "score" and c.name.casefold() in names for c in columns)
+    has_score = any(column.kind == "score" and column.names & names for column in columns)
+    shown = [column for table in tables for column in columns_of(table, chosen)]
     for name in chosen:
-        if name.casefold() not in map(str.casefold, known):
+        if (folded := name.casefold()) not in map(str.casefold, known):
             raise UserError(
                 f"--columns {name} is no column here. {suggest(name, known)} A metric must also be "
                 "in --metrics."
             )
-        if name.casefold() in ("p", "interval") and not has_score:
+        if folded in ("p", "interval") and not has_score:
             raise UserError(f"--columns {name} needs a score beside it, as in bleu,{name}.")
+        if not any(folded in column.names or folded == column.kind for column in shown):
+            reason = WHY_EMPTY.get(folded, "No system has a value for it.")
+            log.warning(f"The column {name} is empty, and is left out. {reason}")
 
 
 def _all_columns(table: Table) -> list[Column]:
@@ -90,8 +108,9 @@ def _all_columns(table: Table) -> list[Column]:
     for metric in table.metrics:
         columns += [_score(rows, metric.title, metric.style, metric.sign), _p(rows, metric.title)]
     columns.append(_score(rows, DOCUMENT_BLEU, ".2f"))
-    for name in table.contrastive:
-        columns += [_score(rows, name, ".1f"), _interval(rows, name), _p(rows, name)]
+    for name in [*table.contrastive, CONTRASTIVE]:
+        own = _score(rows, name, ".1f"), _interval(rows, name), _p(rows, name)
+        columns += [replace(column, is_contrastive=True) for column in own]
     for name, (read, style, has_deviation) in FACTS.items():
         found = [[read(run.results) for run in row.finished if run.results] for row in rows]
         values = [[value for value in own if value is not None] for own in found]
@@ -138,8 +157,7 @@ def _interval(rows: list[Row], of: str) -> Column:
         if mean is None:
             cells.append(Cell("", {}))
         else:
-            items = next(len(run.hits[of]) for run in row.runs if of in run.hits)
-            low, high = ends = accuracy_interval(mean, items)
+            low, high = ends = accuracy_interval(mean, row.items[of])
             cells.append(
                 Cell(describe_interval(ends, ".1f"), {f"{of} low": low, f"{of} high": high})
             )

@@ -15,7 +15,7 @@ from mtgraph.config.model import WITHOUT_SPANS
 from mtgraph.config.roles import Role
 from mtgraph.config.run import RunConfig, dotted, role_of
 from mtgraph.errors import UserError
-from mtgraph.evaluation.kept import kept_statistics
+from mtgraph.evaluation.kept import Kept
 from mtgraph.evaluation.metrics import document_bleu
 from mtgraph.evaluation.significance import SIGNIFICANCE_LEVEL, mcnemar, paired_bootstrap
 from mtgraph.evaluation.test_sets import ScoredSet
@@ -23,6 +23,8 @@ from mtgraph.metrics import DEFAULT_METRICS, metric_named
 from mtgraph.metrics.metric import Metric
 
 SYSTEM, DOCUMENT_BLEU = "system", "doc BLEU"
+# The accuracy on a run's own contrastive set. In `--columns`, it also names those on other sets.
+CONTRASTIVE = "contrastive"
 BETTER, WORSE = "*", "†"
 # A row is a mean over seeds, and a corpus is known by its checksums, not by where it lies.
 NEVER_SHOWN = ("seed", "dataset.path", "dataset.mirror")
@@ -54,6 +56,7 @@ class Row:
 
     place: its number in the order given, which is the same in all tables of a group.
     scores, statistics: by a metric's title or a contrastive set's name, those of each finished run.
+    items: the size of each contrastive set.
     """
 
     settings: dict[str, str]
@@ -62,6 +65,7 @@ class Row:
     is_baseline: bool = False
     scores: dict[str, list[float]] = field(default_factory=dict)
     statistics: dict[str, list[np.ndarray]] = field(default_factory=dict)
+    items: dict[str, int] = field(default_factory=dict)
     tests: dict[str, Significance] = field(default_factory=dict)
 
     @property
@@ -95,11 +99,6 @@ class Table:
         pair = f" {'-'.join(test.languages)}" if all(test.languages) else ""
         pooled = f" pooled from {', '.join(test.parts)}" if test.parts else ""
         return f"{test.name}{pair}, {len(test.sources)} test sentences{pooled}"
-
-    @property
-    def signatures(self) -> list[str]:
-        count = len(self.test_set.references) if self.test_set else 0
-        return [f"{metric.title} {metric.signature(count)}" for metric in self.metrics]
 
     @property
     def baseline(self) -> Row | None:
@@ -203,7 +202,7 @@ def _score(row: Row, table: Table, cache_dir: Path | None) -> None:
         if (test := table.test_set) and test in run.outputs:
             lines, stored = run.outputs[test]
             for metric in table.metrics:
-                own = kept_statistics(metric, test.sources, lines, test.references, cache_dir)
+                own = _statistics(metric, test, lines, cache_dir)
                 statistics[metric.title].append(own)
                 scores[metric.title].append(metric.score(own))
             if starts := test.document_starts:
@@ -213,7 +212,25 @@ def _score(row: Row, table: Table, cache_dir: Path | None) -> None:
                 scores[DOCUMENT_BLEU].append(stored["document_bleu"])
         for name, hits in run.hits.items():
             scores[name].append(100 * fmean(hits))
+            row.items[name] = len(hits)
+        if own_set := run.results.get(CONTRASTIVE):
+            scores[CONTRASTIVE].append(own_set["accuracy"])
+            row.items[CONTRASTIVE] = own_set["items"]
     row.scores, row.statistics = dict(scores), dict(statistics)
+
+
+def _statistics(
+    metric: Metric, test: ScoredSet, lines: Sequence[str], cache_dir: Path | None
+) -> np.ndarray:
+    texts = test.sources, lines, test.references
+    if not cache_dir or metric.fingerprint is None:
+        return metric.statistics(*texts)
+
+    def measure() -> list[str]:  # A string for each line is quicker to write and read than a list.
+        return [" ".join(map(repr, row)) for row in metric.statistics(*texts).tolist()]
+
+    kept = Kept(cache_dir / "statistics", metric.fingerprint)
+    return np.loadtxt(kept.get(texts, measure), ndmin=2)
 
 
 def _test_against(row: Row, baseline: Row, metrics: list[Metric]) -> None:
@@ -249,7 +266,7 @@ def _pairs(row: Row, baseline: Row) -> Iterator[tuple[int, int]]:
 
 
 def _is_scored(run: Run) -> bool:
-    return bool(run.outputs or run.hits)
+    return bool(run.outputs or run.hits or run.results.get(CONTRASTIVE))
 
 
 def _differing_keys(runs: list[dict[str, str]]) -> list[str]:

@@ -1,11 +1,12 @@
 """A comparison as tables for a paper. The test sets of a group stand side by side."""
 
 import re
+from collections import Counter
 from itertools import groupby
 
 from mtgraph.analysis.columns import Cell, Column, columns_of
-from mtgraph.analysis.compare import BETTER, DOCUMENT_BLEU, WORSE, Table
-from mtgraph.analysis.tables import Chosen, legend
+from mtgraph.analysis.compare import BETTER, CONTRASTIVE, DOCUMENT_BLEU, WORSE, Table
+from mtgraph.analysis.tables import Chosen, legend, signatures
 
 ESCAPES = {c: f"\\{c}" for c in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -26,12 +27,18 @@ Placed = tuple[str, Column, dict[int, Cell]]
 
 def as_latex(tables: list[Table], chosen: Chosen = None) -> str:
     groups = groupby(tables, lambda table: table.group)
-    parts = [_table(list(group), chosen) for _, group in groups]
+    labels: Counter[str] = Counter()
+    parts = [_table(list(group), chosen, labels) for _, group in groups]
     return "\n\n".join([r"% Needs \usepackage{booktabs}", *parts])
 
 
-def _table(tables: list[Table], chosen: Chosen) -> str:
-    columns = _side_by_side(tables, _paper_columns(tables) if chosen is None else chosen)
+def _table(tables: list[Table], chosen: Chosen, labels: Counter[str]) -> str:
+    """labels: counts those that are taken."""
+    chosen = _paper_columns(tables) if chosen is None else chosen
+    columns = _side_by_side(tables, chosen)
+    names = [table.test_set.name for table in tables if table.test_set] + tables[0].contrastive[:1]
+    label = "-".join(re.findall("[a-z0-9]+", " ".join(dict.fromkeys(names)).lower())) or "systems"
+    labels[label] += 1
     places = sorted({row.place for table in tables for row in table.rows})
     body = [[_cell(column, cells.get(n)) for _, column, cells in columns] for n in places]
     header = [_escape(column.name) for _, column, _ in columns]
@@ -45,7 +52,8 @@ def _table(tables: list[Table], chosen: Chosen) -> str:
             *(r"\begin{table}", r"\centering", rf"\begin{{tabular}}{{{layout}}}", r"\toprule"),
             *_set_names(columns),
             *(header_line, r"\midrule", *body_lines, r"\bottomrule", r"\end{tabular}"),
-            rf"\caption{{{_caption(tables)}}}",
+            rf"\caption{{{_caption(tables, chosen)}}}",
+            rf"\label{{tab:{label}{f':{labels[label]}' * (labels[label] > 1)}}}",
             r"\end{table}",
         ]
     )
@@ -55,8 +63,7 @@ def _paper_columns(tables: list[Table]) -> list[str]:
     """The scores, and the number of runs unless it is always one."""
     has_runs = any(row.status != "1" for table in tables for row in table.rows)
     metrics = [metric.title for table in tables for metric in table.metrics]
-    contrastive = [name for table in tables for name in table.contrastive]
-    return ["runs"] * has_runs + [*metrics, DOCUMENT_BLEU, "contrastive", *contrastive]
+    return ["runs"] * has_runs + [*metrics, DOCUMENT_BLEU, CONTRASTIVE]
 
 
 def _side_by_side(tables: list[Table], chosen: Chosen) -> list[Placed]:
@@ -114,18 +121,24 @@ def _cell(column: Column, cell: Cell | None) -> str:
     return mean + _escape(plus_minus) + deviation + mark
 
 
-def _caption(tables: list[Table]) -> str:
-    titles = "; ".join(table.title for table in tables)
-    best = ["The best is in bold."] * any(table.rows[1:] for table in tables)
+def _caption(tables: list[Table], chosen: Chosen) -> str:
+    shown = [(table, column) for table in tables for column in columns_of(table, chosen)]
+    # A test set is named only if a score on it is shown.
+    scored = [
+        t.title for t, column in shown if column.kind == "score" and not column.is_contrastive
+    ]
+    titles = "; ".join(dict.fromkeys(scored))
+    has_best = any(cell.is_best for _, column in shown for cell in column.cells)
     sets_of: dict[str, list[str]] = {}
     for table in tables:
-        for signature in table.signatures:
+        for signature in signatures(table, chosen):
             sets_of.setdefault(signature, []).append(table.title.partition(",")[0])
-    signatures = "; ".join(
+    signed = "; ".join(
         signature + f" on {', '.join(names)}" * (len(names) < len(tables))
         for signature, names in sets_of.items()
     )
-    sentences = [f"{titles}.", *best, legend(tables), signatures and f"Signatures: {signatures}."]
+    sentences = [titles and f"{titles}.", "The best is in bold." * has_best, legend(tables, chosen)]
+    sentences.append(signed and f"Signatures: {signed}.")
     text = _escape(" ".join(" ".join(sentences).split()))
     return text.replace(r"\textbar{}", r"\textbar\hspace{0pt}")  # So that a signature can break.
 

@@ -18,7 +18,7 @@ from mtgraph.analysis import breakdown
 from mtgraph.analysis.columns import Cell, columns_of
 from mtgraph.analysis.compare import Row, Table
 from mtgraph.analysis.figures import styled
-from mtgraph.analysis.tables import Chosen, legend
+from mtgraph.analysis.tables import Chosen, legend, signatures
 from mtgraph.evaluation.test_sets import ScoredSet
 from mtgraph.metrics import metric_named
 
@@ -79,7 +79,9 @@ def as_html(tables: list[Table], chosen: Chosen = None, frequencies: Path | None
 def _section(table: Table, chosen: Chosen, frequencies: Path | None) -> str:
     columns = columns_of(table, chosen)
     body = zip(*(map(_cell, column.cells) for column in columns), strict=True)
-    notes = "<br>".join(map(escape, filter(None, [legend([table]), *table.signatures])))
+    notes = "<br>".join(
+        map(escape, filter(None, [legend([table], chosen), *signatures(table, chosen)]))
+    )
     html = f"<h2>{escape(table.title)}</h2>{_table([c.name for c in columns], body)}<p>{notes}</p>"
     if not (test := table.test_set):
         return html

@@ -2,27 +2,24 @@
 
 import fcntl
 import json
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import yaml
 
 from mtgraph import storage
-from mtgraph.config.dataset import DatasetConfig
-from mtgraph.config.directions import Direction, parse_direction
+from mtgraph.config.directions import parse_direction
 from mtgraph.config.run import dotted
 from mtgraph.errors import UserError
+from mtgraph.evaluation import run_sets
 from mtgraph.evaluation.test_sets import ScoredSet, TestSet
 from mtgraph.metrics.tokenization import tokenizer_in
 from mtgraph.model import folder as stored
-
-if TYPE_CHECKING:
-    from mtgraph.model.stored import TranslationModel
 
 
 class Output(NamedTuple):
@@ -58,16 +55,20 @@ class Run:
 
     @cached_property
     def outputs(self) -> dict[ScoredSet, Output]:
-        if self.new_outputs is not None or not self.results.get("test"):
-            return self.new_outputs or {}
-        test, outputs = self.results["test"], []
-        for direction, whole in test.get("directions", {"": test}).items():
-            name, start = str(self.settings.get("dataset.name")), 0
-            outputs.append(self._own(name, whole, 0, direction))
-            for name, scores in whole.get("parts", {}).items():
-                outputs.append(self._own(name, scores, start, direction))
-                start += scores["sentences"]
-        return dict(outputs)
+        if self.new_outputs is not None:
+            return self.new_outputs
+        outputs = {}
+        for direction, scores in run_sets.test_scores(self.results).items():
+            test = run_sets.read_own_set(self.folder, self.results, direction)
+            lines = run_sets.read_test_file(
+                self.folder, self.results, stored.TEST_HYPOTHESES, direction
+            )
+            name, remaining = str(self.settings.get("dataset.name")), iter(lines)
+            outputs[self._scored(name, test, scores, direction)] = Output(lines, scores)
+            for name, part in test.parts.items():
+                own = Output(list(islice(remaining, len(part.sources))), scores["parts"][name])
+                outputs[self._scored(name, part, own.stored, direction)] = own
+        return outputs
 
     def curve(self, split: str, key: str) -> list[tuple[int, float]]:
         path = self.folder / stored.METRICS
@@ -81,44 +82,21 @@ class Run:
                     points.append((row["step"], row[key]))
         return points
 
-    def _own(
-        self, name: str, scores: dict[str, Any], start: int, direction: str
-    ) -> tuple[ScoredSet, Output]:
-        """The lines of a direction's test files from `start` on, which have these scores."""
-        count = int(re.findall(r"nrefs:(\d+)", scores["signature"])[0])
-        files = [f"{stored.TEST_REFERENCES}{n if n > 1 else ''}" for n in range(1, count + 1)]
-        sources, lines, *references = (
-            self._test_lines(file, direction)[start : start + scores["sentences"]]
-            for file in (stored.TEST_SOURCES, stored.TEST_HYPOTHESES, *files)
-        )
+    def _scored(
+        self, name: str, test: TestSet, scores: Mapping[str, Any], direction: str
+    ) -> ScoredSet:
         source_lang, target_lang = parse_direction(direction) or (
             str(self.settings.get(f"dataset.{side}_lang")) for side in ("source", "target")
         )
-        all_starts = self.results.get("test_document_starts", {}).get(direction, [])
-        starts = [line - start for line in all_starts if start <= line < start + len(sources)]
-        test = ScoredSet(
-            sources,
-            tuple(references),
+        return ScoredSet(
+            tuple(test.sources),
+            tuple(map(tuple, test.references)),
             tokenizer_in(scores["signature"]),
             name,
             (source_lang, target_lang),
-            starts if 0 < len(starts) < len(sources) else None,
-            parts=list(scores.get("parts", {})),
+            test.document_starts,
+            parts=list(test.parts),
         )
-        return test, Output(lines, scores)
-
-    def _test_lines(self, name: str, direction: str) -> tuple[str, ...]:
-        name, test = stored.test_file(name, direction), self.results["test"]
-        path, count = self.folder / name, test.get("directions", {"": test})[direction]["sentences"]
-        text = path.read_bytes().decode(errors="replace") if path.is_file() else ""
-        checksum = self.results.get("test_files", {}).get(name)  # Format 1 has none.
-        is_changed = checksum not in (None, storage.text_checksum(text))
-        if is_changed or text.count("\n") != count:
-            raise UserError(
-                f"{path} is missing or was changed. Delete {stored.RESULTS} beside it, and repeat "
-                "the run's command to write both again."
-            )
-        return tuple(text.split("\n")[:-1])
 
 
 def find_runs(paths: list[Path]) -> list[Run]:
@@ -147,30 +125,6 @@ def read_run(folder: Path) -> Run:
     else:
         status = "failed" if (folder / stored.ERROR).is_file() else "stopped"
     return Run(folder, settings, status, results)
-
-
-def read_dev_set(path: Path, model: "TranslationModel") -> TestSet:
-    """The dev set of a run, or of the run that a model or checkpoint lies in, from its cache."""
-    from mtgraph.data.prepare import prepare  # Here, as a table of runs does not need it.
-
-    folder = stored.find_model(path).resolve()
-    run = folder.parents[1] if folder.parent.name == "checkpoints" else folder.parent
-    try:
-        config = yaml.safe_load((run / stored.RUN_CONFIG).read_bytes())
-        dataset, cache_dir = DatasetConfig(**config["dataset"]), Path(config["cache_dir"])
-    except (FileNotFoundError, yaml.YAMLError, KeyError, TypeError):
-        raise UserError(
-            f"{path} has no run's {stored.RUN_CONFIG} to name a dev set. Give --source and "
-            "--reference."
-        ) from None
-    subwords = model.subwords if config.get("init_from") else None
-    dev = prepare(dataset, cache_dir, subwords, model.network.topology.reads_annotations).dev
-    direction = Direction(model.source_lang, model.target_lang)
-    if dev.by_direction and direction not in dev.by_direction:
-        raise UserError(f"{run} has no dev set for {direction}. Give --source and --reference.")
-    dev = dev.by_direction.get(direction, dev)
-    starts = dev.document_starts.tolist() if dev.has_documents else None
-    return TestSet(dev.source_text(), dev.reference_texts(), [], starts)
 
 
 def run_folders(path: Path, depth: int = 3) -> list[Path]:

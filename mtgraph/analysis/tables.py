@@ -1,42 +1,70 @@
 """A comparison as text: for the terminal, Markdown and spreadsheets."""
 
+import csv
+import io
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tabulate import tabulate
 
 from mtgraph.analysis.columns import Cell, columns_of
-from mtgraph.analysis.compare import BETTER, WORSE, Table
+from mtgraph.analysis.compare import BETTER, CONTEXT_SUFFIXES, DOCUMENT_BLEU, WORSE, Table
 from mtgraph.evaluation.significance import RESAMPLES, SIGNIFICANCE_LEVEL
-from mtgraph.evaluation.spreadsheets import as_sheet
+from mtgraph.metrics.metric import Metric
 
 Chosen = Sequence[str] | None
-CONTRASTIVE_LEGEND = (
-    "Contrastive sets: accuracy in percent, its 95% interval over the items, and p by McNemar's "
-    "exact test against the baseline; for the contexts none and other, against the run's own."
-)
 
 
-def legend(tables: list[Table]) -> str:
-    """What these tables need explained, and no more."""
-    rows = [row for table in tables for row in table.rows]
-    has_seeds = any(len(row.finished) > 1 for row in rows)
-    sentences = ["Mean ± standard deviation over the runs."] * has_seeds
-    if lower := {m.title: None for table in tables for m in table.metrics if m.sign < 0}:
+def legend(tables: list[Table], chosen: Chosen) -> str:
+    """What the columns that are shown need explained, and no more."""
+    shown = [(table, column) for table in tables for column in columns_of(table, chosen)]
+    has_seeds = any(len(row.finished) > 1 for table in tables for row in table.rows)
+    has_spread = any("±" in cell.text for _, column in shown for cell in column.cells)
+    sentences = ["Mean ± standard deviation over the runs."] * (has_seeds and has_spread)
+    if lower := {m.title: None for t in tables for m in metrics_of(t, chosen) if m.sign < 0}:
         sentences.append(f"Lower is better for {', '.join(lower)}.")
-    if any(test.p_values for row in rows for test in row.tests.values()):
-        tested = [(t.baseline.name, t.title) for t in tables if t.baseline and t.rows[1:]]
-        is_one = len({name for name, _ in tested}) == 1
-        names = [tested[0][0]] if is_one else [f"{name} on {title}" for name, title in tested]
+    tested = [
+        column
+        for table, column in shown
+        for row in table.rows
+        if (test := row.tests.get(column.of if column.kind == "p" else column.name))
+        and test.p_values
+    ]
+    if tested:
+        baselines = [(t.baseline.name, t.title) for t in tables if t.baseline and t.rows[1:]]
+        is_one = len({name for name, _ in baselines}) == 1
+        names = [baselines[0][0]] if is_one else [f"{name} on {on}" for name, on in baselines]
         named = f" ({'; '.join(names)})" if names else ""
         sentences.append(
             f"{BETTER} is better and {WORSE} is worse than the baseline{named}, with p below "
             f"{SIGNIFICANCE_LEVEL}{' for every seed' * has_seeds}."
         )
-        if any(table.metrics for table in tables):
-            sentences.append(f"p is by a paired bootstrap with {RESAMPLES} resamples.")
-    return " ".join(sentences + [CONTRASTIVE_LEGEND] * any(table.contrastive for table in tables))
+    if not all(column.is_contrastive for column in tested):
+        sentences.append(f"p is by a paired bootstrap with {RESAMPLES} resamples.")
+    if contrastive := [column for _, column in shown if column.is_contrastive]:
+        facts = ["Contrastive sets: accuracy in percent"]
+        facts += ["its 95% interval over the items"] * any(
+            c.kind == "interval" for c in contrastive
+        )
+        facts += ["p by McNemar's exact test"] * any(column.is_contrastive for column in tested)
+        sentences.append(f"{', '.join(facts)}.")
+    wrong_contexts = tuple(filter(None, CONTEXT_SUFFIXES.values()))
+    if any((column.of or column.name).endswith(wrong_contexts) for column in tested):
+        sentences.append("The contexts none and other are tested against the run's own.")
+    return " ".join(sentences)
+
+
+def metrics_of(table: Table, chosen: Chosen) -> list[Metric]:
+    """Those that a column shows."""
+    names = {column.of or column.name for column in columns_of(table, chosen)}
+    names |= {"BLEU"} if DOCUMENT_BLEU in names else set()
+    return [metric for metric in table.metrics if metric.title in names]
+
+
+def signatures(table: Table, chosen: Chosen) -> list[str]:
+    count = len(table.test_set.references) if table.test_set else 0
+    return [f"{metric.title} {metric.signature(count)}" for metric in metrics_of(table, chosen)]
 
 
 def marked(cell: Cell) -> str:
@@ -47,8 +75,8 @@ def as_text(tables: list[Table], chosen: Chosen = None) -> str:
     parts = []
     for table in tables:
         body = _tabulated(table, chosen, "simple", str, marked)
-        parts += [table.title, body, "\n".join(table.signatures)]
-    return "\n\n".join(filter(None, [*parts, legend(tables)]))
+        parts += [table.title, body, "\n".join(signatures(table, chosen))]
+    return "\n\n".join(filter(None, [*parts, legend(tables, chosen)]))
 
 
 def as_markdown(tables: list[Table], chosen: Chosen = None) -> str:
@@ -62,8 +90,8 @@ def as_markdown(tables: list[Table], chosen: Chosen = None) -> str:
     parts = []
     for table in tables:
         body = _tabulated(table, chosen, "github", escape, show)
-        parts += [escape(table.title), body, escape(", ".join(table.signatures))]
-    return "\n\n".join(filter(None, [*parts, escape(legend(tables))]))
+        parts += [escape(table.title), body, escape(", ".join(signatures(table, chosen)))]
+    return "\n\n".join(filter(None, [*parts, escape(legend(tables, chosen))]))
 
 
 def as_csv(tables: list[Table], chosen: Chosen = None) -> str:
@@ -72,7 +100,9 @@ def as_csv(tables: list[Table], chosen: Chosen = None) -> str:
     for table in tables:
         columns = columns_of(table, chosen)
         for index, row in enumerate(table.rows):
-            record: dict[str, Any] = {"test set": ", ".join([table.title, *table.signatures])}
+            record: dict[str, Any] = {
+                "test set": ", ".join([table.title, *signatures(table, chosen)])
+            }
             for column in columns:
                 cell = column.cells[index]
                 record |= cell.fields
@@ -82,6 +112,21 @@ def as_csv(tables: list[Table], chosen: Chosen = None) -> str:
                 record["folders"] = " ".join(str(run.folder) for run in row.runs)
             records.append(record)
     return as_sheet(records)
+
+
+def as_sheet(records: Sequence[Mapping[str, Any]]) -> str:
+    """CSV with a column for each key that has a value somewhere. A user's text stays text."""
+    names = list({name: None for r in records for name, value in r.items() if value is not None})
+    sheet = io.StringIO()
+    lines: list[list[Any]] = [names, *([r.get(name) for name in names] for r in records)]
+    for line in lines:
+        csv.writer(sheet, lineterminator="\n").writerow(map(_not_a_formula, line))
+    return sheet.getvalue().removesuffix("\n")
+
+
+def _not_a_formula(value: Any) -> Any:
+    is_risky = isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r"))
+    return f"'{value}" if is_risky else value
 
 
 def _tabulated(

@@ -4,11 +4,14 @@ import argparse
 import logging
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+import yaml
 
 import mtgraph
 from mtgraph.cli import outputs
@@ -18,9 +21,18 @@ from mtgraph.cli.evaluate import (
     add_metrics,
     cache_dir,
     comma_separated,
+    kept_scores,
 )
-from mtgraph.cli.flags import Parser, add_trust, beam_size, output_file
+from mtgraph.cli.flags import (
+    Parser,
+    add_documents,
+    add_trust,
+    beam_size,
+    document_rule,
+    output_file,
+)
 from mtgraph.errors import UserError
+from mtgraph.evaluation.kept import ModelFiles
 
 if TYPE_CHECKING:
     from mtgraph.analysis.runs import Run
@@ -30,6 +42,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+MOST_NAMED = 8
 EXAMPLES = [
     "mtgraph compare runs/dense runs/bpt",
     "mtgraph compare runs/graphs --baseline graph=dense --format latex --html graphs.html",
@@ -70,10 +83,46 @@ def main(arguments: list[str]) -> None:
         check_columns(tables, flags.columns or [])
         show = as_latex if flags.format == "latex" else getattr(formats, f"as_{flags.format}")
         print(show(tables, flags.columns))
+        for note in _never_started(systems):
+            if flags.format == "text":
+                print(f"\n{note}")
+            else:
+                log.warning(note)
         if flags.html:
             from mtgraph.analysis.page import as_html
 
             write([as_html(tables, flags.columns, flags.frequencies)])
+
+
+def _never_started(systems: list["System"]) -> Iterator[str]:
+    """A note on each sweep whose command has more jobs than have left a run."""
+    started = {system.run.folder.resolve() for system in systems}
+    named = {Path(s.run.named_as).expanduser().resolve() for s in systems if not s.files}
+    for sweep in dict.fromkeys(system.run.folder.parent for system in systems):
+        path, place = sweep / "multirun.yaml", sweep.resolve()
+        if not path.is_file() or not any(map(place.is_relative_to, named)):
+            continue
+        from mtgraph.cli.hydra.compose import expand  # Here, as Hydra is slow to import.
+
+        try:
+            state = yaml.safe_load(path.read_bytes())["hydra"]
+            is_grid = state["sweeper"]["_target_"].endswith("BasicSweeper")
+            is_numbered = state["sweep"]["subdir"] == "${hydra.job.num}"
+            jobs = expand(state["overrides"]["task"]) if is_grid and is_numbered else []
+        except (yaml.YAMLError, KeyError, TypeError):
+            raise UserError(f"{path} is damaged. Restore it, or delete it.") from None
+        shared = set.intersection(*map(set, jobs)) if jobs else set()
+        missing = [
+            f"{number} ({' '.join(o for o in job if o not in shared)})"
+            for number, job in enumerate(jobs)
+            if (place / str(number)).resolve() not in started
+        ]
+        if missing:
+            more = f" and {len(missing) - MOST_NAMED} more" * (len(missing) > MOST_NAMED)
+            yield (
+                f"{len(missing)} of the {len(jobs)} jobs of {sweep} never started: "
+                f"{', '.join(missing[:MOST_NAMED])}{more}. The sweep's command runs them."
+            )
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -134,9 +183,9 @@ def _parser() -> argparse.ArgumentParser:
             help="once, or once for each test set (default: the models')",
         )
     add("--translator", metavar="NAMES", help="which of a file's references to use: B, A,C or all")
-    add("--documents", action="store_true", help="use context; blank lines end documents")
     add("--beam", type=beam_size, metavar="N", help="beam size (default: each model's)")
     add("--length-penalty", type=float, metavar="ALPHA", help="higher gives longer translations")
+    add_documents(parser)
     add = parser.add_argument_group("contrastive sets").add_argument
     add(
         "--contrastive",
@@ -161,7 +210,7 @@ def _check(parser: argparse.ArgumentParser, flags: argparse.Namespace, sets: int
         parser.error("--context-files goes with exactly one --contrastive")
     if flags.frequencies and not flags.html:
         parser.error("--frequencies goes with --html")
-    of_sets = "translator tokenize documents beam length-penalty"
+    of_sets = "translator tokenize documents one-document no-context beam length-penalty"
     of_sets += "" if flags.contrastive else " source-lang target-lang"
     for flag in [] if sets else of_sets.split():
         name = flag.replace("-", "_")
@@ -195,11 +244,14 @@ def _read_sets(
     typed: list[Typed], systems: list["System"], flags: argparse.Namespace
 ) -> list["ScoredSet"]:
     from mtgraph.analysis.systems import common_languages, split_label
+    from mtgraph.evaluation.documents import mark_documents
     from mtgraph.evaluation.named_sets import read_named_set
     from mtgraph.evaluation.test_sets import UNKNOWN_LANGUAGE, ScoredSet, read_test_set
     from mtgraph.metrics.tokenization import bleu_metric, default_tokenizer
 
     sets: list[ScoredSet] = []
+    models = [system for system in systems if system.has_model]
+    rule = document_rule(flags, any(system.description["context"] for system in models))
     wanted = (cycle(codes or [""]) for codes in (flags.source_lang, flags.target_lang))
     for (text, references), name, *codes in zip(typed, _names(typed), *wanted, strict=False):
         source_lang, target_lang = languages = common_languages(systems, *codes)
@@ -207,9 +259,11 @@ def _read_sets(
         if source:
             known = source_lang or UNKNOWN_LANGUAGE, target_lang or UNKNOWN_LANGUAGE
             files = list(map(Path, references))
-            test = read_test_set(source, files, known, flags.translator, flags.documents)
+            test = read_test_set(source, files, known, flags.translator)
+            mark_documents(test, rule, source, [system.run.folder for system in models])
         else:
             test = read_named_set(text, languages)
+            test.document_starts = [0] if flags.one_document else test.document_starts
         tokenize = flags.tokenize or default_tokenizer(target_lang, test.references[0])
         bleu_metric(tokenize)  # If it lacks a package, say so before translating.
         lines = tuple(test.sources), tuple(map(tuple, test.references))
@@ -241,12 +295,13 @@ def _translated(
 
     given = {"beam": flags.beam, "length_penalty": flags.length_penalty}
     search = {key: value for key, value in given.items() if value is not None}
-    runs = with_outputs(
-        systems,
-        _read_sets(typed, systems, flags) if typed else None,
-        lambda path: StoredTranslations(path, partial(_load, flags), search, flags.device, cache),
-        use_context=flags.documents or not typed,
-    )
+
+    def translations(path: Path) -> StoredTranslations:
+        files, load = ModelFiles([path], flags.trust, flags.parser), partial(_load, flags, path)
+        return StoredTranslations(files, partial(load, **search), [search, flags.device], cache)
+
+    sets = _read_sets(typed, systems, flags) if typed else None
+    runs = with_outputs(systems, sets, translations, use_context=not flags.no_context)
     for system, run in zip(systems, runs, strict=True):
         if run.is_foreign and not run.outputs and not (flags.contrastive and system.has_model):
             raise UserError(
@@ -257,8 +312,10 @@ def _translated(
     return [replace(run, settings=run.settings and run.settings | changed) for run in runs]
 
 
-def _load(flags: argparse.Namespace, path: Path) -> "Translator":
-    return mtgraph.load(path, device=flags.device, trust=flags.trust, parser=flags.parser)
+def _load(flags: argparse.Namespace, path: Path, **search: Any) -> "Translator":
+    translator = mtgraph.load(path, device=flags.device, trust=flags.trust, parser=flags.parser)
+    translator.model.decoding = replace(translator.model.decoding, **search)
+    return translator
 
 
 def _with_hits(
@@ -288,9 +345,11 @@ def _with_hits(
     hits: dict[Path, dict[str, list[bool]]] = {run.folder: {} for run in runs}
     for run in (system.run for system in models):
         log.info("Testing %s.", run.folder)
+        files = ModelFiles([run.folder], flags.trust, flags.parser)
         translator = _load(flags, run.folder).for_languages(*languages)
+        kept = kept_scores(files, cache, flags.device)
         for name, items in sets.items():
             for context in CONTEXTS if flags.context == "all" else ["own"]:
-                answers = answer(translator, items, context, cache)
+                answers = answer(translator, items, context, kept)
                 hits[run.folder][name + CONTEXT_SUFFIXES[context]] = [a.is_correct for a in answers]
     return [replace(run, hits=hits[run.folder]) for run in runs]

@@ -1,41 +1,51 @@
-"""Translate a test set and print its scores, or test a model's use of context."""
+"""Translate and score a test set, by default the run's own, or test a model's use of context."""
 
 import argparse
 import json
 import os
 from collections.abc import Callable
 from functools import partial
+from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from mtgraph import storage
 from mtgraph.cli import flags as model_flags
 from mtgraph.cli.flags import output_file
 from mtgraph.cli.outputs import output_lines
+from mtgraph.config.directions import parse_direction
 from mtgraph.config.training import METRICS
 from mtgraph.errors import UserError
-from mtgraph.evaluation import metrics
+from mtgraph.evaluation import documents, metrics, run_sets
+from mtgraph.evaluation.consistency import term_consistency
+from mtgraph.evaluation.kept import Kept, ModelFiles
+from mtgraph.evaluation.test_sets import TestSet, read_test_set
 from mtgraph.metrics import DEFAULT_METRICS, metric_named
 from mtgraph.metrics.metric import Metric
 from mtgraph.metrics.tokenization import TOKENIZERS, bleu_metric
+from mtgraph.model import folder as stored
 
 if TYPE_CHECKING:
-    from mtgraph.evaluation.test_sets import TestSet
     from mtgraph.translation.translator import Translator
 
 CONTEXTS = ["own", "none", "other"]
-# By name, a model and the context that it gets. The first is tested against each of the others.
-Conditions = dict[str, tuple["Translator", str]]
 
 EXAMPLES = [
+    "mtgraph evaluate runs/news",
     "mtgraph evaluate runs/news --source test.en --reference test.de",
     "mtgraph evaluate runs/news --source test.en --reference a.de --reference b.de --json",
     "mtgraph evaluate runs/news --source test.en --reference test.de --metrics chrf++,ter",
     "mtgraph evaluate runs/news --source wmt.xml --reference wmt.xml --translator all",
-    "mtgraph evaluate runs/chats --source chats.csv --reference chats.csv --documents",
+    "mtgraph evaluate runs/chats --source chats.csv --reference chats.csv --context all",
     "mtgraph evaluate runs/chats --contrastive anaphora.json --context all -o items.csv",
     "mtgraph evaluate runs/chats --contrastive anaphora.json --baseline runs/sentences",
     "mtgraph evaluate runs/chats --cxmi",
 ]
+
+
+class Model(NamedTuple):
+    translator: "Translator"
+    files: ModelFiles
 
 
 def main(arguments: list[str]) -> None:
@@ -44,16 +54,18 @@ def main(arguments: list[str]) -> None:
     _check(parser, flags)
     if flags.tokenize:
         bleu_metric(flags.tokenize)  # If it lacks a package, say so before translating.
-    translator = model_flags.load(flags)
+    flags.context = flags.context or model_flags.asked_context(flags)
 
     from mtgraph.evaluation import contrastive, cxmi
 
     if flags.contrastive:
-        result, describe = _score_contrastive(translator, flags), contrastive.describe
+        result, describe = _score_contrastive(flags), contrastive.describe
     elif flags.cxmi:
-        result, describe = _score_cxmi(translator, flags), cxmi.describe
+        result, describe = _score_cxmi(flags), cxmi.describe
     else:
-        result, shown = _score_test_set(translator, flags)
+        names = flags.metrics or DEFAULT_METRICS
+        shown = [metric_named(name, "en") for name in names]
+        result = _score_files(flags) if flags.source else _score_own_sets(flags)
         describe = partial(metrics.describe, metrics=shown)
     print(json.dumps(result, indent=2) if flags.json else describe(result))
 
@@ -94,9 +106,11 @@ def cache_dir() -> Path:
 
 
 def _check(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> None:
-    is_dev = flags.cxmi and not flags.source
-    if [bool(flags.source), bool(flags.reference)] != [not (flags.contrastive or is_dev)] * 2:
-        parser.error("give both --source and --reference, or --contrastive alone, or --cxmi alone")
+    if bool(flags.source) != bool(flags.reference) or (flags.source and flags.contrastive):
+        parser.error("give both --source and --reference, or --contrastive, or none of them")
+    if flags.no_context and flags.context not in (None, "none"):
+        parser.error(f"--no-context does not go with --context {flags.context}")
+    flags.context = "none" if flags.no_context else flags.context
     if flags.contrastive and (flags.tokenize or flags.translator or flags.cxmi):
         parser.error("--tokenize, --translator and --cxmi do not go with --contrastive")
     if (flags.context_files or flags.losses) and not flags.contrastive:
@@ -107,7 +121,7 @@ def _check(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> None:
         parser.error("--metrics does not go with --contrastive or --cxmi")
     if flags.annotations and not flags.source:
         parser.error("--annotations goes with --source")
-    if is_dev and flags.translator:
+    if flags.translator and not flags.source:
         parser.error("--translator goes with --reference")
 
 
@@ -117,8 +131,7 @@ def _parser() -> argparse.ArgumentParser:
         "--context",
         choices=[*CONTEXTS, "all"],
         help="the context of each sentence: its own, none, or another document's; all tests the "
-        "first against the other two (default: own with --documents, --contrastive or --cxmi, "
-        "else none)",
+        "first against the other two (default: own)",
     )
     parser.add_argument(
         "--baseline", type=Path, metavar="RUN", help="another model, to test this one against"
@@ -131,7 +144,9 @@ def _parser() -> argparse.ArgumentParser:
         help="also write the translations, or for a contrastive set each item's scores as CSV",
     )
     parser.add_argument("--json", action="store_true", help="print the scores as JSON")
-    add = parser.add_argument_group("a test set, in any format that `prepare` reads").add_argument
+    add = parser.add_argument_group(
+        "a test set in place of the run's own, in any format"
+    ).add_argument
     add("--source", type=Path, metavar="FILE", help="the sentences to translate")
     add(
         "--reference",
@@ -165,38 +180,55 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _conditions(translator: "Translator", context: str, flags: argparse.Namespace) -> Conditions:
-    contexts = CONTEXTS if context == "all" else [context]
-    conditions = {name: (translator, name) for name in contexts}
+def _load(flags: argparse.Namespace, **changes: Any) -> Model:
+    flags = argparse.Namespace(**vars(flags) | changes)
+    files = ModelFiles(flags.runs, flags.trust, flags.parser)
+    return Model(model_flags.load(flags), files)
+
+
+def _conditions(flags: argparse.Namespace, **languages: str) -> dict[str, tuple[Model, str]]:
+    """By name, a model and the context that it gets. The first is tested against the others."""
+    contexts = CONTEXTS if flags.context == "all" else [flags.context or "own"]
+    model = _load(flags, **languages)
+    conditions = {name: (model, name) for name in contexts}
     if flags.baseline:
-        other = model_flags.load(argparse.Namespace(**vars(flags) | {"runs": [flags.baseline]}))
-        ours, theirs = (f"{t.model.source_lang}-{t.model.target_lang}" for t in (translator, other))
+        other = _load(flags, runs=[flags.baseline], **languages)
+        ours, theirs = (_direction(own.translator) for own in (model, other))
         if ours != theirs:
             raise UserError(f"--baseline {flags.baseline} is for {theirs}. Name one for {ours}.")
         conditions["baseline"] = other, contexts[0]
     return conditions
 
 
-def _say_context(translator: "Translator", context: str | None, documents: str) -> None:
-    model_flags.say_context(translator, "own" if context == "all" else context, documents)
+def _direction(translator: "Translator") -> str:
+    return f"{translator.model.source_lang}-{translator.model.target_lang}"
 
 
-def _score_contrastive(translator: "Translator", flags: argparse.Namespace) -> dict[str, Any]:
+def _say_context(model: Model, context: str | None, found: object) -> None:
+    context = "own" if context == "all" else context
+    documents.say_context(model.translator.model.context, context, found)
+
+
+def kept_scores(files: ModelFiles, cache: Path, device: str | None, int8: bool = False) -> Kept:
+    return Kept(cache / "scores", files.key(cache), device, int8)
+
+
+def _score_contrastive(flags: argparse.Namespace) -> dict[str, Any]:
+    from mtgraph.analysis.tables import as_sheet
     from mtgraph.evaluation.contrastive import answer, item_records, summarize
     from mtgraph.evaluation.contrastive_sets import read_items
-    from mtgraph.evaluation.spreadsheets import as_sheet
 
     items = read_items(flags.contrastive, flags.context_files)
-    conditions = _conditions(translator, flags.context or "own", flags)
-    _say_context(translator, flags.context or "own", "the set's items")
-    cache = None if flags.int8 else cache_dir()  # The cache knows a model by its float weights.
+    conditions, cache = _conditions(flags), cache_dir()
+    _say_context(next(iter(conditions.values()))[0], flags.context or "own", "the set's items")
     with (
         output_lines(flags.output or Path(os.devnull)) as write_items,
         output_lines(flags.losses or Path(os.devnull)) as write_losses,
     ):
-        answers = {
-            name: answer(t, items, context, cache) for name, (t, context) in conditions.items()
-        }
+        answers = {}
+        for name, ((translator, files), context) in conditions.items():
+            kept = kept_scores(files, cache, flags.device, flags.int8)
+            answers[name] = answer(translator, items, context, kept)
         # Without a byte order mark, Excel does not read UTF-8.
         write_items(["\N{BYTE ORDER MARK}" + as_sheet(item_records(answers))])
         first = answers.pop(next(iter(answers)))
@@ -204,102 +236,140 @@ def _score_contrastive(translator: "Translator", flags: argparse.Namespace) -> d
     return summarize(first, answers)
 
 
-def _score_cxmi(translator: "Translator", flags: argparse.Namespace) -> dict[str, Any]:
-    from mtgraph.analysis.runs import read_dev_set
+def _score_cxmi(flags: argparse.Namespace) -> dict[str, Any]:
     from mtgraph.evaluation.cxmi import evaluate_cxmi
 
+    translator, _ = model = _load(flags)
     if flags.source:
-        test = _read_test_set(translator, flags, blank_lines_separate=True)
+        rule = documents.ONE if flags.one_document else documents.ALWAYS
+        test = _read_test_set(translator, flags, rule)
     else:
-        test = read_dev_set(Path(flags.runs[0]).expanduser(), translator.model)
+        run, is_annotated = run_sets.run_of(flags.runs[0]), bool(translator.annotator)
+        test = run_sets.read_prepared(run, "dev", _direction(translator), is_annotated)
+        test.document_starts = [0] if flags.one_document else test.document_starts
     if test.document_starts is None:
-        raise UserError(
-            f"The dev set of {flags.runs[0]} has no documents. Give --source and --reference."
-        )
+        name = flags.source or f"The dev set of {flags.runs[0]}"
+        raise UserError(f"{name} has no documents. Give --source and --reference that have some.")
     context = flags.context or "own"
-    _say_context(translator, context, f"{len(test.document_starts)} documents")
+    _say_context(model, context, len(test.document_starts))
     return evaluate_cxmi(translator, test, CONTEXTS if context == "all" else [context])
 
 
-def _score_test_set(
-    translator: "Translator", flags: argparse.Namespace
-) -> tuple[dict[str, Any], list[Metric]]:
-    """The scores, which always have BLEU and chrF, and the metrics that were asked for."""
-    from mtgraph.evaluation.significance import paired_bootstrap
-    from mtgraph.evaluation.test_sets import documents_in_context, translate_in_context
+def _score_files(flags: argparse.Namespace) -> dict[str, Any]:
+    conditions = _conditions(flags)
+    translators = [model.translator for model, _ in conditions.values()]
+    has_context = len(conditions) > 2 or any(own.model.context for own in translators)
+    test = _read_test_set(translators[0], flags, model_flags.document_rule(flags, has_context))
+    return _score_test_set(conditions, test, flags)
 
-    test = _read_test_set(translator, flags, flags.documents)
+
+def _score_own_sets(flags: argparse.Namespace) -> dict[str, Any]:
+    """In the form of the run's own results: with several directions, also their means."""
+    from mtgraph.analysis.systems import is_pair
+    from mtgraph.training.validation import mean_scores
+
+    run = run_sets.run_of(flags.runs[0])
+    results = storage.read_json(run / stored.RESULTS, 2) if (run / stored.RESULTS).is_file() else {}
+    if not run_sets.test_scores(results):
+        raise UserError(
+            f"{flags.runs[0]} is no finished run with a test set. Give --source and --reference."
+        )
+    description = storage.read_json(stored.find_model(run) / stored.CONFIG, 2)
+    own_pair = description["source_lang"], description["target_lang"]
+    pairs = {name: parse_direction(name) or own_pair for name in run_sets.test_scores(results)}
+    wanted, known = (flags.source_lang, flags.target_lang), ", ".join(map("-".join, pairs.values()))
+    chosen = {name: pair for name, pair in pairs.items() if is_pair(wanted, pair)}
+    if not chosen or (len(chosen) > 1 and flags.output):
+        raise UserError(
+            f"{flags.runs[0]} has test sets for {known}. Choose one{' for -o' * bool(chosen)} with "
+            "--source-lang and --target-lang."
+        )
+    scores = {}
+    for name, (source_lang, target_lang) in chosen.items():
+        conditions = _conditions(flags, source_lang=source_lang, target_lang=target_lang)
+        translators = [model.translator for model, _ in conditions.values()]
+        test = run_sets.read_own_set(run, results, name)
+        test.document_starts = run_sets.own_documents(run, results, name, may_read_corpus=True)
+        if translators[0].annotator:
+            test.sources = run_sets.read_prepared_test(run, results, name, annotated=True).sources
+        test.document_starts = [0] if flags.one_document else test.document_starts
+        scores[name] = _score_test_set(conditions, test, flags)
+    if "" in scores or (len(scores) == 1 and any(wanted)):
+        return scores.popitem()[1]
+    figures = {
+        name: {key: value for key, value in own.items() if not isinstance(value, dict)}
+        for name, own in scores.items()
+    }
+    return mean_scores(figures) | {"directions": scores}
+
+
+def _score_test_set(
+    conditions: dict[str, tuple[Model, str]], test: TestSet, flags: argparse.Namespace
+) -> dict[str, Any]:
+    """The scores, which always have BLEU and chrF."""
+    from mtgraph.evaluation.significance import paired_bootstrap
+
     sources, starts = test.sources, test.document_starts
-    names = flags.metrics or DEFAULT_METRICS
-    target = translator.model.target_lang, test.references[0], flags.tokenize, flags.device
-    measured = {name: metric_named(name, *target) for name in ["bleu", *names]}
-    context = flags.context or ("own" if flags.documents else None)
-    if context in ("other", "all"):
+    model, first_context = conditions.pop(next(iter(conditions)))
+    languages = model.translator.model.source_lang, model.translator.model.target_lang
+    if flags.context in ("other", "all"):
         if starts is None:
             raise UserError(
-                f"--context {context} needs documents in {flags.source}. Add --documents."
+                f"--context {flags.context} needs documents, and the test set marks none. Put "
+                "blank lines between them."
             )
-        documents_in_context(sources, starts, "other")  # If they are too few, say so first.
-    elif starts is None and context == "own":
-        context = None
-    conditions = _conditions(translator, context or "none", flags)
-    _say_context(translator, context, f"{len(starts or [])} documents")
-    first, first_context = conditions.pop(next(iter(conditions)))
+        documents.documents_in_context(sources, starts, "other")  # If too few, say so first.
+    _say_context(model, flags.context, starts and len(starts))
     for other, _ in conditions.values():
-        other.annotated(sources[:1])  # If a baseline lacks annotations, say so first.
+        other.translator.annotated(sources[:1])  # If a baseline lacks annotations, say so first.
     with output_lines(flags.output or Path(os.devnull)) as write:
-        lines = translate_in_context(first, sources, starts, first_context)
+        lines = documents.translate_in_context(model.translator, sources, starts, first_context)
         write(lines)
 
-    def score(lines: list[str]) -> tuple[dict[str, Any], dict[str, Any]]:
-        scores, statistics = _scores(lines, test, translator, flags.tokenize), {}
-        for name, metric in measured.items():
+    def measured(test: TestSet) -> dict[str, Metric]:
+        target = languages[1], test.references[0], flags.tokenize, flags.device
+        return {n: metric_named(n, *target) for n in ["bleu", *(flags.metrics or DEFAULT_METRICS)]}
+
+    def score(lines: list[str], test: TestSet) -> tuple[dict[str, Any], dict[str, Any]]:
+        scores, statistics = _scores(lines, test, languages, flags.tokenize), {}
+        for name, metric in measured(test).items():
             if conditions or name not in scores:
-                statistics[name] = metric.statistics(sources, lines, test.references)
+                statistics[name] = metric.statistics(test.sources, lines, test.references)
                 scores[name] = metric.score(statistics[name])
                 scores[metrics.signature_key(metric)] = metric.signature(len(test.references))
+        remaining = iter(lines)
+        for name, part in test.parts.items():
+            own = list(islice(remaining, len(part.sources)))
+            scores.setdefault("parts", {})[name] = score(own, part)[0]
         return scores, statistics
 
-    scores, statistics = score(lines)
-    for name, (other, other_context) in conditions.items():
-        theirs, their_statistics = score(
-            translate_in_context(other, sources, starts, other_context)
-        )
+    scores, statistics = score(lines, test)
+    for name, (other, context) in conditions.items():
+        lines = documents.translate_in_context(other.translator, sources, starts, context)
+        theirs, their_statistics = score(lines, test)
         tests = {
             key: {
                 "gain": scores[key] - theirs[key],
                 "p": paired_bootstrap(metric, statistics[key], their_statistics[key]),
             }
-            for key, metric in measured.items()
+            for key, metric in measured(test).items()
         }
         scores.setdefault("against", {})[name] = theirs | tests["bleu"] | {"tests": tests}
-    scores |= {"references": test.names} if test.names else {}
-    return scores, [measured[name] for name in names]
+    return scores | ({"references": test.names} if test.names else {})
 
 
-def _read_test_set(
-    translator: "Translator", flags: argparse.Namespace, blank_lines_separate: bool
-) -> "TestSet":
-    from mtgraph.evaluation.test_sets import read_test_set
-
+def _read_test_set(translator: "Translator", flags: argparse.Namespace, rule: str) -> TestSet:
     languages = translator.model.source_lang, translator.model.target_lang
     annotations = translator.annotation_files(flags.source, flags.annotations)
-    return read_test_set(
-        flags.source,
-        flags.reference,
-        languages,
-        flags.translator,
-        blank_lines_separate,
-        annotations,
-    )
+    test = read_test_set(flags.source, flags.reference, languages, flags.translator, annotations)
+    models = [*flags.runs, *filter(None, [flags.baseline])]
+    documents.mark_documents(test, rule, flags.source, models)
+    return test
 
 
 def _scores(
-    lines: list[str], test: "TestSet", translator: "Translator", tokenize: str | None
+    lines: list[str], test: TestSet, languages: tuple[str, str], tokenize: str | None
 ) -> dict[str, Any]:
-    from mtgraph.evaluation.consistency import term_consistency
-
-    languages = translator.model.source_lang, translator.model.target_lang
     scores = metrics.score(lines, test.references, languages[1], test.document_starts, tokenize)
     if test.document_starts is not None:
         ours, *theirs = (

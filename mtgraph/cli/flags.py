@@ -1,10 +1,10 @@
 """The parser of every command with flags, and the flags that several commands share."""
 
 import argparse
-import logging
 import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,8 +16,6 @@ from mtgraph.errors import UserError
 
 if TYPE_CHECKING:
     from mtgraph.translation.translator import Translator
-
-log = logging.getLogger(__name__)
 
 
 class Parser(argparse.ArgumentParser):
@@ -108,6 +106,29 @@ def add_languages(parser: Parser) -> None:
     add("--source-lang", metavar="L", help="the source's language, where the model has several")
 
 
+def add_documents(parser: Parser) -> None:
+    group = parser.add_argument_group(
+        "for a model with context",
+        "It is used within the documents that the input marks, by markup or by blank lines.",
+    )
+    add = partial(group.add_mutually_exclusive_group().add_argument, action="store_true")
+    add("--no-context", help="translate each line alone")
+    add("--one-document", help="read the whole input as one document, across blank lines")
+    add("--documents", help="read an input that marks no documents as one")
+
+
+def document_rule(flags: argparse.Namespace, has_context: bool) -> str:
+    from mtgraph.evaluation import documents  # Here, as `--help` should be quick.
+
+    if flags.one_document or flags.documents:
+        return documents.ONE if flags.one_document else documents.ALWAYS
+    return documents.IF_PARTED if has_context else documents.LINES
+
+
+def asked_context(flags: argparse.Namespace) -> str | None:
+    return "none" if flags.no_context else "own" if flags.documents or flags.one_document else None
+
+
 def model_parser(command: str, description: str | None, examples: Sequence[str]) -> Parser:
     """A parser with the flags that `translate` and `evaluate` share."""
     parser = Parser(command, description, examples)
@@ -119,12 +140,7 @@ def model_parser(command: str, description: str | None, examples: Sequence[str])
         metavar="RUN",
         help="a run, checkpoint or model; several are an ensemble",
     )
-    add(
-        "--documents",
-        action="store_true",
-        help="let the model use context, within the documents that the file marks, or else between "
-        "blank lines (default: each line is translated alone)",
-    )
+    add_documents(parser)
     add_languages(parser)
     add = parser.add_argument_group("for a graph that reads annotations").add_argument
     add(
@@ -184,18 +200,3 @@ def load(flags: argparse.Namespace) -> "Translator":
     if flags.sentence_tokens is not None:
         translator.model.sentence_tokens = flags.sentence_tokens
     return translator
-
-
-def say_context(translator: "Translator", context: str | None, documents: str) -> None:
-    """context: "own", "other" or "none" as the user asked, or None if they did not ask."""
-    tokens = translator.model.context
-    if not tokens:
-        if context in ("own", "other"):
-            log.warning("Context is not in use: this model was trained with dataset.context=0.")
-    elif context is None:
-        log.warning("Context is not in use: each line is translated alone. Add --documents.")
-    elif context == "none":
-        log.info("Context is not in use, as --context none asks.")
-    else:
-        mixed = ", mixed so that it is wrong" if context == "other" else ""
-        log.info(f"Context is in use: up to {tokens} source tokens, from {documents}{mixed}.")

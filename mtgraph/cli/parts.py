@@ -1,41 +1,117 @@
-"""A large translation in parts on disk, so that it continues after a stop and can be shared out.
+"""A translation's input in groups of documents: as they arrive, or as parts that are kept on disk.
 
-A part's name tells all that decided its content, so jobs need no locks, and none reads a stale one.
+With parts, a large translation continues after a stop and can be shared out. A part's name tells
+all that decided its content, so jobs need no locks, and none reads a stale one.
 """
 
 import argparse
 import logging
-import uuid
+import queue
+import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from itertools import chain, groupby, islice, pairwise
 from pathlib import Path
 
-from mtgraph import storage
-from mtgraph.data.cache import digest, hash_file
-from mtgraph.model.folder import CONFIG, WEIGHTS, find_model
+from mtgraph import storage, user_code
+from mtgraph.data.formats.lines import stream_lines
+from mtgraph.data.formats.rows import DEFAULT_MARKER
+from mtgraph.data.windows import blank_separated
+from mtgraph.evaluation import kept
+from mtgraph.evaluation.documents import ALWAYS, LINES, ONE, UNMARKED
+from mtgraph.metrics import metric_named
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+# The first answer comes quickly. Later groups are larger, and so sort into better batches.
+FIRST_GROUP, LARGEST_GROUP = 8, 4096
 PART_LINES = 2048  # Enough to sort into full batches, and little to lose.
 # These may change between two starts, or between shards. Any other flag makes other parts.
-FREE_FLAGS = {
-    "runs",
-    "input",
-    "output",
-    "outputs",
-    "shard",
-    "nproc",
-    "device",
-    "batch_tokens",
-    "_given",
-}
-Group = list[list[str]]  # Documents, each a list of lines.
+FREE_FLAGS = {"runs", "input", "output", "outputs", "shard", "nproc", "device", "batch_tokens"}
+Document = list[str]
+Group = list[Document]
+
+
+def as_documents(lines: Iterable[str], starts: list[int] | None) -> Iterator[Document]:
+    """Without `starts`, each line alone."""
+    remaining = iter(lines)
+    if starts is None:
+        return ([line] for line in remaining)
+    sizes = [*(stop - start for start, stop in pairwise(starts)), None]
+    return filter(None, (list(islice(remaining, size)) for size in sizes))
+
+
+def piped_documents(rule: str) -> Iterator[Document]:
+    """Those of standard input, as a file would give them, and each as soon as it is known."""
+    # Unbuffered, since Python cannot exit while a thread waits on a buffered stream.
+    with open(sys.stdin.fileno(), "rb", buffering=0, closefd=False) as stream:
+        lines = stream_lines(stream, "standard input")
+        if rule == LINES:
+            yield from as_documents(lines, None)
+            return
+        head = list(islice(lines, 1))
+        if [line.strip() for line in head] == [DEFAULT_MARKER]:
+            runs = groupby(lines, lambda line: line.strip() == DEFAULT_MARKER)
+            marked = (list(own) for is_marker, own in runs if not is_marker)
+            yield from as_documents(chain(*marked), [0]) if rule == ONE else marked
+        elif rule == ONE:
+            yield from as_documents(chain(head, lines), [0])
+        elif rule == ALWAYS or _is_parted(head, lines):
+            yield from blank_separated(chain(head, lines))
+        else:
+            log.warning(UNMARKED)
+            yield from as_documents(head, None)
+
+
+def _is_parted(head: list[str], lines: Iterator[str]) -> bool:
+    """Add `lines` to `head`, until a blank one turns out to stand between two others."""
+    has_text = any(map(str.strip, head))
+    for line in lines:
+        head.append(line)
+        if has_text and line.strip() and not head[-2].strip():
+            return True
+        has_text = has_text or bool(line.strip())
+    return False
+
+
+def file_groups(documents: Iterator[Document]) -> Iterator[Group]:
+    size = FIRST_GROUP
+    while group := list(islice(documents, size)):
+        yield group
+        size = LARGEST_GROUP
+
+
+def arriving_groups(documents: Iterator[Document]) -> Iterator[Group]:
+    """Whatever has arrived so far, without waiting for more."""
+    arrived: queue.Queue[Document | Exception | None] = queue.Queue(LARGEST_GROUP)
+
+    def read() -> None:
+        try:
+            for document in documents:
+                arrived.put(document)
+            arrived.put(None)
+        except Exception as error:
+            arrived.put(error)
+
+    threading.Thread(target=read, daemon=True).start()
+    group: Group = []
+    size = FIRST_GROUP
+    while isinstance(item := arrived.get(), list):
+        group.append(item)
+        if arrived.empty() or len(group) == size:
+            yield group
+            group, size = [], LARGEST_GROUP
+    if group:
+        yield group
+    if item is not None:
+        raise item
 
 
 def make(
     flags: argparse.Namespace,
-    documents: Iterable[list[str]],
+    models: kept.ModelFiles,
+    documents: Iterable[Document],
     translate: Callable[[Group, int], list[str]],
     advance: Callable[[int], object],
 ) -> list[Path]:
@@ -43,28 +119,27 @@ def make(
 
     `translate` takes a group and the number of lines before it. `advance` takes lines passed.
     """
-    folder, settings = flags.output.with_name(f"{flags.output.name}.parts"), _settings(flags)
-    found = [path.name.partition("-")[0] for path in folder.glob("*-*-*.json")]
-    if settings in found:
-        log.info(f"Continuing after the {found.count(settings)} finished parts in {folder}.")
+    folder = flags.output.with_name(f"{flags.output.name}.parts")
+    parts = kept.Kept(folder, models.key(), _settings(flags))
+    found = [path.name.partition("-")[0] for path in folder.glob("*-*.json")]
+    if parts.name in found:
+        log.info(f"Continuing after the {found.count(parts.name)} finished parts in {folder}.")
     elif found:
-        log.warning(f"The parts in {folder} are of another model or other flags, and are not used.")
+        log.warning(f"The parts in {folder} are of other weights, code or flags, and are not used.")
 
     shard, shards = flags.shard or (0, 1)
     paths, before = [], 0
     for index, group in enumerate(_cut(documents)):
-        paths.append(folder / f"{settings}-{index:06}-{digest([before, group])[:16]}.json")
-        if index % shards == shard and _read(paths[-1]) is None:
-            folder.mkdir(parents=True, exist_ok=True)
-            part = {"lines": translate(group, before)}
-            storage.write_json(paths[-1], part, FORMAT_VERSION, checked=True)
+        paths.append(parts.path([before, group]))
+        if index % shards == shard and kept.read(paths[-1]) is None:
+            kept.write(paths[-1], translate(group, before))
         before += (size := sum(map(len, group)))
         advance(size)
     return paths
 
 
 def lines_of(path: Path) -> list[str]:
-    if (lines := _read(path)) is None:
+    if (lines := kept.read(path)) is None:
         raise storage.DamagedError(f"{path} is damaged. Run the command again without --shard.")
     return lines
 
@@ -78,20 +153,11 @@ def remove(paths: list[Path]) -> None:
             paths[0].parent.rmdir()
 
 
-def _settings(flags: argparse.Namespace) -> str:
-    """A digest of the models, the flags and the files that they name."""
-
-    def content(value: object) -> object:
-        if isinstance(value, list):
-            return list(map(content, value))
-        if isinstance(value, Path) and value.exists():
-            return hash_file(value) if value.is_file() else uuid.uuid4().hex  # A pipe is unknown.
-        return str(value)
-
-    folders = [find_model(Path(run).expanduser()) for run in flags.runs]
-    models = [folder / name for folder in folders for name in (CONFIG, WEIGHTS)]
-    given = {name: content(value) for name, value in vars(flags).items() if name not in FREE_FLAGS}
-    return digest([content(models), given])[:16]
+def _settings(flags: argparse.Namespace) -> list[object]:
+    given = {name: own for name, own in vars(flags).items() if name not in {*FREE_FLAGS, "_given"}}
+    if not (name := flags.mbr_metric):
+        return [given]
+    return [given, metric_named(name, "en").fingerprint or user_code.checksum([name])]
 
 
 def _cut(documents: Iterable[list[str]]) -> Iterator[Group]:
@@ -105,11 +171,3 @@ def _cut(documents: Iterable[list[str]]) -> Iterator[Group]:
             group, lines = [], 0
     if group:
         yield group
-
-
-def _read(path: Path) -> list[str] | None:
-    with suppress(storage.DamagedError):
-        stored = storage.read_json(path, FORMAT_VERSION)
-        if "crc32" in stored and storage.is_intact(stored):
-            return stored["lines"]
-    return None

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
-from mtgraph.cli import controls, outputs, parts, streams
+from mtgraph.cli import controls, outputs, parts
 from mtgraph.cli import flags as model_flags
 from mtgraph.cli.controls import Controls
 from mtgraph.cli.flags import beam_size, output_file, positive, up_to
@@ -24,6 +24,8 @@ from mtgraph.distributed import affinity
 from mtgraph.distributed.ranks import Rank
 from mtgraph.distributed.supervisor import supervise
 from mtgraph.errors import UserError, explain
+from mtgraph.evaluation.documents import IF_PARTED, LINES, document_starts, say_context
+from mtgraph.evaluation.kept import ModelFiles
 
 if TYPE_CHECKING:
     from mtgraph.translation.translator import Translator
@@ -34,7 +36,8 @@ Groups = Iterator[Group]
 EXAMPLES = [
     "mtgraph translate runs/news -i test.en -o test.de",
     "mtgraph translate runs/news --n-best 5 -i test.en",
-    "mtgraph translate runs/chats --documents -i chats.csv -o chats.de",
+    "mtgraph translate runs/chats -i chats.csv -o chats.de",
+    "mtgraph translate runs/chats --one-document -i article.en",
     "mtgraph translate runs/de-en --sample --top-k 10 -i monolingual.de -o synthetic.en",
     "mtgraph translate runs/big -i train.en -o distilled.de --shard 2/16 --nproc 4",
 ]
@@ -79,9 +82,10 @@ def _run_rank(flags: argparse.Namespace, me: Rank) -> list[Path]:
 
 def _run(flags: argparse.Namespace, has_bar: bool = True) -> list[Path]:
     """Write the output, unless other shards have parts to make yet. Returns its parts, if any."""
+    models = ModelFiles(flags.runs, flags.trust, flags.parser)
     translator = model_flags.load(flags)
     file, documents = _read(flags, translator)
-    groups = streams.file_groups(documents) if file else streams.arriving_groups(documents)
+    groups = parts.file_groups(documents) if file else parts.arriving_groups(documents)
     steering = Controls(flags, translator, file)
     if flags.attention:
         groups = _draw_first(groups, steering)
@@ -93,7 +97,7 @@ def _run(flags: argparse.Namespace, has_bar: bool = True) -> list[Path]:
         if flags.score:
             output = _score(groups, steering)
         elif flags.shard or (is_long and not flags.attention):
-            paths = parts.make(flags, documents, translate, bar.update)
+            paths = parts.make(flags, models, documents, translate, bar.update)
             output = map(parts.lines_of, paths)
         else:
             output = _in_turn(groups, translate, bar.update)
@@ -162,26 +166,35 @@ def _options(flags: argparse.Namespace) -> dict[str, Any]:
 
 def _read(
     flags: argparse.Namespace, translator: "Translator"
-) -> tuple[SideFile | None, Iterator[streams.Document]]:
-    model, marks, file = translator.model, "the documents between blank lines", None
-    if flags.input and str(flags.input) != "-":
-        flags.annotations = translator.annotation_files(flags.input, flags.annotations)
-        layout = Layout((model.source_lang,), ("source",), other_lang=model.target_lang)
-        file = SideFile(flags.input, layout, flags.annotations)
-        if file.documents is not None:
-            log.info(f"{flags.input} marks documents. The output has its sentences, but no marks.")
-            marks = f"{file.documents} documents"
-        documents = streams.as_documents(file, flags.documents)
-    else:
+) -> tuple[SideFile | None, Iterator[parts.Document]]:
+    model, asked = translator.model, model_flags.asked_context(flags)
+    rule = model_flags.document_rule(flags, bool(model.context) and not flags.no_context)
+    if not flags.input or str(flags.input) == "-":
         if flags.annotations:
             raise UserError("--annotations needs the source in a file. Name it with -i.")
         if translator.annotator:
             translator.annotator.check()
         if sys.stdin.isatty():
             log.info(f"Type sentences in {model.source_lang}. Ctrl-D ends.")
-        documents = streams.split_documents(streams.standard_input(), flags.documents)
-    model_flags.say_context(translator, "own" if flags.documents else None, marks)
-    return file, documents
+            rule = LINES if rule == IF_PARTED else rule  # Who types a line waits for its answer.
+        awaited = "the input's documents. Each is answered at its end, unless you add --no-context"
+        say_context(model.context, asked, rule != LINES and awaited)
+        return None, parts.piped_documents(rule)
+
+    flags.annotations = translator.annotation_files(flags.input, flags.annotations)
+    layout = Layout((model.source_lang,), ("source",), other_lang=model.target_lang)
+    file, starts = SideFile(flags.input, layout, flags.annotations), None
+
+    def lines() -> Iterator[str]:
+        return (line for line, _ in file)
+
+    if file.documents is not None:
+        log.info(f"{flags.input} marks documents. The output has its sentences, but no marks.")
+    if rule != LINES:
+        marked = [n for n, (_, opens) in enumerate(file) if opens] if file.documents else None
+        starts = document_starts(lines, file.lines, marked, rule, flags.input, flags.runs)
+    say_context(model.context, asked, starts and len(starts))
+    return file, parts.as_documents(lines(), starts)
 
 
 def _in_turn(

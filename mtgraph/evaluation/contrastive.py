@@ -12,6 +12,7 @@ import numpy as np
 from mtgraph.data.windows import window_spans
 from mtgraph.errors import UserError
 from mtgraph.evaluation.contrastive_sets import Item, read_items
+from mtgraph.evaluation.kept import Kept
 from mtgraph.evaluation.significance import (
     accuracy_interval,
     describe_interval,
@@ -19,7 +20,6 @@ from mtgraph.evaluation.significance import (
     mcnemar,
     ratio_interval,
 )
-from mtgraph.evaluation.stored_scores import last_scores
 from mtgraph.translation.translator import Translator
 
 log = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ def evaluate_contrastive(
 
 
 def answer(
-    translator: Translator, items: list[Item], context: str, cache_dir: Path | None = None
+    translator: Translator, items: list[Item], context: str, kept: Kept | None = None
 ) -> list[Answer]:
     """`context` is "own", "none", or "other" for that of another item."""
     if translator.model.context and context == "own" and all(len(i.source) == 1 for i in items):
@@ -69,7 +69,14 @@ def answer(
 
     # Each distinct pair is scored once, so that equal candidates tie exactly.
     pairs = list({(tuple(i.source), tuple(c)): None for i in items for c in i.candidates})
-    scores = dict(zip(pairs, last_scores(translator, pairs, cache_dir), strict=True))
+
+    def score() -> list[Any]:
+        log.info("Scoring %d candidates.", len(pairs))
+        scored = translator.score_documents([s for s, _ in pairs], [t for _, t in pairs])
+        return [sentences[-1] for sentences in scored]
+
+    key = translator.model.source_lang, translator.model.target_lang, pairs
+    scores = dict(zip(pairs, kept.get(key, score) if kept else score(), strict=True))
     return [Answer(i, [scores[tuple(i.source), tuple(c)] for c in i.candidates]) for i in items]
 
 

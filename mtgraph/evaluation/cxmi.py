@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from mtgraph.evaluation.documents import documents_in_context
 from mtgraph.evaluation.significance import describe_interval, ratio_interval
-from mtgraph.evaluation.test_sets import TestSet, documents_in_context
+from mtgraph.evaluation.test_sets import TestSet
 from mtgraph.translation.translator import Translator
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from textwrap import indent
 from typing import Any, cast
 
 from sacrebleu.metrics import CHRF
@@ -77,6 +78,10 @@ def describe(scores: dict[str, Any], metrics: Sequence[Metric]) -> str:
         )
         consistency = "" if ltcr is None else f". Its term consistency is {ltcr:.1f}%"
         lines.append(f"Against {name}, {tests}{consistency}")
+    for name, own in (scores.get("parts", {}) | scores.get("directions", {})).items():
+        lines += [name, indent(describe(own, metrics), "  ")]
+    if "directions" in scores:
+        lines.insert(0, f"Mean of {', '.join(scores['directions'])}")
     if "references" in scores:
         lines.append(f"References: {', '.join(scores['references'])}")
     return "\n".join(lines)

@@ -2,14 +2,16 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mtgraph.data import cache
-from mtgraph.evaluation.kept import Entry, can_keep
-from mtgraph.evaluation.test_sets import ScoredSet, translate_in_context
-from mtgraph.model.folder import find_model
+from mtgraph import storage
+from mtgraph.evaluation import kept
+from mtgraph.evaluation.documents import say_context, translate_in_context
+from mtgraph.evaluation.test_sets import ScoredSet
+from mtgraph.model.folder import CONFIG, find_model
 
 if TYPE_CHECKING:
     from mtgraph.translation.translator import Translator
@@ -19,47 +21,39 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class StoredTranslations:
-    """load: opens a model folder. search: `decoding` keys, in place of the model's own."""
+    """load: opens the model. settings: all else that decides what it then writes."""
 
-    path: Path
-    load: Callable[[Path], "Translator"]
-    search: dict[str, Any]
-    device: str | None
+    files: kept.ModelFiles
+    load: Callable[[], "Translator"]
+    settings: Any
     cache_dir: Path
 
-    def __post_init__(self) -> None:
-        self.folder = find_model(self.path)
-        self._files = self._checksums()
-        self._translator: Translator | None = None
-
     def of(self, test: ScoredSet, use_context: bool) -> list[str]:
-        starts = test.document_starts if use_context else None
-        key = [self._files, self.search, self.device, test.languages, test.sources, starts]
-        entry = Entry(self.cache_dir, "translations", key)
-        if (lines := entry.read()) is not None:
+        starts, sources = test.document_starts if use_context else None, list(test.sources)
+        if use_context:
+            path = self.files.runs[0]
+            tokens = storage.read_json(find_model(path) / CONFIG, 2)["context"]
+            say_context(tokens, None, starts and len(starts), f"{path}: ")
+        key = [test.languages, starts, bool(test.source_file), sources]
+        if (lines := kept.read(self._kept().path(key))) is not None:
             return lines
-        log.info(f"Translating {test.name} with {self.path}.")
-        translator = self._loaded().for_languages(*(code or None for code in test.languages))
-        sources = list(test.sources)
+        translator = self._translator.for_languages(*(code or None for code in test.languages))
         if translator.annotator and test.source_file:
+            # Only the model knows which annotations it reads, so these are found after loading.
             sources = test.matching(translator.read(test.source_file))
-        lines = translate_in_context(translator, sources, starts, "own")
-        if self._is_known:
-            entry.write(lines)
-        return lines
+            key = [*key, sources]
 
-    def _loaded(self) -> "Translator":
-        if not self._translator:
-            self._translator = translator = self.load(self.folder)
-            translator.model.decoding = replace(translator.model.decoding, **self.search)
-            # A run that is still training may have replaced the files since they were hashed.
-            self._is_known = can_keep(translator) and self._checksums() == self._files
-        return self._translator
+        def translate() -> list[str]:
+            log.info(f"Translating {test.name} with {self.files.runs[0]}.")
+            return translate_in_context(translator, sources, starts, "own")
 
-    def _checksums(self) -> dict[str, str]:
-        """config.json has the checksum of a checkpoint's frozen weights, which lie elsewhere."""
-        return {
-            path.relative_to(self.folder).as_posix(): cache.checksum(path, self.cache_dir)
-            for path in self.folder.rglob("*")
-            if path.is_file() and not path.name.startswith(".")
-        }
+        return self._kept().get(key, translate)
+
+    @cached_property
+    def _translator(self) -> "Translator":
+        return self.load()
+
+    def _kept(self) -> kept.Kept:
+        return kept.Kept(
+            self.cache_dir / "translations", self.files.key(self.cache_dir), self.settings
+        )

@@ -1,19 +1,12 @@
-"""A test set from the user's files, translated with its own context, none, or a wrong one."""
+"""A test set from the user's files."""
 
 import logging
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
 
 from mtgraph.data.formats.readers import References, Text, is_plain_text, read_references, read_side
-from mtgraph.data.windows import blank_separated
 from mtgraph.errors import UserError
-
-if TYPE_CHECKING:
-    from mtgraph.translation.translator import Candidate, Translator
 
 log = logging.getLogger(__name__)
 # For the readers, which then take a table's columns by their role.
@@ -27,6 +20,7 @@ class TestSet:
     references: [references, lines]. names: their translators or columns, where they have any.
     document_starts: None unless the files mark documents.
     left_out: the sentences of the files that have no reference, by their index there.
+    parts: the sets that it is pooled from, in their order.
     """
 
     sources: list[str]
@@ -34,6 +28,7 @@ class TestSet:
     names: list[str]
     document_starts: list[int] | None
     left_out: list[int] = field(default_factory=list)
+    parts: dict[str, "TestSet"] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -67,7 +62,6 @@ def read_test_set(
     references: Sequence[Path],
     languages: tuple[str, str],
     translator: str | None = None,
-    blank_lines_separate: bool = False,
     annotations: Sequence[Path] = (),
 ) -> TestSet:
     """`translator` chooses among the references of one file: names, or "all"."""
@@ -106,87 +100,4 @@ def read_test_set(
         )
     if translator not in (None, "all") and not test_set.names:
         raise UserError(f"{references[0]} names no translators. Leave out --translator.")
-    if test_set.document_starts is None and blank_lines_separate:
-        test_set.document_starts = _blank_line_starts(text.lines)
-        for path, file in zip(references, files, strict=True):
-            _check_blank_lines(source, text.lines, path, file.streams)
     return test_set
-
-
-class Document(NamedTuple):
-    """Indices of lines that the model reads together. The first `borrowed` are only context."""
-
-    lines: list[int]
-    borrowed: int = 0
-
-
-def documents_in_context(
-    lines: list[str], document_starts: list[int] | None, context: str
-) -> list[Document]:
-    """`context` is "own", "none" or "other". Each line comes once as more than context."""
-    if document_starts is None or context == "none":
-        return [Document([index]) for index in range(len(lines))]
-    documents = [list(range(*span)) for span in pairwise([*document_starts, len(lines)])]
-    if context == "own":
-        return [Document(document) for document in documents]
-    blank = [Document([index]) for index, line in enumerate(lines) if not line.strip()]
-    sentences = ([index for index in document if lines[index].strip()] for document in documents)
-    return blank + _mixed(list(filter(None, sentences)))
-
-
-def translate_in_context(
-    translator: "Translator",
-    lines: list[str],
-    document_starts: list[int] | None,
-    context: str,
-) -> list[str]:
-    documents = documents_in_context(lines, document_starts, context)
-    texts = [[lines[index] for index in document.lines] for document in documents]
-    numbers = [index + 1 for document in documents for index in document.lines]
-    found = translator.candidates(texts, numbers)
-    by_line: dict[int, list[Candidate]] = {}
-    for (indices, borrowed), candidates in zip(documents, found, strict=True):
-        by_line.update(zip(indices[borrowed:], candidates[borrowed:], strict=True))
-    return [by_line[index][0].text for index in range(len(lines))]
-
-
-def _blank_line_starts(lines: list[str]) -> list[int]:
-    starts, start = [], 0
-    for document in blank_separated(lines):
-        if document[0].strip():
-            starts.append(start)
-        start += len(document)
-    return [0, *starts[1:]]
-
-
-def _check_blank_lines(
-    source: Path, lines: list[str], reference: Path, streams: list[list[str]]
-) -> None:
-    for number, (line, *translations) in enumerate(zip(lines, *streams, strict=True), 1):
-        if not line.strip() and any(map(str.strip, translations)):
-            raise UserError(
-                f"{source}, line {number}: a document ends here, but not in {reference}. "
-                "Put the blank lines at the same places in both."
-            )
-
-
-def _mixed(documents: list[list[int]]) -> list[Document]:
-    """New documents: all the first sentences, all the second ones, and so on.
-
-    So each sentence comes after some of other documents, and beside none of its own.
-    """
-    if len(documents) < 2:
-        raise UserError("--context other needs two or more documents. Give a larger test set.")
-    by_place = defaultdict(list)
-    for number, document in enumerate(documents):
-        for place in range(len(document)):
-            by_place[place].append(number)
-    mixed = []
-    for place, numbers in by_place.items():
-        lines = [documents[number][place] for number in numbers]
-        # Nothing comes before the first of them, so it is read again after a stranger.
-        strangers = documents[numbers[0] - 1]
-        mixed.append(Document([strangers[place % len(strangers)], lines[0]], borrowed=1))
-        if len(lines) > 1:
-            mixed.append(Document(lines, borrowed=1))
-    return mixed

@@ -278,3 +278,57 @@ def test_a_contrastive_set_is_a_column_with_seeds_and_significance(
     shown = call(capfd, *command, "--baseline", "init_from=b", *page).out
     assert re.search(r"15.0 ± 7.1 +5.2 to 36.0 +0.004, 0.016 †", shown) and "McNemar" in shown
     assert not page or "&lt;b&gt;.json interval" in page[1].read_text("utf-8")
+
+
+@pytest.fixture
+def contrastive_runs(add_run, tmp_path):
+    for seed in (1, 2):
+        add_run(f"a{seed}", seed / 10, init_from=f"model{seed}")
+        (tmp_path / f"a{seed}/model").mkdir()
+        save_model(tmp_path / f"a{seed}/model", saved_model(seed=seed))
+    items = [{"src": f"{n}a", "dst": ["no", "yes"], "true_ind": 1} for n in range(8)]
+    (tmp_path / "set.json").write_text(json.dumps(items))
+    return ["compare", tmp_path, "--contrastive", tmp_path / "set.json"]
+
+
+def test_no_chosen_column_is_dropped_silently(contrastive_runs, tmp_path, capfd):
+    def header(*command):
+        printed = call(capfd, *command, "--columns=init_from,bleu,contrastive,interval")
+        return re.split("  +", printed.out.splitlines()[2]), printed.err
+
+    assert header(*contrastive_runs)[0] == ["init_from", "BLEU", "set.json", "set.json interval"]
+    names, said = header("compare", tmp_path)
+    assert names == ["init_from", "BLEU"]
+    assert all(f"The column {name} is empty" in said for name in ("contrastive", "interval"))
+    change_results(tmp_path / "a1", lambda _: {"contrastive": {"accuracy": 15.0, "items": 20}})
+    names, said = header("compare", tmp_path)
+    assert (names[2:], said) == (["contrastive", "contrastive interval"], "")
+
+
+def test_a_latex_table_has_a_label_and_a_caption_about_its_own_columns(contrastive_runs, capfd):
+    def caption(*flags):
+        latex = call(capfd, *contrastive_runs, "--format=latex", *flags).out
+        return re.search(r"\\caption\{(.*)\}\n\\label\{tab:toy-set-json\}\n", latex)[1]
+
+    words = "interval", "McNemar", "contexts", "bootstrap", "chrF", "test sentences"
+    for flags, expected in [
+        ([], ["McNemar", "bootstrap", "chrF", "test sentences"]),
+        (["--columns=bleu"], ["bootstrap", "test sentences"]),
+        (["--columns=contrastive,interval"], ["interval", "McNemar"]),
+    ]:
+        assert [word for word in words if word in caption(*flags)] == expected
+
+
+def test_a_sweeps_jobs_that_never_started_are_named(add_run, tmp_path, capfd):
+    add_run("0", 0.1, 1)
+    add_run("2", seed=3)
+    state = {
+        "sweeper": {"_target_": "hydra._internal.core_plugins.basic_sweeper.BasicSweeper"},
+        "sweep": {"subdir": "${hydra.job.num}"},
+        "overrides": {"task": ["dataset=toy", "seed=1,2,3,4"]},
+    }
+    (tmp_path / "multirun.yaml").write_text(yaml.safe_dump({"hydra": state}))
+    note = f"2 of the 4 jobs of {tmp_path} never started: 1 (seed=2), 3 (seed=4)."
+    assert note in call(capfd, "compare", tmp_path).out
+    assert note in call(capfd, "compare", tmp_path, "--format=csv").err
+    assert "never" not in call(capfd, "compare", tmp_path / "0").out

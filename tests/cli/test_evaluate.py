@@ -118,7 +118,8 @@ def test_a_test_set_is_translated_under_each_condition(capfd):
     ("arguments", "message"),
     [
         ("--cxmi", "no run's config.yaml"),
-        ("--source talks.en --reference talks.de --context all", "Add --documents"),
+        ("--source talks.en --reference talks.de --context all --one-document", "two or more"),
+        ("", "no finished run with a test set"),
         ("--contrastive set.json --losses set.json", "set.json is an input"),
         ("--contrastive set.json --baseline nowhere -o new", "nowhere does not exist"),
     ],

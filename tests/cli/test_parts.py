@@ -11,6 +11,7 @@ from command_line import call
 from mtgraph.cli import parts
 from mtgraph.data.formats.readers import SideFile, read_side
 from mtgraph.data.formats.rows import Layout
+from mtgraph.evaluation import kept
 from mtgraph.translation.translator import Translator
 
 
@@ -50,7 +51,9 @@ def test_a_stopped_translation_continues_to_the_same_output(job, tmp_path):
     assert [number for number, _ in numbered(whole)] == [str(n) for n in range(1, 12)]
     (tmp_path / "out").unlink()
     assert job(stop_at=10) == [1, 4, 7] and not (tmp_path / "out").exists()
-    second = sorted((tmp_path / "out.parts").iterdir())[1]
+    second = next(
+        path for path in tmp_path.glob("out.parts/*") if '"4\\t' in path.read_text("utf-8")
+    )
     second.write_text(second.read_text("utf-8").replace("e", "a", 9), "utf-8")
     assert job("--batch-tokens", 4000) == [4, 10]
     assert (tmp_path / "out").read_text("utf-8") == whole
@@ -63,6 +66,12 @@ def test_parts_of_other_text_flags_or_weights_are_not_used(job, toy_run, tmp_pat
     assert job(model=min((toy_run / "checkpoints").iterdir())) == [1, 4, 7, 10]
     (tmp_path / "in").write_text((tmp_path / "in").read_text("utf-8").replace("\n\n", "\n.\n"))
     assert job(model=shutil.copytree(toy_run / "model", "moved")) == [4, 10]
+
+
+def test_parts_of_another_version_of_mtgraph_are_not_used(job, monkeypatch):
+    job(stop_at=10)
+    monkeypatch.setattr(kept, "_CODE", ["edited"])
+    assert job() == [1, 4, 7, 10]
 
 
 def test_the_last_shard_writes_the_output_and_a_late_one_has_nothing_to_do(job, tmp_path):

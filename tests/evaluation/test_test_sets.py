@@ -1,7 +1,16 @@
 import pytest
 
 from mtgraph.errors import UserError
-from mtgraph.evaluation.test_sets import documents_in_context, read_test_set, translate_in_context
+from mtgraph.evaluation.documents import (
+    ALWAYS,
+    IF_PARTED,
+    LINES,
+    ONE,
+    documents_in_context,
+    mark_documents,
+    translate_in_context,
+)
+from mtgraph.evaluation.test_sets import read_test_set
 from mtgraph.translation.translator import Candidate
 
 EN_DE = ("en", "de")
@@ -16,13 +25,27 @@ def write(tmp_path):
     return written
 
 
-def test_blank_lines_must_separate_the_same_documents_in_every_file(write):
-    source, reference = write("source", "\na\nb\n\n\nc\n"), write("a", "\nA\nB\n\n\nC\n")
-    assert read_test_set(source, [reference], EN_DE, None, True).document_starts == [0, 5]
-    assert read_test_set(source, [reference], EN_DE).document_starts is None
-    shifted = write("shifted", "\nA\n\nB\n\nC\n")
-    with pytest.raises(UserError, match=r"line 4: a document ends here, but not in .*shifted"):
-        read_test_set(source, [reference, shifted], EN_DE, None, True)
+@pytest.mark.parametrize(
+    ("source", "reference", "expected"),
+    [
+        ("_ab__c", "_AB__C", [None, [0, 5], [0, 5], [0]]),
+        ("_abc__", "_ABC__", [None, None, [0], [0]]),
+        ("a_b_c", "AXB_C", [None, [0, 4], "line 2: a document ends here", [0]]),
+    ],
+)
+def test_blank_lines_part_documents_where_every_file_has_them(write, source, reference, expected):
+    files = [
+        write(name, "".join(f"{c.strip('_')}\n" for c in text))
+        for name, text in {"source": source, "reference": reference}.items()
+    ]
+    for rule, starts in zip((LINES, IF_PARTED, ALWAYS, ONE), expected, strict=True):
+        test = read_test_set(files[0], files[1:], EN_DE)
+        if isinstance(starts, str):
+            with pytest.raises(UserError, match=starts):
+                mark_documents(test, rule, files[0], [])
+        else:
+            mark_documents(test, rule, files[0], [])
+            assert test.document_starts == starts
 
 
 def test_references_from_files_and_columns_add_up(write):

@@ -10,10 +10,11 @@ from typing import Any
 from mtgraph import storage
 from mtgraph.analysis.runs import Output, Run, read_run, run_folders
 from mtgraph.config.directions import Direction, parse_directions
+from mtgraph.data.formats.readers import Text, read_outputs, system_names, warn_if_tokenised
 from mtgraph.data.languages import similarity
 from mtgraph.errors import UserError
 from mtgraph.evaluation.stored_translations import StoredTranslations
-from mtgraph.evaluation.test_sets import ScoredSet
+from mtgraph.evaluation.test_sets import UNKNOWN_LANGUAGE, ScoredSet
 from mtgraph.model import folder as stored
 from mtgraph.tokenizers.tagging import fitting_tags
 
@@ -22,10 +23,14 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class System:
-    """A run or a model, or else `files`: one for each test set, or None where it has no output."""
+    """A run or a model, or else `files`: one for each test set, or None where it has no output.
+
+    name: which system it is, where the files hold several.
+    """
 
     run: Run
     files: list[Path | None] | None = None
+    name: str | None = None
 
     @property
     def has_model(self) -> bool:
@@ -104,8 +109,17 @@ def find_systems(arguments: Sequence[str]) -> list[System]:
                         "translations."
                     )
             files = [Path(name).expanduser() if name else None for name in names]
-            systems.setdefault((label, text), System(other, files))
+            for system in _systems_in(other, files):
+                systems.setdefault((label, text, system.name), system)
     return list(systems.values())
+
+
+def _systems_in(run: Run, files: list[Path | None]) -> list[System]:
+    """One, unless a file holds the outputs of several, as WMT's XML may."""
+    names = dict.fromkeys(name for path in files if path for name in system_names(path))
+    prefix = run.label or run.named_as
+    systems = [System(replace(run, label=f"{prefix}:{name}"), files, name) for name in names]
+    return systems or [System(run, files)]
 
 
 def with_outputs(
@@ -158,7 +172,7 @@ def _read_files(system: System, sets: list[ScoredSet]) -> dict[ScoredSet, Output
     outputs = {}
     for path, test in zip(files, sets, strict=True):
         if path:
-            lines = test.matching(test.read_target(path))
+            lines = test.matching(_read_output(path, system.name, test))
             if len(lines) != len(test.sources):
                 raise UserError(
                     f"{path} has {len(lines)} lines, but the test set "
@@ -167,6 +181,19 @@ def _read_files(system: System, sets: list[ScoredSet]) -> dict[ScoredSet, Output
                 )
             outputs[test] = Output(lines)
     return outputs
+
+
+def _read_output(path: Path, name: str | None, test: ScoredSet) -> Text:
+    source, target = (language or UNKNOWN_LANGUAGE for language in test.languages)
+    found = read_outputs(path, target, source)
+    chosen = next(iter(found)) if name is None and len(found) == 1 else name
+    if chosen not in found:
+        raise UserError(
+            f"{path} holds {', '.join(filter(None, found)) or 'one system'} in {target}"
+            f"{f', and not {name}' if name else ''}. Give each system a file of its own."
+        )
+    warn_if_tokenised(f"{path}:{name}" if name else path, found[chosen].lines)
+    return found[chosen]
 
 
 def _direction(test: ScoredSet) -> str:

@@ -1,27 +1,19 @@
 """Language codes in any of their forms: BCP 47 (pt-BR), ISO 639 (deu) and FLORES (tha_Thai)."""
 
 import re
-from functools import lru_cache
+from functools import cache, lru_cache
+from typing import Any
 
 import langcodes
 from langcodes.data_dicts import ALL_SCRIPTS
+from language_data.names import load_trie
+from language_data.util import data_filename
 
 # What may follow a language's code: a script, or a region.
 SUBTAG = rf"[-_](?:{'|'.join(sorted(ALL_SCRIPTS))}|[A-Z]{{2}}|419)(?![^\W_])"
 
-# langcodes knows names only with a further package of data, so the usual ones stand here.
-_NAMES = """
-af afrikaans; am amharic; ar arabic; bg bulgarian; bn bengali; bo tibetan; ca catalan; cs czech;
-cy welsh; da danish; de german deutsch; el greek; en english englisch; es spanish español;
-et estonian; eu basque; fa persian; fi finnish; fr french français; ga irish; gu gujarati;
-ha hausa; he hebrew; hi hindi; hr croatian; hu hungarian; id indonesian; is icelandic;
-it italian italiano; ja japanese; kk kazakh; km khmer; ko korean; lt lithuanian; lv latvian;
-mr marathi; ms malay; my burmese; ne nepali; nl dutch; no norwegian; pl polish; ps pashto;
-pt portuguese; ro romanian; ru russian; si sinhala; sk slovak; sl slovenian; sr serbian;
-sv swedish; sw swahili; ta tamil; te telugu; th thai; tr turkish; uk ukrainian; ur urdu;
-vi vietnamese; yo yoruba; zh chinese 中文; zu zulu
-"""
-_CODES = {name: row.split()[0] for row in _NAMES.split(";") for name in row.split()[1:]}
+# Names count in these languages. In some other one, many an everyday word names a language.
+_NAMING_LANGUAGES = ("en", "de", "fr", "es", "it", "zh")
 # In a file's name, other pairs of letters are more often an abbreviation: eu, hr, ml, id.
 _COMMON_CODES = """
 ar bg cs da de el en es et fa fi fr he hi hu it ja ko lt lv nl no pl pt ro ru sv th tr uk vi zh
@@ -36,14 +28,14 @@ _UNSPACED_SCRIPTS = {
 @lru_cache(4096)
 def code_of(lang: str) -> str:
     """The shortest code of the language alone: zho-CN, cmn_Hant and Chinese are all zh."""
-    first = (_subtags(lang) or [lang])[0]
-    tag = _parsed(_CODES.get(first, first))
+    first = (subtags(lang) or [lang])[0]
+    tag = _parsed(first)
     return (tag.prefer_macrolanguage().language or first) if tag else first
 
 
 def script_of(lang: str) -> str | None:
     """The ISO 15924 script that the code names, or else the language's usual one: my is Mymr."""
-    rest = _subtags(lang)[1:]
+    rest = subtags(lang)[1:]
     if named := [subtag.title() for subtag in rest if subtag.title() in ALL_SCRIPTS]:
         return named[0]
     tag = _parsed("-".join([code_of(lang), *rest[:1]])) or _parsed(code_of(lang))
@@ -66,18 +58,18 @@ def is_language(word: str) -> bool:
     Nearly any three letters are some language's code, dev and txt among them. So a code counts
     only if it is common, if it has a two-letter twin (khm), or if a script follows (ace_Arab).
     """
-    first, *rest = _subtags(word) or [""]
+    first, *rest = subtags(word) or [""]
     if rest and rest[0].title() in ALL_SCRIPTS:
         return is_code(first)
-    if len(first) == 2:
-        return first in _COMMON_CODES.split() or first in _CODES
+    if len(first) == 2 and first == _words(word)[0]:
+        return first in _COMMON_CODES.split()
     return first not in _EVERYDAY_WORDS.split() and len(code_of(first)) == 2 and is_code(first)
 
 
 @lru_cache(4096)
 def similarity(first: str, second: str) -> int:
     """2 for one language (deu_Latn, German), 1 if one code says more (de-AT, de), else 0."""
-    if not _subtags(first) or code_of(first) != code_of(second):
+    if not subtags(first) or code_of(first) != code_of(second):
         return int({code_of(first), code_of(second)} == {"no", "nb"})  # both stand for Bokmål
     ours, theirs = _details(first), _details(second)
     if ours == theirs:
@@ -92,15 +84,41 @@ def _details(lang: str) -> list[str]:
     """The subtags after the language, less a script that goes without saying."""
     tag = _parsed(code_of(lang))
     implied = (tag and tag.assume_script().script) or ""
-    return [subtag for subtag in _subtags(lang)[1:] if subtag != implied.lower()]
+    return [subtag for subtag in subtags(lang)[1:] if subtag != implied.lower()]
 
 
 def _is_tag(lang: str) -> bool:
-    return _parsed("-".join([code_of(lang), *_subtags(lang)[1:]])) is not None
+    return _parsed("-".join([code_of(lang), *subtags(lang)[1:]])) is not None
 
 
-def _subtags(lang: str) -> list[str]:
-    return re.findall(r"[^\W_]+", lang.lower())
+@lru_cache(4096)
+def subtags(lang: str) -> tuple[str, ...]:
+    """The words in lower case, with codes for names: German (Austria) gives de and at."""
+    words, found = _words(lang[:200]), []
+    while words:
+        kinds = ("territory", "script") if found else ("language",)
+        named = ((n, _named(" ".join(words[:n]), kind)) for n in (4, 3, 2, 1) for kind in kinds)
+        length, code = next((entry for entry in named if entry[1]), (1, words[0]))
+        if not found and code != words[0] and code in words[length:]:  # English (en-US)
+            return subtags(" ".join(words[words.index(code) :]))
+        found, words = found + _words(code), words[length:]
+    return tuple(found)
+
+
+def _named(name: str, kind: str) -> str:
+    """`langcodes.find` would also take the name's beginning, and so Germany for German."""
+    is_name = len(name) > 3 or not name.isascii()
+    codes = (_names(kind, language).get(name) for language in _NAMING_LANGUAGES if is_name)
+    return next(filter(None, codes), [b""])[0].decode()
+
+
+@cache
+def _names(kind: str, language: str) -> Any:
+    return load_trie(data_filename(f"trie/{language}/name_to_{kind}.marisa"))
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"[^\W_]+", text.lower())
 
 
 def _parsed(tag: str) -> langcodes.Language | None:

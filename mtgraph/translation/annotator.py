@@ -15,8 +15,8 @@ from mtgraph.tokenizers.protocol import Tokenizer
 from mtgraph.translation.characters import token_offsets
 
 _REMEDIES = {
-    TREES: "Give the source as a CoNLL-U file, or add --annotations FILE.conllu, or parse it with "
-    "--parser en_core_web_sm (in Python: translator.read, or load with parser=).",
+    TREES: "Give the source as CoNLL-U with heads, or add --annotations FILE.conllu, or parse it "
+    "with --parser en_core_web_sm (in Python: translator.read, or load with parser=).",
     EDGES: "Add --annotations FILE.edges (in Python: translator.read).",
 }
 
@@ -50,18 +50,19 @@ class Annotator:
         beside = annotations_beside(source, self.lang)
         return [*given, *(path for path in beside if annotation_kind(path) in lacking)]
 
-    def check(self, kinds: frozenset[str] = frozenset()) -> None:
+    def check(self, kinds: frozenset[str] = frozenset(), where: str = "") -> None:
         """Refuse a source that has only these kinds, unless the parser adds the rest."""
         if lacking := self.kinds - kinds - ({TREES} if self.parser else set()):
             kind = TREES if TREES in lacking else EDGES
             raise UserError(
-                f"This model's graph reads {kind}, and the source has none. {_REMEDIES[kind]} "
-                "See docs/annotations.md."
+                f"This model's graph reads {kind}, and the source has none{where}. "
+                f"{_REMEDIES[kind]} See docs/annotations.md."
             )
 
     def complete(self, lines: Sequence[str]) -> list[str]:
-        for kinds in {kinds_of(line) for line in lines if line.strip()}:
-            self.check(kinds)
+        for line in filter(str.strip, lines):
+            number = getattr(line, "number", 0)
+            self.check(kinds_of(line), f" in sentence {number}" if number else "")
         is_parsed = self.parser and TREES in self.kinds
         return parse(lines, str(self.parser), self.lang) if is_parsed else list(lines)
 

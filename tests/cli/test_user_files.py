@@ -1,6 +1,7 @@
 """`translate` and `evaluate` on files as people publish them."""
 
 import json
+import re
 
 import pytest
 import sacrebleu
@@ -129,3 +130,25 @@ def test_a_lost_sentence_is_pointed_out_and_the_flag_brings_it_back(tmp_path, ca
     assert "missing from the translation of line 2." in translate(lines).err
     expected = "...\n" + alone.out.replace("\n", " ", 1)
     assert translate(lines, "--sentence-tokens", 0).out == expected
+
+
+def test_compare_gives_each_system_of_wmt_xml_a_row_and_points_out_tokenised_text(
+    tmp_path, capfd, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    references = ["Der Zug kommt heute später an.", "Wir warten auf dem Bahnsteig."]
+    systems = {
+        "near": ["Der Zug kommt heute zu spät.", "Wir warten auf dem Gleis."],
+        "split": ["Der Zug kommt heute spä@@ ter an.", "Wir warten auf dem Bahn@@ steig."],
+    }
+    document = wmt_document("x", [0, 1], ["A train.", "We wait."], {"A": references, **systems})
+    document = re.sub(
+        r'<ref lang="de" translator=("\w\w+">.*?)</ref>', r"<hyp system=\1</hyp>", document
+    )
+    write(tmp_path / "all.xml", [f"<dataset>{document}</dataset>"])
+    line = "compare all.xml --source all.xml --reference all.xml --source-lang en --target-lang de"
+    printed = call(capfd, *line.split())
+    for name, lines in systems.items():
+        (row,) = [row for row in printed.out.splitlines() if row.startswith(f"all.xml:{name} ")]
+        assert f"{sacrebleu.corpus_bleu(lines, [references]).score:.2f}" in row
+    assert "all.xml:split holds subword marks" in printed.err and "near" not in printed.err

@@ -19,6 +19,7 @@ from mtgraph.data.formats.names import (
     language_match,
     language_pair,
     title_role,
+    titles_for,
     with_role,
     without_number,
     words,
@@ -72,7 +73,8 @@ class Directions:
             )
 
     def _check(self, direction: str, said: tuple[str, ...], line: int) -> None:
-        if direction == _FOREIGN and not self.layout.is_training:
+        may_drop = self.layout.is_training or self.layout.purpose == "glossary"
+        if direction == _FOREIGN and not may_drop:
             marked = " to ".join(filter(None, said[:2])) or said[2]
             raise UserError(
                 f"{self.path}, line {line}: the row is marked {marked[:80]}, so it lacks "
@@ -93,6 +95,7 @@ class Fields:
 
     def __init__(self, names: Sequence[str], line: int, directions: Directions) -> None:
         self.names, self.directions, self.layout = names, directions, directions.layout
+        self.titles = titles_for(names, self.layout.purpose)
         self.where = f"{directions.path}, line {line}"
         joined = ["".join(words(name)) for name in names]
         self._language_fields = [
@@ -153,13 +156,13 @@ class Fields:
 
     def _found(self, lang: str, role: str | None) -> list[int]:
         is_flores = "iso_639_3" in self.names  # Its `id` is no Indonesian.
-        matches = [] if is_flores else best_matches(self.names, lang, role)
+        matches = [] if is_flores else best_matches(self.titles, lang, role)
         if not matches and role == "target" and not is_flores:
-            matches = best_matches([without_number(name) for name in self.names], lang, None)
+            matches = best_matches([without_number(name) for name in self.titles], lang, None)
         if not matches and len(self.layout.langs) == 1:  # eng_Latn.jsonl, with a field `text`
             parts = re.findall(rf"[^\W_]+(?:{SUBTAG})?", name := self.directions.path.name)
             if not language_pair(name) and any(language_match(part, lang) for part in parts):
-                matches = [index for index, name in enumerate(self.names) if is_filler(name)]
+                matches = [index for index, name in enumerate(self.titles) if is_filler(name)]
         found = self._with_siblings(matches) if role == "target" else matches
         if not found or (role != "target" and len(found) > 1):
             raise self._in_doubt(lang)
@@ -168,7 +171,7 @@ class Fields:
     def _with_siblings(self, matches: list[int]) -> list[int]:
         """All of ref, ref2 and ref3. None, if the matches differ by more than such a number."""
         stems = [
-            words(without_number(name).lower().replace("reference", "ref")) for name in self.names
+            words(without_number(name).lower().replace("reference", "ref")) for name in self.titles
         ]
         if not matches or any(stems[index] != stems[matches[0]] for index in matches):
             return []
@@ -196,7 +199,7 @@ class Fields:
 
     def _directed(self, groups: list[list[int]]) -> dict[str, list[int]]:
         """The places in a row of each direction, if the titles leave that open."""
-        layout, titles = self.layout, [self.names[group[0]] for group in groups]
+        layout, titles = self.layout, [self.titles[group[0]] for group in groups]
         has_fields = any(place is not None for place in self._language_fields)
         roles = [title_role(title) for title in titles]
         if layout.columns and len(roles) == 2 and roles.count(None) == 1:
@@ -205,7 +208,7 @@ class Fields:
             return {}
         holders = dict(zip(roles, groups, strict=True))
         for role in ROLES:
-            found = with_role(self.names, role)
+            found = with_role(self.titles, role)
             holders.setdefault(role, self._with_siblings(found))
         if not has_fields and (layout.columns or not all(holders.values())):
             return {}
@@ -215,9 +218,12 @@ class Fields:
         }
 
     def _in_doubt(self, lang: str) -> UserError:
+        remedy = "name the columns after them" + self.layout.or_else("set dataset.columns=[A,B]")
+        if self.layout.purpose == "output":
+            remedy = "name the system's column hyp. A reference is no system's output"
         return UserError(
             f"{self.where}: cannot tell which of {', '.join(self.names)[:200]} holds {lang}. Check "
-            "the languages, name the columns after them, or set dataset.columns=[A,B]."
+            f"the languages, or {remedy}."
         )
 
 
@@ -250,4 +256,6 @@ def _direction(said: list[str | None], layout: Layout) -> str:
         return _UNSAID
     if max(fit(False), fit(True)) < 0:
         return _FOREIGN
-    return _BACKWARD if fit(True) > fit(False) else _FORWARD
+    if fit(True) > fit(False):
+        return _BACKWARD if layout.turns else _FOREIGN
+    return _FORWARD

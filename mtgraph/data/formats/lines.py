@@ -8,11 +8,13 @@ import bz2
 import codecs
 import gzip
 import io
+import json
 import lzma
 import re
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
@@ -34,27 +36,23 @@ _DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
     rb"BZh\d(1AY&SY|\x17rE8P)": bz2.open,
     rb"\xfd7zXZ": lzma.open,
 }
-_ENCODINGS = {
-    rb"\xff\xfe\0\0|\0\0\xfe\xff": "utf-32",  # first, as its mark begins with UTF-16's
-    rb"\xff\xfe|\xfe\xff": "utf-16",
-}
 _XML_ENCODING = re.compile(rb"<\?xml[^>]*encoding=[\"']((?!utf)[\w-]+)", re.IGNORECASE)
 
-# Invalid bytes become a character that no valid text holds, so that their line can be named.
-_INVALID = "\udfff"
-codecs.register_error("mtgraph", lambda error: (_INVALID, error.end))  # type: ignore[attr-defined]
+
+def read_lines(path: Path) -> Iterator[str]:
+    """The lines of a plain or compressed file."""
+    return _split(read_chunks(path), path)
 
 
-def read_lines(path: Path, is_table: bool = False) -> Iterator[str]:
-    """The lines of a plain or compressed file. A lone CR is text, unless it ends all the lines."""
-    return _split(read_chunks(path, is_table), str(path))
+def read_chunks(path: Path) -> Iterator[str]:
+    """The text of a plain or compressed file in pieces, for formats that have no lines."""
+    return _decoded(_blocks(path), path)
 
 
 def stream_lines(stream: IO[bytes], name: str) -> Iterator[str]:
     """The lines of plain text, each as soon as it arrives."""
     read = getattr(stream, "read1", stream.read)  # read1 does not wait for a full block
-    text = _as_text(read, name)
-    yield from plain_text(_split(_chunks(text.readline, text.encoding, name), name), name)
+    return plain_text(_split(_decoded(iter(partial(read, _BLOCK), b""), name), name), name)
 
 
 def plain_text(lines: Iterator[str], name: object) -> Iterator[str]:
@@ -69,13 +67,6 @@ def plain_text(lines: Iterator[str], name: object) -> Iterator[str]:
         yield from lines
 
 
-def read_chunks(path: Path, is_table: bool = False) -> Iterator[str]:
-    """The text of a plain or compressed file in pieces, for formats that have no lines."""
-    with _opened(path) as read:
-        text = _as_text(read, str(path), is_table)
-        yield from _chunks(text.read, text.encoding, str(path))
-
-
 def without_compression(name: str) -> str:
     return re.sub(r"\.(gz|bz2|xz)$", "", name, flags=re.IGNORECASE)
 
@@ -88,9 +79,7 @@ def check_expansion(name: object, unpacked: int, packed: int) -> None:
         )
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[Callable[[int], bytes]]:
-    """A function that reads the file's unpacked bytes."""
+def _blocks(path: Path) -> Iterator[bytes]:
     try:
         with path.open("rb") as packed:
             head = packed.peek(10)
@@ -101,79 +90,44 @@ def _opened(path: Path) -> Iterator[Callable[[int], bytes]]:
                 )
             opener = next((o for magic, o in _DECOMPRESSORS.items() if re.match(magic, head)), None)
             content = opener(packed) if opener else packed
-
-            def read(size: int) -> bytes:
+            while block := content.read(_BLOCK):
                 if opener and packed.seekable():
                     check_expansion(path, content.tell(), packed.tell())
-                return content.read(size)
-
-            yield read
-    except (*READ_ERRORS, UnicodeError) as error:
+                yield block
+    except READ_ERRORS as error:
         reason = getattr(error, "strerror", None) or f"it is damaged or cut short ({error})"
         raise UserError(f"Cannot read {path}: {reason}.") from error
 
 
-class _Source(io.RawIOBase):
-    """A function that reads bytes, as the stream that `io` can buffer and decode."""
-
-    def __init__(self, read: Callable[[int], bytes]) -> None:
-        self._read = read
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        block = self._read(len(buffer))
-        buffer[: len(block)] = block
-        return len(block)
-
-
-def _as_text(read: Callable[[int], bytes], name: str, is_table: bool = False) -> io.TextIOWrapper:
-    stream = io.BufferedReader(_Source(read), 2**18)
-    head = stream.peek()
-    encoding = _encoding(head, name)
-    ends = re.findall(r"\r\n?|\n", head.decode(encoding, "ignore"))
-    returns = ends.count("\r")
-    # Excel for Mac ends rows with CR, and the lines inside a cell with LF.
-    is_mac = ends[:1] == ["\r"] and (
-        2 * returns > len(ends) if is_table else 1 < returns == len(ends)
-    )
-    return io.TextIOWrapper(stream, encoding, "mtgraph", newline=None if is_mac else "\n")
-
-
-def _encoding(head: bytes, name: str) -> str:
-    """The encoding that the first bytes announce."""
-    for mark, encoding in _ENCODINGS.items():
-        if re.match(mark, head):
-            return encoding
-    if head.count(0) > max(1, len(head) // 8):
-        raise UserError(
-            f"{name}, line 1: binary data, or UTF-16 with no byte-order mark. Save it as UTF-8."
-        )
+def _decoded(blocks: Iterator[bytes], name: object) -> Iterator[str]:
+    """Text in the encoding that its byte-order mark or XML declaration gives, or else in UTF-8."""
+    head, line = next(blocks, b""), 1
     declared = _XML_ENCODING.match(head)
-    encoding = declared[1].decode() if declared else "utf-8-sig"
+    encoding = declared[1].decode() if declared else json.detect_encoding(head)
     try:
-        # Python also calls its escapes an encoding, and those can give any code point.
-        is_known = not declared or rb"\u0041".decode(encoding, "ignore") != "A"
-    except (LookupError, UnicodeError):
-        is_known = False
-    if not is_known:
-        raise UserError(f"{name}, line 1: unknown encoding {encoding}. Save it as UTF-8.")
-    return encoding
-
-
-def _chunks(read: Callable[[int], str], encoding: str, name: str) -> Iterator[str]:
-    line = 1
-    while chunk := read(_BLOCK):
-        valid, invalid, _ = chunk.partition(_INVALID)
+        opening = head.decode(encoding, "ignore").rstrip("\r")
+        if opening.count("\0") > max(1, len(opening) // 8):
+            raise UserError(f"{name}, line 1: binary data, and not text. Save the file as UTF-8.")
+        # Universal newlines would shift the lines of WMT's corpora, which hold stray CRs.
+        end = "\r" if len(re.findall("\r(?!\n)", opening)) > opening.count("\n") else "\n"
+        decoder = io.IncrementalNewlineDecoder(
+            codecs.getincrementaldecoder(encoding)(), end == "\r"
+        )
+        for block in chain([head], blocks, [b""]):
+            yield (chunk := decoder.decode(block, final=not block))
+            line += chunk.count("\n")
+    except LookupError:
+        raise UserError(f"{name}, line 1: unknown encoding {encoding}. Save it as UTF-8.") from None
+    except UnicodeDecodeError as error:
+        valid = error.object[: error.start].decode(error.encoding, "ignore")
         yield valid  # so that the lines before a fault are still answered
-        line += valid.count("\n")
-        if invalid:
-            encoding = encoding.removesuffix("-sig").upper()
-            raise UserError(f"{name}, line {line}: not valid {encoding}. Save the file as UTF-8.")
+        raise UserError(
+            f"{name}, line {line + valid.count(end)}: not valid "
+            f"{encoding.removesuffix('-sig').upper()}. Save the file as UTF-8."
+        ) from None
 
 
-def _split(chunks: Iterator[str], name: str) -> Iterator[str]:
+def _split(chunks: Iterator[str], name: object) -> Iterator[str]:
     """Splitting whole chunks is faster than a `readline` for each line."""
     rest, count = "", 0
     for chunk in chunks:

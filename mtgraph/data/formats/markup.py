@@ -5,6 +5,7 @@ import logging
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 
 from mtgraph.data.formats.lines import MAX_LINE, read_chunks, read_lines
@@ -19,7 +20,7 @@ _PADDING = " \t\r\n"
 _ENTITY = re.compile(r"&(?:amp|lt|gt|quot|apos|#\d{1,7}|#x[0-9a-fA-F]{1,6});")
 _CDATA = re.compile(r"<!\[CDATA\[(.*?)\]\]>", re.DOTALL)
 _TAG = re.compile(
-    r"<!--|<!ENTITY|<(/?)(?:\w+:)?(seg|doc|src|ref|hyp|refset)(\s[^<>]*|/)?>", re.IGNORECASE
+    r"<!--|<!ENTITY|<(/?)(?:\w+:)?(seg|doc|src|ref|hyp|refset|tstset)(\s[^<>]*|/)?>", re.IGNORECASE
 )
 _SEGMENT_TAG = re.compile(r"<(/?)(?:\w+:)?seg(?:\s[^<>]*)?>", re.IGNORECASE)
 _TALK_METADATA = re.compile(
@@ -45,6 +46,7 @@ class _Document:
     label: str | None
     id: str = ""
     is_test_suite: bool = False
+    is_reference: bool = False
     versions: list[_Version] = field(default_factory=list)
 
 
@@ -62,7 +64,10 @@ def tags_rows(path: Path, layout: Layout) -> Iterator[Row]:
 def segment_rows(path: Path, layout: Layout) -> Iterator[Row]:
     """WMT's SGML and WIT3's XML, or one language of WMT's newer XML, which holds several."""
     documents, lang = _documents(path), layout.langs[0]
-    has_sets = _join_reference_sets(documents, lang)
+    if layout.purpose == "output":
+        yield from _output_rows(documents, path, layout)
+        return
+    has_sets = _join_sets(documents, lang, "ref")
     versions = [version for document in documents for version in document.versions]
     if not any(version.kind for version in versions):
         for document in documents:
@@ -108,6 +113,31 @@ def segment_rows(path: Path, layout: Layout) -> Iterator[Row]:
         )
 
 
+def _output_rows(documents: list[_Document], path: Path, layout: Layout) -> Iterator[Row]:
+    """A text for each system: WMT's <hyp> elements, or the documents of each sysid in SGML."""
+    lang, systems = layout.langs[0], {}
+    documents = [document for document in documents if not document.is_reference]
+    _join_sets(documents, lang, "hyp")
+    for version in (version for document in documents for version in document.versions):
+        is_ours = lang == "und" or not version.lang or language_match(version.lang, lang)
+        version.translator = version.translator if version.kind else ""
+        if version.kind in ("hyp", "") and is_ours:
+            systems[id(version)] = version.translator
+    if not systems:
+        raise UserError(
+            f"{path} holds no system's output in {lang}, and a reference is none. Give a file with "
+            "<hyp> elements or a <tstset>, or plain text."
+        )
+    layout.findings.references[:] = names = list(dict.fromkeys(systems.values()))
+    for document in documents:
+        found = {v.translator: v for v in document.versions if id(v) in systems}
+        sources = (version for version in document.versions if version.kind == "src")
+        if base := next(chain(sources, found.values()), None):
+            streams = [_aligned(found.get(name), base, path) for name in names]
+            for (line, _, _), *texts in zip(base.segments, *streams, strict=True):
+                yield line, tuple(texts), document.label
+
+
 def _translators(
     references: list[_Version], path: Path, layout: Layout, all_by_default: bool
 ) -> list[str]:
@@ -145,14 +175,14 @@ def _aligned(version: _Version | None, base: _Version, path: Path) -> list[str]:
         return [texts.get(name, "") for name in names]
     if len(version.segments) != len(names):
         raise UserError(
-            f"{path}, line {version.segments[0][0]}: a reference of {len(version.segments)} "
+            f"{path}, line {version.segments[0][0]}: a translation of {len(version.segments)} "
             f"segments, where the document has {len(names)}. Mend the document."
         )
     return [text for _, _, text in version.segments]
 
 
-def _join_reference_sets(documents: list[_Document], lang: str) -> bool:
-    """NIST's files repeat each document for each translator. Make those versions of one."""
+def _join_sets(documents: list[_Document], lang: str, kind: str) -> bool:
+    """NIST's files repeat each document for each translator or system. Make those its versions."""
     plain = [d for d in documents if d.id and [v.kind for v in d.versions] == [""]]
     keys = {(document.id, document.versions[0].translator) for document in plain}
     if len(keys) < len(plain) or len({name for name, _ in keys}) == len(plain):
@@ -160,7 +190,7 @@ def _join_reference_sets(documents: list[_Document], lang: str) -> bool:
     first: dict[str, _Document] = {}
     for document in plain:
         version = document.versions.pop()
-        version.kind, version.lang = "ref", lang
+        version.kind, version.lang = kind, lang
         first.setdefault(document.id, document).versions.append(version)
     for number, document in enumerate(first.values(), 1):
         document.label = f"{number} ({document.id})"
@@ -170,7 +200,7 @@ def _join_reference_sets(documents: list[_Document], lang: str) -> bool:
 def _documents(path: Path) -> list[_Document]:
     text = _read_whole(path)
     documents, count, at, line = [_Document(None)], 0, 0, 1
-    is_open, translator, reference_set = False, "", ""
+    is_open, in_references, translator, set_name = False, False, "", ""
     while tag := _TAG.search(text, at):
         line += text.count("\n", at, tag.start())
         at, name, attributes = tag.end(), (tag[2] or "").lower(), tag[3] or ""
@@ -179,24 +209,23 @@ def _documents(path: Path) -> list[_Document]:
             at = text.find("-->", at) % (len(text) + 1)
         elif not name:
             raise entities_refused(path, line)
-        elif name == "refset":
-            reference_set = _attribute("refid", attributes)
+        elif name in ("refset", "tstset"):
+            in_references = name == "refset" and not tag[1]
+            set_name = _attribute("(?:ref|sys)id", attributes)
         elif name == "doc":
             is_open, count = not tag[1], count + (not tag[1])
-            own_id, suite = (
-                _attribute("(?:doc)?id", attributes),
-                _attribute("testsuite", attributes),
-            )
-            documents.append(_Document(f"{count} ({own_id})", own_id, bool(suite)))
-            translator = reference_set or _attribute("sysid", attributes)
+            own_id, suite = (_attribute(key, attributes) for key in ("(?:doc)?id", "testsuite"))
+            documents.append(_Document(f"{count} ({own_id})", own_id, bool(suite), in_references))
+            translator = set_name or _attribute("sysid", attributes)
         elif name == "seg":
             body, at = _segment(text, tag, f"{path}, line {line}")
             versions += [] if versions else [_Version("", translator=translator)]
             versions[-1].segments.append((line, _attribute("id", attributes), body))
         elif not tag[1]:
-            versions.append(
-                _Version(name, _attribute("lang", attributes), _attribute("translator", attributes))
+            lang, by = (
+                _attribute(k, attributes) for k in ("lang(?:uage)?", "(?:translator|system)")
             )
+            versions.append(_Version(name, lang, by))
         line += text.count("\n", tag.start(), at)
     if is_open and _SEGMENT_TAG.search(text):
         raise UserError(f"{path}, line {line}: <doc> is never closed. The file may be cut short.")

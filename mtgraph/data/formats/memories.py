@@ -1,54 +1,54 @@
-"""The files of translation tools: TMX, and XLIFF 1.2 and 2."""
+"""The files of translation tools: TMX, TBX, and XLIFF 1.2 and 2."""
 
+import logging
 import re
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any
-from xml.etree.ElementTree import Element, ParseError, TreeBuilder
-from xml.parsers import expat
 
-from defusedxml import DefusedXmlException
-from defusedxml.ElementTree import DefusedXMLParser
+from lxml import etree
 
 from mtgraph.data.formats.lines import MAX_LINE, read_chunks
 from mtgraph.data.formats.names import best_matches
 from mtgraph.data.formats.records import record_rows
-from mtgraph.data.formats.rows import Layout, Row
-from mtgraph.data.languages import is_unspaced
+from mtgraph.data.formats.rows import NO_REFERENCE, Layout, Row
+from mtgraph.data.languages import is_unspaced, similarity
 from mtgraph.errors import UserError
+
+Element = Any  # lxml's, which has no type annotations
 
 MAX_DEPTH = 200  # of nested elements
 
+# The states of an XLIFF target that is no translation yet. Often it is a copy of the source.
+_UNFINISHED = {"new", "needs-translation", "needs-adaptation", "needs-l10n", "initial"}
+_DISCOURAGED = re.compile("deprecated|superseded|notRecommended|obsolete|forbidden")
 # These stand for the original file's formatting, and hold no text of the sentence.
 _PLACEHOLDERS = {"ph", "x"}
 _CODES = {*_PLACEHOLDERS, "bpt", "ept", "it", "ut", "bx", "ex", "sc", "ec"}
 _BREAK = re.compile(r"</?(br|p|div|li|tr|td|h\d)\b|\\(par|line|tab|n)\b", re.IGNORECASE)
 _GAP = "\ud800"  # where a code may have parted two words; no decoded text holds a surrogate
-_FORBIDDEN = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 
 
 def tmx_rows(path: Path, layout: Layout) -> Iterator[Row]:
     """A unit that lacks a language gives an empty sentence, so that the sides stay aligned."""
     matches: dict[tuple[str, ...], list[list[int]]] = {}
-    for line, unit, _ in _units(path, {"tu"}):
-        versions: dict[str, Element | None] = {}
-        for version in unit.iter("tuv"):
-            versions.setdefault(version.get("lang", ""), version.find("seg"))
+    for unit in _units(path, "tu"):
+        where = f"{path}, line {unit.sourceline}"
+        versions = {_inherited(tuv, "lang"): tuv.find("seg") for tuv in unit.iter("tuv")}
         names = tuple(versions)
         if names not in matches:
             matches[names] = [best_matches(names, lang, None) for lang in layout.langs]
         texts = []
         for lang, role, found in zip(layout.langs, layout.roles, matches[names], strict=True):
             if len(found) > 1:
+                choice = f"choose one, as in dataset.{role}_lang={names[found[0]]}"
                 raise UserError(
-                    f"{path}, line {line}: both {names[found[0]]} and {names[found[1]]} are "
-                    f"{lang}. Choose one, as in dataset.{role or 'source'}_lang={names[found[0]]}, "
-                    "or export the file with only one."
+                    f"{where}: both {names[found[0]]} and {names[found[1]]} are {lang}. Export the "
+                    f"file with only one{layout.or_else(choice)}."
                 )
-            segment = versions[names[found[0]]] if found else None
-            texts.append(_sentence(segment, lang, f"{path}, line {line}"))
-        yield line, tuple(texts), None
+            texts.append(_sentence(versions[names[found[0]]] if found else None, lang, where))
+        yield unit.sourceline, tuple(texts), None
     seen = sorted(set(chain.from_iterable(matches)))
     if missing := [lang for lang in layout.langs if not best_matches(seen, lang, None)]:
         raise UserError(
@@ -56,9 +56,46 @@ def tmx_rows(path: Path, layout: Layout) -> Iterator[Row]:
         )
 
 
+def tbx_rows(path: Path, layout: Layout) -> Iterator[Row]:
+    """A row for each source term, with all the translations that are not advised against."""
+    if layout.purpose != "glossary":
+        raise UserError(f"{path} is a termbase in TBX, which is read only as a glossary.")
+    for entry in _units(path, "termentry", "conceptentry"):
+        sources, targets = (
+            [term for term in entry.iter("term") if similarity(_inherited(term, "lang"), lang)]
+            for lang in layout.langs
+        )
+        allowed = [
+            "".join(term.itertext())
+            for term in targets
+            if not _DISCOURAGED.search(
+                " ".join(n.text or "" for n in term.getparent().iter("termnote", "usage"))
+            )
+        ]
+        for term in sources:
+            yield term.sourceline, ("".join(term.itertext()), *allowed), None
+
+
 def xliff_rows(path: Path, layout: Layout) -> Iterator[Row]:
-    """A row for each unit of XLIFF 1.2 and each segment of XLIFF 2. Its target may be empty."""
-    return record_rows(_xliff_records(path), path, layout)
+    """A row for each segment. One without a finished translation is no part of a test set."""
+    is_scored = layout.purpose in ("corpus", "references") and layout.has_target
+    is_scored &= not layout.is_training
+    total = left_out = 0
+    for line, texts, _ in record_rows(_xliff_records(path, layout, is_scored), path, layout):
+        is_left_out = is_scored and not any(texts)
+        total, left_out = total + 1, left_out + is_left_out
+        yield line, () if is_left_out else texts, None
+    if not total:
+        raise UserError(f"{path} has no XLIFF units. Give XLIFF 1.2 or 2, or rename the file.")
+    if left_out == total:
+        raise UserError(f"{path} holds no finished translations. Name a file with references.")
+    if left_out:
+        layout.count(NO_REFERENCE, left_out)
+        layout.notice(
+            f"{path}: leaving out {left_out:,} of {total:,} segments, which have no finished "
+            "translation.",
+            logging.WARNING,
+        )
 
 
 def too_long(where: str) -> UserError:
@@ -69,21 +106,37 @@ def entities_refused(path: Path, line: int) -> UserError:
     return UserError(f"{path}, line {line}: custom entities are not read. Write their text out.")
 
 
-def _xliff_records(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
-    line = 0
-    for line, unit, inherited in _units(path, {"trans-unit", "segment"}):
-        record: dict[str, str] = {}
-        for role, short in (("source", "srclang"), ("target", "trglang")):
-            side = unit.find(role)
-            lang = inherited.get(f"{role}-language") or inherited.get(short, "")
-            lang = lang if side is None else side.get("lang", lang)
-            record |= {
-                f"{role}_language": lang,
-                role: _sentence(side, lang, f"{path}, line {line}"),
-            }
-        yield line, record
-    if not line:
-        raise UserError(f"{path} has no XLIFF units. Give XLIFF 1.2 or 2, or rename the file.")
+def _xliff_records(path: Path, layout: Layout, is_scored: bool) -> Iterator[tuple[int, object]]:
+    for unit in _units(path, "trans-unit", "segment"):
+        source, target = unit.find("source"), unit.find("target")
+        langs = [
+            (side is not None and _attributes(side).get("lang")) or _inherited(unit, *names)
+            for side, *names in (
+                (source, "source-language", "srclang"),
+                (target, "target-language", "trglang"),
+            )
+        ]
+        state = _inherited(unit if target is None else target, "state")
+        is_finished = state not in _UNFINISHED and _inherited(unit, "translate") != "no"
+        # A system's output is a draft, and is often marked so.
+        target = target if is_finished or layout.purpose == "output" else None
+        for pair in _segments(source, unit.find("seg-source"), target):
+            where = f"{path}, line {unit.sourceline}"
+            texts = [_sentence(side, lang, where) for side, lang in zip(pair, langs, strict=True)]
+            texts = ["", ""] if is_scored and not texts[1].strip() else texts
+            names = "source_language", "target_language", "source", "target"
+            yield unit.sourceline, dict(zip(names, langs + texts, strict=True))
+
+
+def _segments(source: Element, segmented: Element, target: Element) -> list[tuple[Element, ...]]:
+    """A unit's sentences, if <mrk> divides both its sides, and otherwise the whole unit."""
+    ours, theirs = (
+        {} if side is None else {m.get("mid"): m for m in side.iterfind(".//mrk[@mtype='seg']")}
+        for side in (segmented, target)
+    )
+    if ours and (theirs or target is None or not "".join(target.itertext()).strip()):
+        return [(segment, theirs.get(name)) for name, segment in ours.items()]
+    return [(source, target)]
 
 
 def _sentence(segment: Element | None, lang: str, where: str) -> str:
@@ -113,81 +166,57 @@ def _pieces(element: Element) -> Iterator[str]:
         yield child.tail or ""
 
 
-class _UnitParser:
-    """An XML parser that builds a tree of each unit alone, so that a file of any size streams.
-
-    Names lose their namespace and their case. `ready` holds each finished unit's line, its tree,
-    and the attributes of the elements around it.
-    """
-
-    def __init__(self, path: Path, tags: set[str]) -> None:
-        self.path, self.tags = path, tags
-        self.parser: Any = DefusedXMLParser(target=self)
-        self.expat = self.parser.parser
-        self.ready: list[tuple[int, Element, dict[str, str]]] = []
-        self._around: list[dict[str, str]] = [{}]
-        self._unit: TreeBuilder | None = None
-        self._line = self._depth = 0
-
-    def start(self, tag: str, attributes: dict[str, str]) -> None:
-        tag, attributes = _local(tag), {_local(name): value for name, value in attributes.items()}
-        if self._depth + len(self._around) > MAX_DEPTH:
-            raise UserError(
-                f"{self.path}, line {self.expat.CurrentLineNumber}: elements are nested over "
-                f"{MAX_DEPTH} deep. Check that each is closed."
-            )
-        if self._unit is None and tag in self.tags:
-            self._unit, self._line = TreeBuilder(), self.expat.CurrentLineNumber
-        if self._unit is None:
-            self._around.append(self._around[-1] | attributes)
-        else:
-            self._depth += 1
-            self._unit.start(tag, attributes)
-
-    def data(self, text: str) -> None:
-        if self._unit is not None:
-            self._unit.data(text)
-
-    def end(self, tag: str) -> None:
-        if self._unit is None:
-            self._around.pop()
-            return
-        element = self._unit.end(_local(tag))
-        self._depth -= 1
-        if not self._depth:
-            self.ready.append((self._line, element, self._around[-1]))
-            self._unit = None
-
-
-def _units(path: Path, tags: set[str]) -> Iterator[tuple[int, Element, dict[str, str]]]:
-    units, chunks = _UnitParser(path, tags), read_chunks(path)
-    chunk, line = "", 1
+def _units(path: Path, *tags: str) -> Iterator[Element]:
+    """Each element of these names. Earlier ones are let go, so that a file of any size streams."""
+    # huge_tree, since Trados embeds the whole original file as one text.
+    parser = etree.XMLPullParser(
+        ("start", "end"), encoding="utf-8", remove_comments=True, remove_pis=True, huge_tree=True
+    )
+    chunks, depth = read_chunks(path), 0
     try:
         for chunk in chain([next(chunks, "").lstrip()], chunks):
-            units.parser.feed(chunk)
-            yield from units.ready
-            units.ready.clear()
-            line += chunk.count("\n")
-        units.parser.close()
-    except DefusedXmlException as error:
-        raise entities_refused(path, units.expat.CurrentLineNumber) from error
-    except ParseError as error:
-        at = error.position[0]
-        text = "".join(chunk.split("\n")[max(at - line, 0) :][:1])
-        raise UserError(f"{path}, line {at}: not valid XML{_fault(error, text)}") from error
-    yield from units.ready
+            parser.feed(chunk.encode())
+            for event, element in parser.read_events():
+                if event == "start":
+                    _check(element, depth := depth + 1, path)
+                    continue
+                element.tag, depth = _local(element.tag), depth - 1
+                if element.tag in tags:
+                    yield element
+                    for done in (element, *element.iterancestors()):
+                        while done.getprevious() is not None:
+                            del done.getparent()[0]
+        parser.close()
+    except etree.XMLSyntaxError as error:
+        reason, remedy = error.msg.partition(", line")[0].strip(), "Mend it"
+        if found := re.search(r"invalid (xml)?Char value (\d+)", reason):
+            reason, remedy = f"it may not hold the character U+{int(found[2]):04X}", "Remove it"
+        elif "entityref" in reason.lower():
+            remedy = "Write &amp; for a bare &"
+        raise UserError(
+            f"{path}, line {error.lineno}: not valid XML ({reason}). {remedy}."
+        ) from None
 
 
-def _fault(error: ParseError, line: str) -> str:
-    reason = expat.ErrorString(error.code)
-    if found := _FORBIDDEN.search(line):
-        return f", which may not hold the control character U+{ord(found[0]):04X}. Remove it."
-    if found := re.search(r"&#(?:x0*(1?[0-9a-f])|0*([12]?\d|3[01]));", line, re.IGNORECASE):
-        code = int(found[1], 16) if found[1] else int(found[2])
-        if _FORBIDDEN.match(chr(code)):
-            return f", which may not hold the control character U+{code:04X}. Remove {found[0]}"
-    has_ampersand = re.search(r"&(?!(amp|lt|gt|quot|apos|#\w+);)", line)
-    return f" ({reason}). Mend it{'; a bare & is written &amp;' if has_ampersand else ''}."
+def _check(element: Element, depth: int, path: Path) -> None:
+    dtd = element.getroottree().docinfo.internalDTD if depth == 1 else None
+    if dtd is not None and dtd.entities():
+        raise entities_refused(path, element.sourceline)
+    if depth > MAX_DEPTH:
+        raise UserError(
+            f"{path}, line {element.sourceline}: elements are nested over {MAX_DEPTH} deep. Check "
+            "that each is closed."
+        )
+
+
+def _inherited(element: Element, *names: str) -> str:
+    """The attribute of the element, or else of the nearest one around it."""
+    around = map(_attributes, chain([element], element.iterancestors()))
+    return next((own[name] for own in around for name in names if name in own), "")
+
+
+def _attributes(element: Element) -> dict[str, str]:
+    return {_local(name): value for name, value in element.items()}
 
 
 def _local(name: str) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from mtgraph.data.languages import SUBTAG, code_of, is_language, similarity
+from mtgraph.data.languages import SUBTAG, code_of, is_language, similarity, subtags
 
 ROLES = ("source", "target")
 
@@ -20,6 +20,13 @@ _DOCUMENT_NAMES = {"doc", "docid", "document", "documentid", "talkid", "chatid",
 _NUMBER = re.compile(r"(?<!\d)\d{1,2}$|(?<=[\W_])[A-Za-d]$|(?<=[a-z])[A-Z]$")
 # Beside a source and a target, these are not Indonesian, Norwegian and Icelandic.
 _NO_LANGUAGE = re.compile(r"(?i)([a-z]+[\W_])?(id|no\.?)|is[\W_].+")
+_TERM_WORDS = {"term", "terms", "word", "phrase", "preferred", "approved"}
+_NOTES = re.compile(r"(notes?|comments?|definition|description|context|pos)")
+_OUTPUT = re.compile(
+    r"(\w+ )?(hyps?|hypothes[ei]s|pred|predicted|predictions?|mt|output|generated|candidate"
+    r"|(machine|system|model) translation)( translation)?"
+)
+_REFERENCE = re.compile(r"\b(refs?|references?|gold|human)\b")
 _LISTS = {"references": "reference", "refs": "ref", "targets": "target", "translations": "target"}
 
 
@@ -42,7 +49,7 @@ def role_of(word: str) -> str | None:
 
 def title_role(title: str) -> str | None:
     """The side that a column's title names without a language: source_text, refB, targets."""
-    return _role(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", without_number(title)))
+    return role_of(_plain(without_number(title)))
 
 
 def without_number(title: str) -> str:
@@ -59,11 +66,35 @@ def language_match(name: str, lang: str) -> int:
     return similarity(_language_part(name), _language_part(lang))
 
 
-def names_a_side(name: str) -> bool:
-    """Whether a cell reads like a column's title, for any language."""
-    found = _language_part(name).split()
-    is_short = len(found) <= 2 and all(len(word) <= 4 for word in found[1:])
-    return (is_short and is_language(" ".join(found))) or title_role(name) is not None
+def titles_for(names: Sequence[str], purpose: str) -> list[str]:
+    """The titles of a glossary or of a system's output as a corpus would have them."""
+    if purpose == "glossary":
+        kept = [" ".join(word for word in words(n) if word not in _TERM_WORDS) for n in names]
+        terms = [at for at, name in enumerate(names) if words(name) and not kept[at]]
+        if terms and not {"source", "target"} <= set(kept):
+            # Beside a term and its translation, these say where the two were found.
+            kept = ["" if title in ("source", "reference") else title for title in kept]
+            kept[terms[0]] = "source"
+        return kept
+    if purpose == "output":
+        plain = [_plain(without_number(name)) for name in names]
+        outputs = ["target" if _OUTPUT.fullmatch(title) else "" for title in plain]
+        others = ["" if _REFERENCE.search(p) else n for n, p in zip(names, plain, strict=True)]
+        return outputs if any(outputs) else others
+    return list(names)
+
+
+def is_header(cells: Sequence[str]) -> bool:
+    """Whether two cells read like titles, in any languages. `English` beside `Englisch` is one."""
+    meanings = [_meaning(cell) for cell in cells]
+    has_notes = any(meanings[:2]) and any(_NOTES.fullmatch(_plain(cell)) for cell in cells[:2])
+    return len(set(filter(None, meanings))) > 1 or has_notes
+
+
+def named_sides(titles: Sequence[str], sides: Sequence[tuple[str, str | None]]) -> int:
+    """How many of these languages, or else their roles, have a column of their own."""
+    titles = ["" if re.search(r"[.!?]", title) else title for title in titles]
+    return len({tuple(best_matches(titles, *side)) for side in sides} - {()})
 
 
 def best_matches(names: Sequence[str], lang: str, role: str | None) -> list[int]:
@@ -78,7 +109,7 @@ def best_matches(names: Sequence[str], lang: str, role: str | None) -> list[int]
 
 def with_role(names: Sequence[str], role: str | None) -> list[int]:
     """The indices of the names for a role. A plain `ref` is preferred to `ref1`."""
-    plain = [index for index, name in enumerate(names) if role and _role(name) == role]
+    plain = [at for at, name in enumerate(names) if role and role_of(_plain(name)) == role]
     return plain or [index for index, name in enumerate(names) if role and title_role(name) == role]
 
 
@@ -126,5 +157,20 @@ def _language_part(name: str) -> str:
     return " ".join(word for word in words(name) if word not in _FILLERS and not role_of(word))
 
 
-def _role(name: str) -> str | None:
-    return role_of(" ".join(word for word in words(name) if word not in _FILLERS))
+def _plain(title: str) -> str:
+    """The words that tell a title from others: targetText gives target."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", title)
+    return " ".join(word for word in words(spaced) if word not in _FILLERS)
+
+
+def _meaning(cell: str) -> object:
+    """The language that a cell names as a title, or else its words if it names a side."""
+    if len(cell) > 100 or re.search(r"[.!?]", cell):
+        return None
+    title, plain = titles_for([cell], "glossary")[0], _plain(without_number(cell))
+    tags = subtags(language := _language_part(title))
+    if len(tags) < 4 and all(len(tag) < 5 for tag in tags) and is_language(language):
+        return tags
+    return (
+        _plain(cell) if title_role(title) or title_role(cell) or _OUTPUT.fullmatch(plain) else None
+    )

@@ -1,11 +1,12 @@
 """Telling formats apart, and reading one side of a file for translation or scoring."""
 
+import logging
 import re
 import tempfile
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count, repeat, zip_longest
 from pathlib import Path
@@ -22,11 +23,11 @@ from mtgraph.data.formats.lines import (
     without_compression,
 )
 from mtgraph.data.formats.markup import segment_rows, tags_rows
-from mtgraph.data.formats.memories import tmx_rows, xliff_rows
+from mtgraph.data.formats.memories import tbx_rows, tmx_rows, xliff_rows
 from mtgraph.data.formats.records import json_rows, parquet_rows
 from mtgraph.data.formats.rows import DEFAULT_MARKER, Layout, Row, on_one_line
-from mtgraph.data.formats.tables import csv_rows, tsv_rows
-from mtgraph.data.formats.trees import conllu_rows, with_trees
+from mtgraph.data.formats.tables import table_rows
+from mtgraph.data.formats.trees import conllu_rows, has_trees, with_trees
 from mtgraph.errors import UserError
 
 SUFFIXES = {
@@ -44,11 +45,12 @@ SUFFIXES = {
     ".conllu": "conllu",
 }
 _READERS: dict[str, Callable[[Path, Layout], Iterator[Row]]] = {
-    "tsv": tsv_rows,
-    "csv": csv_rows,
+    "tsv": partial(table_rows, is_csv=False),
+    "csv": partial(table_rows, is_csv=True),
     "json": json_rows,
     "parquet": parquet_rows,
     "tmx": tmx_rows,
+    "tbx": tbx_rows,
     "xliff": xliff_rows,
     "segments": segment_rows,
     "tags": tags_rows,
@@ -57,10 +59,18 @@ _READERS: dict[str, Callable[[Path, Layout], Iterator[Row]]] = {
 _PROLOG = r"(<!--(?:(?!-->).)*-->\s*|<(?!!--)[?!][^>]*>\s*)*"
 _OPENINGS = {
     "tmx": _PROLOG + r"<tmx\b",
+    "tbx": _PROLOG + r"<(martif|tbx)\b",
     "xliff": _PROLOG + r"<(\w+:)?xliff\b",
     "tags": r"(<doc\b[^>]*>\s*)?<(url|talkid|keywords|speaker)>(?!.*<seg\b)",
     "segments": _PROLOG + r"<(mteval|srcset|refset|tstset|dataset|doc)\b.*<seg\b",
 }
+# What sacreBLEU does not undo, and the share of lines above which it is no accident.
+_TOKENISED = {
+    "holds subword marks": (re.compile(r"\w@@( |$)|▁\w|\w ##\w|￭"), 0.02),
+    "looks tokenised": (re.compile(r"[^\s.] [.,。，]( (?!\.)|$)| @-@ | &apos;"), 0.25),
+}
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -104,7 +114,8 @@ def read_side(
     `role`, "source" or "target", picks the column of a table that names no languages.
     `other`, the other side's language, tells a turned row from one of a third language.
     """
-    found = _read_streams(path, Layout((lang,), (role,), other_lang=other), annotations)
+    layout = Layout((lang,), (role,), other_lang=other, purpose="text")
+    found = _read_streams(path, layout, annotations)
     return Text(found.streams[0], found.document_starts)
 
 
@@ -115,7 +126,7 @@ class SideFile:
     """
 
     def __init__(self, path: Path, layout: Layout, annotations: Sequence[Path] = ()) -> None:
-        self._read = partial(_sentences, path, layout, annotations)
+        self._read = partial(_sentences, path, replace(layout, purpose="text"), annotations)
         if any(p.exists() and not p.is_file() for p in (path, *annotations)):  # Such as a pipe.
             self._read = partial(iter, list(self._read()))  # type: ignore[assignment]
         self.lines = openings = 0
@@ -136,7 +147,39 @@ def read_references(
 
     Without it, every reference column is read, and of WMT's XML translator A.
     """
-    return _read_streams(path, Layout((lang,), ("target",), translator=choice, other_lang=other))
+    layout = Layout((lang,), ("target",), translator=choice, other_lang=other, purpose="references")
+    found = _read_streams(path, layout)
+    warn_if_tokenised(path, found.streams[0])
+    return found
+
+
+def read_outputs(path: Path, lang: str, other: str | None = None) -> dict[str, Text]:
+    """The translations in a file, by their system's name. A reference is never among them."""
+    layout = Layout((lang,), ("target",), other_lang=other, purpose="output", turns=False)
+    found = _read_streams(path, layout)
+    texts = (Text(lines, found.document_starts) for lines in found.streams)
+    return dict(zip(found.names, texts, strict=True))
+
+
+def system_names(path: Path) -> list[str]:
+    """The systems in a file that holds several, before its languages are known."""
+    layout = Layout(("und",), ("target",), purpose="output", is_silent=True)
+    with suppress(UserError):  # Faults are reported when the file is read.
+        if path.is_file() and len(names := _read_streams(path, layout).names) > 1:
+            return names
+    return []
+
+
+def warn_if_tokenised(name: object, lines: Sequence[str]) -> None:
+    """Scores of such text are far from those of the same text as people write it."""
+    for fault, (pattern, share) in _TOKENISED.items():
+        marked = [number for number, line in enumerate(lines, 1) if pattern.search(line)]
+        if len(marked) > share * len(lines):
+            log.warning(
+                f"{name} {fault}: {len(marked):,} of {len(lines):,} sentences, first number "
+                f"{marked[0]}. Detokenise it, or the scores are not comparable."
+            )
+            return
 
 
 def reference_streams(
@@ -246,6 +289,13 @@ def annotations_beside(source: Path, lang: str) -> list[Path]:
 
 def annotation_kind(path: Path) -> str:
     return TREES if file_format(path) == "conllu" else EDGES
+
+
+def annotation_kinds(source: Path, annotations: Sequence[Path]) -> set[str]:
+    """The kinds that a source has throughout, with these files. A tagger's CoNLL-U has no trees."""
+    parsed = [path for path in (source, *annotations) if annotation_kind(path) == TREES]
+    kinds = set(map(annotation_kind, annotations)) - {TREES}
+    return kinds | {TREES} if any(map(has_trees, parsed)) else kinds
 
 
 def with_annotations(

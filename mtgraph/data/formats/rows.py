@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from mtgraph.data.formats.names import language_match, named_direction
 
@@ -36,7 +37,12 @@ class Findings:
 
 @dataclass(frozen=True)
 class Layout:
-    """The sides to read, and what the user has said about the files."""
+    """The sides to read, and what the user has said about the files.
+
+    purpose: a corpus for training, a text to translate, its references, a system's output, or a
+        glossary. Only a corpus has the keys of `dataset` to set.
+    turns: whether a row that runs the other way is turned, or counts as one of other languages.
+    """
 
     langs: tuple[str, ...]
     roles: tuple[str | None, ...]
@@ -46,6 +52,9 @@ class Layout:
     translator: str | None = None
     is_training: bool = False
     other_lang: str | None = None  # of the side that is not read, where one is read alone
+    purpose: Literal["corpus", "text", "references", "output", "glossary"] = "corpus"
+    turns: bool = True
+    is_silent: bool = False
     findings: Findings = field(default_factory=Findings, compare=False)
 
     @property
@@ -58,9 +67,13 @@ class Layout:
         is_named = self.translator not in (None, "all")
         return [name.strip() for name in str(self.translator).split(",")] if is_named else []
 
+    def or_else(self, advice: str) -> str:
+        """A further remedy by a key of `dataset`, where there are such keys."""
+        return f", or {advice}" if self.purpose == "corpus" else ""
+
     def notice(self, message: str, level: int = logging.INFO) -> None:
         """Log once, though the files are read several times."""
-        if message not in self.findings.notices:
+        if message not in self.findings.notices and not self.is_silent:
             self.findings.notices[message] = level
             log.log(level, "%s", message)
 
@@ -72,7 +85,7 @@ class Layout:
     def is_backwards(self, path: Path) -> bool:
         """Whether the file's name, as in train.de-en.tsv, puts the target language first."""
         pair = named_direction(path.name, self.langs)
-        if pair is None:
+        if pair is None or self.purpose == "output":  # Its other column is a reference.
             return False
         first, second = (language_match(side, self.langs[0]) for side in pair)
         return first > second if self.roles[0] == "target" else second > first

@@ -1,4 +1,4 @@
-"""TSV and CSV, with or without a header."""
+"""TSV and CSV, with or without a header: the one reader for corpora, glossaries and outputs."""
 
 import csv
 import logging
@@ -12,54 +12,109 @@ from pathlib import Path
 
 from mtgraph.data.formats.fields import Directions, Fields
 from mtgraph.data.formats.lines import read_lines
-from mtgraph.data.formats.names import best_matches, names_a_side
+from mtgraph.data.formats.names import is_header, named_sides, title_role, titles_for
 from mtgraph.data.formats.rows import ODD_ROW, Layout, Row
-from mtgraph.data.languages import is_code
+from mtgraph.data.languages import SUBTAG, is_code, similarity
 from mtgraph.errors import UserError
 
 Record = tuple[int, list[str]]  # the line it starts on, and its cells
 
 MAX_ODD_SHARE = 0.1  # of a training file's rows, which may have another width than the rest
 
-_WIDTH_SAMPLE = 1000  # rows that decide the usual width
-_ADDRESS = re.compile(
-    r"\w+://\S*|www\.\S+|[\w-]+(\.[\w-]+)*\.[a-z]{2,}(/\S*)?|(/[\w.-]+)+/?", re.ASCII
-)
 _SAMPLE = 50  # rows that decide the delimiter and the columns
+_MAX_PREAMBLE = 20  # rows of several cells above a header
+_WIDTH_SAMPLE = 1000  # rows that decide the usual width
+_LABEL = re.compile(  # a web address, a path, or an id with a digit
+    r"\w+://\S*|www\.\S+|[\w-]+(\.[\w-]+)*\.[a-z]{2,}(/\S*)?|(/[\w.-]+)+/?|(?=.*\d)[!-~]+", re.ASCII
+)
+_CODE = re.compile(rf"[a-z]{{2,3}}({SUBTAG})*", re.IGNORECASE)
 _QUOTE_IT = "A field with a delimiter in it needs quotation marks."
 _HIDDEN_CR = "\ud800"  # csv ends a row at a lone CR; no decoded text holds a surrogate
 
 
-def csv_rows(path: Path, layout: Layout) -> Iterator[Row]:
-    sample = list(islice(read_lines(path, is_table=True), _SAMPLE))
-    delimiter = max("\t,;|", key=lambda candidate: _regularity(sample, candidate))
-    if delimiter == "\t":
-        return tsv_rows(path, layout)
-    is_padded = all(delimiter + " " in line for line in sample if line.strip())
-    return _rows(
-        _quoted_records(read_lines(path, is_table=True), delimiter, is_padded, path), path, layout
-    )
-
-
-def tsv_rows(path: Path, layout: Layout) -> Iterator[Row]:
-    if _is_quoted_tsv(path):
-        return _rows(
-            _quoted_records(read_lines(path, is_table=True), "\t", False, path), path, layout
+def table_rows(path: Path, layout: Layout, is_csv: bool) -> Iterator[Row]:
+    records = _records(path, layout, is_csv)
+    sample = list(islice(records, _WIDTH_SAMPLE))
+    sample += islice(((line, cells) for line, cells in records if _filled(cells)), 1)
+    header, body = _split_header(sample, path, layout)
+    rows = [record for record in body if _filled(record[1])]
+    rows = [record for record in rows if len(record[1]) > 1] or rows
+    if not header and not rows:
+        return
+    widths, is_glossary = Counter(len(cells) for _, cells in rows), layout.purpose == "glossary"
+    first, usual = header or max(rows, key=lambda row: widths[len(row[1])])
+    names = [cell.strip() if header else "" for cell in usual]
+    filled = [cells for _, cells in rows[:_SAMPLE] if is_glossary or len(cells) <= len(usual)]
+    # A glossary's first row may be a header that we do not know.
+    codes = _language_codes(filled[is_glossary and len(filled) > 2 :], layout)
+    names += [""] * (max(widths, default=0) - len(names)) if is_glossary else []
+    if codes is not None and (not header or (is_glossary and "lang" not in str(names).lower())):
+        names[codes : codes + 2] = "source_language", "target_language"
+    if not header and codes is not None:
+        names[2 - codes : 4 - codes] = "source", "target"
+    elif not header and not layout.columns:
+        layout = replace(layout, columns=_unnamed_columns(filled, len(names), first, path, layout))
+    fields = Fields(names, first, Directions(path, layout))
+    width = len(usual)
+    needed = max(fields.width, *(index + 1 for index, cell in enumerate(usual) if cell))
+    label, total, odd, first_odd = None, 0, 0, ""
+    for line, cells in chain(body, records):
+        if not _filled(cells):
+            if layout.documents == "blank":
+                yield line, ("",) * len(layout.langs), label
+            continue
+        total += 1
+        if header and cells == usual:
+            layout.notice(f"{path}: skipping repeats of the header.")
+        elif is_glossary:  # whose rows may have a note, or no translation yet
+            cells += [""] * fields.width
+            yield line, tuple([cells[place] for place in fields.in_row(cells, line)]), None
+        elif len(cells) < needed or any(cells[width:]):
+            odd += 1
+            first_odd = first_odd or (
+                f"{path}, line {line}: {len(cells)} column(s), where line {first} has {width}."
+            )
+            if not layout.is_training:
+                raise UserError(f"{first_odd} Mend the line. {_QUOTE_IT}")
+            yield line, (), label
+        else:
+            if fields.document is not None:  # merged cells give the id on the first row only
+                label = cells[fields.document].strip() or label or ""
+            yield line, tuple([cells[place] for place in fields.in_row(cells, line)]), label
+    if odd > MAX_ODD_SHARE * total:
+        raise UserError(
+            f"{first_odd} In all {odd:,} of {total:,} rows are odd, and only {MAX_ODD_SHARE:.0%} "
+            f"may be. Mend them, or cut the file down to the columns with text. {_QUOTE_IT}"
         )
-    return _rows(
-        enumerate((line.split("\t") for line in read_lines(path, is_table=True)), 1), path, layout
-    )
+    if odd:
+        layout.count(ODD_ROW, odd)
+        layout.notice(f"{first_odd} Dropping {odd:,} such row(s).", logging.WARNING)
+    fields.directions.report()
+
+
+def _records(path: Path, layout: Layout, is_csv: bool) -> Iterator[Record]:
+    sample = list(islice(read_lines(path), _SAMPLE))
+    fits = {mark: _regularity(sample, mark) for mark in "\t,;|"}
+    delimiter = max(fits, key=fits.__getitem__)
+    has_header, rows = fits[delimiter]
+    if is_csv:
+        delimiter = delimiter if rows else ","
+    elif "\t" in "".join(sample) or not (has_header or layout.purpose == "glossary"):
+        delimiter = "\t"  # Any other may be the punctuation of plain text.
+    if delimiter == "\t" and not _is_quoted_tsv(path):
+        return enumerate((line.split("\t") for line in read_lines(path)), 1)
+    is_padded = delimiter != "\t" and all(f"{delimiter} " in s for s in sample if delimiter in s)
+    return _quoted_records(read_lines(path), delimiter, is_padded, path)
 
 
 def _regularity(sample: list[str], delimiter: str) -> tuple[bool, int]:
     """Whether the delimiter reveals a header, and how many rows it cuts to the same width."""
-    rows = []
+    rows: list[list[str]] = []
     with suppress(UserError):
-        for _, cells in _quoted_records(sample, delimiter, True, Path()):
-            rows.append(cells)
-    rows = [row for row in rows if sum(map(bool, row)) > 1]
+        rows += (cells for _, cells in _quoted_records(sample, delimiter, True, Path()))
+    rows = [cells for cells in rows if _filled(cells) > 1]
     widths = Counter(map(len, rows))
-    return bool(rows) and _looks_like_header(rows[0]), max(widths.values(), default=0)
+    return bool(rows) and is_header(rows[0]), max(widths.values(), default=0)
 
 
 def _is_quoted_tsv(path: Path) -> bool:
@@ -67,8 +122,7 @@ def _is_quoted_tsv(path: Path) -> bool:
     cell = r'(?:"(?:[^"]|"")*"|[^"\t\n]*)'
     well_formed = re.compile(rf"{cell}(?:\t{cell})*")
     has_escapes, all_quoted = False, True
-    lines = read_lines(path, is_table=True)
-    for row in lines:
+    for row in (lines := read_lines(path)):
         if '"' not in row:
             all_quoted &= "\t" not in row.strip()
             continue
@@ -103,162 +157,135 @@ def _quoted_records(
         ) from error
 
 
-def _rows(records: Iterator[Record], path: Path, layout: Layout) -> Iterator[Row]:
-    sample = list(islice(records, _WIDTH_SAMPLE))
-    if sample and sample[0][1][:1] == ["sep="]:  # Excel's note of the delimiter
-        del sample[0]
-    sample += islice(((n, cells) for n, cells in records if _filled(cells)), 1)
-    if not any(_filled(cells) for _, cells in sample):
-        return
-    header, body = _split_header(sample, path, layout)
-    usual = header or _usual_row(body)
-    fields = _fields(header, usual, body, path, layout)
-    width = len(usual[1])
-    needed = max(_used_width(usual[1]), fields.width)
-    label, total, odd, first_odd = None, 0, 0, ""
-    for line, cells in chain(body, records):
-        if not _filled(cells):
-            if layout.documents == "blank":
-                yield line, ("",) * len(layout.langs), label
-            continue
-        total += 1
-        if header and cells == header[1]:
-            layout.notice(f"{path}: skipping repeats of the header.")
-        elif len(cells) < needed or any(cells[width:]):
-            odd += 1
-            first_odd = first_odd or (
-                f"{path}, line {line}: {len(cells)} column(s), where line {usual[0]} has {width}."
-            )
-            if not layout.is_training:
-                raise UserError(f"{first_odd} Mend the line. {_QUOTE_IT}")
-            yield line, (), label
-        else:
-            if fields.document is not None:  # merged cells give the id on the first row only
-                label = cells[fields.document].strip() or label or ""
-            yield line, tuple([cells[place] for place in fields.in_row(cells, line)]), label
-    if odd > MAX_ODD_SHARE * total:
-        raise UserError(
-            f"{first_odd} In all {odd:,} of {total:,} rows are odd, and only {MAX_ODD_SHARE:.0%} "
-            f"may be. Mend them, or cut the file down to the columns with text. {_QUOTE_IT}"
-        )
-    if odd:
-        layout.count(ODD_ROW, odd)
-        layout.notice(f"{first_odd} Dropping {odd:,} such row(s).", logging.WARNING)
-    fields.directions.report()
-
-
-def _used_width(cells: list[str]) -> int:
-    return max((index + 1 for index, cell in enumerate(cells) if cell), default=0)
-
-
-def _usual_row(body: list[Record]) -> Record:
-    """The row that the others are held to: the first, unless most do not fit it."""
-    rows = [record for record in body if _filled(record[1]) > 1]
-    first = rows[0][1]
-    needed = _used_width(first)
-    fitting = sum(len(cells) >= needed and not any(cells[len(first) :]) for _, cells in rows)
-    width = Counter(len(cells) for _, cells in rows).most_common(1)[0][0]
-    return rows[0] if 2 * fitting >= len(rows) else next(r for r in rows if len(r[1]) == width)
-
-
 def _filled(cells: list[str]) -> int:
     return sum(1 for cell in cells if cell.strip())
-
-
-def _looks_like_header(cells: list[str]) -> bool:
-    titles = {cell.strip() for cell in cells if not re.search(r"[.!?]", cell)}
-    return sum(map(names_a_side, titles)) > 1
-
-
-def _is_header(cells: list[str], layout: Layout) -> bool:
-    titles = [cell if not re.search(r"[.!?]", cell) else "" for cell in cells]
-    sides = zip(layout.langs, layout.roles, strict=True)
-    named = sum(bool(best_matches(titles, lang, role)) for lang, role in sides)
-    if layout.columns:
-        given = chain.from_iterable([c] if isinstance(c, str) else c for c in layout.columns)
-        return named > 1 or not all(column.isdecimal() for column in given)
-    # One title that we know, among single words, is a header that lacks the other side.
-    is_terse = all(len(cell.split()) < 2 for cell in cells)
-    return named > 1 or (named == 1 and is_terse) or _looks_like_header(cells)
 
 
 def _split_header(
     sample: list[Record], path: Path, layout: Layout
 ) -> tuple[Record | None, list[Record]]:
-    """The header, which may stand below a title, and the records after it."""
-    start = next((i for i, (_, cells) in enumerate(sample) if _filled(cells) > 1), None)
-    if start is None:
-        raise UserError(
-            f"{path}, line {sample[0][0]}: one column only. Separate source and target by a tab "
-            "(or a comma, in a .csv file), or give a plain text file for each language."
-        )
-    if _opens_with_languages(sample) or not _is_header(sample[start][1], layout):
-        if any(_filled(cells) for _, cells in sample[:start]):
+    """The header, and the records after it. A title or metadata may stand above either."""
+    rows = [cells for _, cells in sample]
+    filled = [at for at, cells in enumerate(rows) if _filled(cells)]
+    wide = [at for at in filled if _filled(rows[at][1:])]
+    if not filled:
+        return None, []
+    start, header = (wide or filled)[0], _header(rows, wide or filled[:1], layout)
+    if header is None:
+        # One cell alone may be a sentence that lacks its translation.
+        is_title = not any(re.search(r"[.!?。]$", "".join(cells)) for cells in rows[:start])
+        is_over = [
+            re.fullmatch(r"#[^\t]*|sep=.*", "\t".join(cells)) or (is_title and not _filled(cells))
+            for cells in rows[:start]
+        ]
+        top = max((at + 1 for at in range(start) if is_over[at]), default=0)
+        if any(map(_filled, rows[top:start])) and layout.purpose != "glossary":
             layout.notice(
                 f"{path}: text above line {sample[start][0]} has one column, and is read as "
                 "sentences. If it is a title, remove it.",
                 logging.WARNING,
             )
-        return None, sample
-    if any(_filled(cells) for _, cells in sample[:start]):
-        layout.notice(f"{path}: skipping the title above the header in line {sample[start][0]}.")
-    return sample[start], sample[start + 1 :]
+    else:
+        top = header
+    if filled[0] < top:
+        layout.notice(f"{path}: skipping the title above line {sample[top][0]}.")
+    return (None, sample[top:]) if header is None else (sample[top], sample[top + 1 :])
 
 
-def _opens_with_languages(sample: list[Record]) -> bool:
-    """Whether each row is two language codes and two sentences, as in the Tatoeba Challenge."""
-    rows = [cells for _, cells in sample[:_SAMPLE] if len(cells) > 3]
-    codes = [cell for cells in rows for cell in cells[:2]]
-    is_coded = all(re.fullmatch(r"[a-z]{2,3}([-_]\w+)*", code) and is_code(code) for code in codes)
-    return len(rows) > 1 and is_coded and len(set(codes)) < len(codes)
-
-
-def _fields(
-    header: Record | None, usual: Record, body: list[Record], path: Path, layout: Layout
-) -> Fields:
-    names = [cell.strip() if header else "" for cell in usual[1]]
-    if not header and len(names) > 3 and _opens_with_languages(body):
-        names[:4] = "source_language", "target_language", "source", "target"
-    elif not header and not layout.columns:
-        rows = [cells for _, cells in body if _filled(cells) > 1 and len(cells) <= len(names)]
-        columns = _text_columns(rows[:_SAMPLE])
-        if len(columns) != 2 or None in layout.roles:
-            raise UserError(
-                f"{path}, line {usual[0]}: cannot tell which columns hold the text. Add a header "
-                "that names the languages, or set dataset.columns=[SOURCE,TARGET], counting from 1."
+def _header(rows: list[list[str]], candidates: list[int], layout: Layout) -> int | None:
+    """The first row that names every side and follows no data, or else one that names some."""
+    first, sides = candidates[0], list(zip(layout.langs, layout.roles, strict=True))
+    if any(not "".join(column).isdecimal() for column in layout.columns):
+        return first
+    is_glossary, found = layout.purpose == "glossary", None
+    for at in candidates[:_MAX_PREAMBLE]:
+        cells, named = rows[at], named_sides(titles_for(rows[at], layout.purpose), sides)
+        if _language_codes(rows[at : at + _SAMPLE], layout) is not None:
+            break
+        if named == len(sides) and (named > 1 or is_header(cells)) and not _is_metadata(cells):
+            below = next(iter(rows[at + 1 :]), [])  # Source and Target may head German and English.
+            is_grouped = _filled(below) == 2 and is_header(below) and below != cells
+            has_data = any(
+                _filled(row) >= _filled(cells) and not _is_metadata(row) for row in rows[:at]
             )
-        is_backwards = layout.is_backwards(path)
-        sides = [str(columns[(role == "target") != is_backwards] + 1) for role in layout.roles]
-        chosen = (f"column {n} as {lang}" for n, lang in zip(sides, layout.langs, strict=True))
-        layout.notice(f"{path} has no header: reading {' and '.join(chosen)}.")
-        layout.warn_of_doubtful_name(path)
-        layout = replace(layout, columns=tuple(sides))
-    return Fields(names, usual[0], Directions(path, layout))
+            if is_glossary or not has_data or not _filled(rows[at - 1]):
+                return at + (is_grouped and all(map(title_role, filter(None, cells))))
+        elif at == first and not layout.columns:
+            # In a corpus, one known title among single words is a header that lacks a side.
+            is_terse = not is_glossary and all(len(cell.split()) < 2 for cell in cells)
+            found = at if is_header(cells) or (named and is_terse) else None
+    return found
 
 
-def _text_columns(rows: list[list[str]]) -> list[int]:
+def _is_metadata(cells: list[str]) -> bool:
+    return cells[0].rstrip().endswith(":")
+
+
+def _language_codes(rows: list[list[str]], layout: Layout) -> int | None:
+    """Where each row has two codes: before its text (Tatoeba Challenge), or after it (DeepL)."""
+    rows = [cells for cells in rows if _filled(cells[2:4]) == 2]
+    for at in (0, 2):
+        codes = [code.strip() for cells in rows for code in cells[at : at + 2]]
+        if all(_CODE.fullmatch(code) and is_code(code) and not title_role(code) for code in codes):
+            is_repeated = len(set(codes)) < len(codes)
+            if at == 0 and is_repeated and all(code[:2].islower() for code in codes):
+                return at
+            is_ours = any(similarity(code, lang) for code in codes for lang in layout.langs)
+            if at == 2 and is_ours and (is_repeated or layout.purpose == "glossary"):
+                return at
+    return None
+
+
+def _unnamed_columns(
+    rows: list[list[str]], width: int, line: int, path: Path, layout: Layout
+) -> tuple[str, ...]:
+    """The number of each side's column, in a table without a header."""
+    if width == 1:
+        if layout.roles == ("source",) or layout.purpose == "output":
+            return ("1",)
+        raise UserError(
+            f"{path}, line {line}: one column only. Separate source and target by a tab, or by a "
+            "comma in a .csv file."
+            + ("" if layout.purpose == "glossary" else " End a plain text file's name with .txt.")
+        )
+    columns = _text_columns(rows, layout)
+    if len(columns) != 2 or None in layout.roles:
+        raise UserError(
+            f"{path}, line {line}: cannot tell which columns hold the text. Add a header that "
+            f"names the languages{layout.or_else('set dataset.columns=[SOURCE,TARGET], from 1')}."
+        )
+    is_backwards = layout.is_backwards(path)
+    sides = [str(columns[(role == "target") != is_backwards] + 1) for role in layout.roles]
+    chosen = (f"column {n} as {lang}" for n, lang in zip(sides, layout.langs, strict=True))
+    layout.notice(f"{path} has no header: reading {' and '.join(chosen)}.")
+    layout.warn_of_doubtful_name(path)
+    return tuple(sides)
+
+
+def _text_columns(rows: list[list[str]], layout: Layout) -> list[int]:
     """The first two columns if they hold text, and otherwise all that surely do."""
-    used = sorted({i for cells in rows for i, cell in enumerate(cells) if cell.strip()})
+    used = sorted({at for cells in rows for at, cell in enumerate(cells) if cell.strip()})
+    if len(used) == 1:  # The other side is still empty.
+        return [0, 1] if used[0] < 2 else []
     body = rows[len(rows) > 1 :]  # the first row may be a header that we do not know
-    columns = {i: [cells[i].strip() for cells in body if i < len(cells)] for i in used}
-    texts = [i for i in used if not _holds_labels(columns[i], has_spare=len(used) > 2)]
+    columns = {at: [cells[at].strip() for cells in body if at < len(cells)] for at in used}
+    is_glossary = layout.purpose == "glossary"
+    texts = [at for at in used if not _are_labels(columns[at], len(used) > 2 and not is_glossary)]
+    if is_glossary:  # Terms such as MP3 look like ids, and what follows them is a note.
+        return (texts if len(texts) > 1 else used)[:2]
+    if layout.purpose == "output" and len(texts) > 2:  # One of them is the reference.
+        return []
     if texts[:2] == used[:2]:
         return texts[:2]
     # A header that we do not know would be read as a pair, and a category as a sentence.
-    labels = [[rows[0][i].strip()] for i in used if i not in texts and i < len(rows[0])]
-    has_header = any(not _holds_labels(cell, has_spare=False) for cell in labels)
-    is_varied = all(2 * len(set(columns[i])) > len(columns[i]) for i in texts)
-    return texts if is_varied and not has_header else []
+    labels = [rows[0][at].strip() for at in used if at not in texts and at < len(rows[0])]
+    is_varied = all(2 * len(set(columns[at])) > len(columns[at]) for at in texts)
+    return texts if is_varied and _are_labels(labels, has_spare=False) else []
 
 
-def _holds_labels(cells: list[str], has_spare: bool) -> bool:
+def _are_labels(cells: list[str], has_spare: bool) -> bool:
     """Whether a column holds numbers, ids or addresses. Single words count beside a spare one."""
-    is_label = [
-        bool(_ADDRESS.fullmatch(cell[:2000]))
-        or (bool(re.fullmatch(r"[!-~]+", cell)) and bool(re.search(r"\d", cell)))
-        for cell in cells
-    ]
+    labels = sum(bool(_LABEL.fullmatch(cell[:2000])) for cell in cells)
     if not has_spare:
-        return all(is_label)
-    is_word = all(re.fullmatch(r"[\w-]*", cell, re.ASCII) for cell in cells)
-    return is_word or 2 * sum(is_label) > len(cells)
+        return labels == len(cells)
+    return 2 * labels > len(cells) or all(re.fullmatch(r"[\w-]*", c, re.ASCII) for c in cells)

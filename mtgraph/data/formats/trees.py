@@ -9,7 +9,15 @@ from typing import Any
 from conllu.exceptions import ParseException
 from conllu.parser import DEFAULT_FIELDS, parse_comment_line, parse_line
 
-from mtgraph.data.annotations import TREES, Word, annotate, letter_places, letters_of, tree_arcs
+from mtgraph.data.annotations import (
+    TREES,
+    AnnotatedLine,
+    Word,
+    annotate,
+    letter_places,
+    letters_of,
+    tree_arcs,
+)
 from mtgraph.data.formats.lines import read_lines
 from mtgraph.data.formats.rows import DEFAULT_MARKER, Layout, Row
 from mtgraph.errors import UserError
@@ -26,6 +34,7 @@ class _Sentence:
     text: str = ""
     spelt: str = ""
     words: list[Word] = field(default_factory=list)
+    has_tree: bool = True  # A tagger gives no heads.
 
 
 def conllu_rows(path: Path, layout: Layout) -> Iterator[Row]:
@@ -38,17 +47,20 @@ def conllu_rows(path: Path, layout: Layout) -> Iterator[Row]:
         if not (sentence.words or "text" in comments or "sent_id" in comments):
             continue
         number += 1
-        arcs = []
-        if needs_trees:
+        line = AnnotatedLine(sentence.text, number=number)
+        if needs_trees and sentence.has_tree:
             if letters_of(sentence.spelt) != letters_of(sentence.text):
                 raise UserError(
                     f"{path}, line {sentence.line}: the words do not spell the sentence's # text. "
                     f"{_difference(sentence.spelt, sentence.text)} Mend one of the two."
                 )
-            arcs = tree_arcs(sentence.words, sentence.text)
-        line = annotate(sentence.text, TREES, arcs, number)
+            line = annotate(line, TREES, tree_arcs(sentence.words, sentence.text))
         line.sent_id = comments.get("sent_id")
         yield sentence.line, (line,), document or None
+
+
+def has_trees(path: Path) -> bool:
+    return all(sentence.has_tree for sentence in _sentences(path, True))
 
 
 def with_trees(rows: Iterator[Row], source: object, path: Path, layout: Layout) -> Iterator[Row]:
@@ -61,6 +73,7 @@ def with_trees(rows: Iterator[Row], source: object, path: Path, layout: Layout) 
         if letters == letters_of(marker) and not (coming and coming.spelt == marker):
             letters = ""
         words: list[Word] = []
+        has_tree = True
         while done < len(letters):
             if coming is None:
                 raise UserError(f"{path} ends, and {source}, line {line} has no tree. {remedy}")
@@ -70,13 +83,13 @@ def with_trees(rows: Iterator[Row], source: object, path: Path, layout: Layout) 
                     f"{path}, line {coming.line} does not match {source}, line {line}. "
                     f"{_difference(coming.spelt, rest)} {remedy}"
                 )
-            before = len(words)
+            before, has_tree = len(words), has_tree and coming.has_tree
             words += [
                 Word(done + start, done + stop, before + head, label)
                 for start, stop, head, label in coming.words
             ]
             done, coming = done + len(own), next(sentences, None)
-        if texts:
+        if texts and has_tree:
             texts = (annotate(texts[0], TREES, tree_arcs(words, texts[0]), number), *texts[1:])
         yield line, texts, document
     if coming:
@@ -99,6 +112,7 @@ def _sentence(block: list[tuple[int, str]], path: Path, needs_trees: bool) -> _S
         elif "." not in (entry := _entry(text, path, line))["id"]:  # An empty node has no text.
             entries.append(entry)
     _check_numbers(entries, path, needs_trees)
+    sentence.has_tree = all(entry["head"] is not None or "-" in entry["id"] for entry in entries)
 
     spelt, start, remaining = [], 0, iter(entries)
     for token in remaining:
@@ -128,7 +142,7 @@ def _check_numbers(entries: list[dict[str, Any]], path: Path, needs_trees: bool)
                 "1, and put a blank line after each sentence."
             )
         expected, covered = expected + (not is_token), max(covered, last)
-        if needs_trees and not is_token and entry["head"] not in range(count + 1):
+        if needs_trees and not is_token and (entry["head"] or 0) not in range(count + 1):
             raise UserError(
                 f"{path}, line {entry['line']}: the head must be 0 or a word's number, up to "
                 f"{count}. {_REMEDY}"

@@ -22,7 +22,7 @@ def read(tmp_path):
     return read
 
 
-@pytest.mark.parametrize("block", [3, 2**18])
+@pytest.mark.parametrize("block", [5, 2**18])
 @pytest.mark.parametrize(
     "content",
     [
@@ -48,7 +48,7 @@ def test_every_way_of_saving_gives_the_same_lines(read, content, block, monkeypa
     [
         (b"ok\n" * 100_000 + b"Gr\xfc\xdfe\n", "line 100001: not valid UTF-8"),
         (b"ok\n\xe4\xb8", "line 2: not valid UTF-8"),
-        ("no mark\n".encode("utf-16-le"), "UTF-16 with no byte-order mark"),
+        ("“no mark”\n".encode("utf-16-le"), "line 1: binary data"),
         (b"ok\n" + b"x" * (lines.MAX_LINE + 1) + b"\n", "line 2: longer than"),
         (gzip.compress(b"some text\n" * 1000)[:-20], "damaged or cut short"),
     ],
@@ -59,10 +59,10 @@ def test_unreadable_text_stops_with_file_and_line(read, content, message):
         read(content)
 
 
-def test_returns_end_lines_where_no_line_feed_does(read, tmp_path):
+def test_returns_end_lines_only_where_they_outnumber_line_feeds(read):
     assert read(b"one\rtwo\rthree\r") == ["one", "two", "three"]
-    assert read(b'en,de\r"a\nb",c\rd,e') == ['en,de\r"a', 'b",c\rd,e']
-    assert list(read_lines(tmp_path / "file", is_table=True)) == ["en,de", '"a', 'b",c', "d,e"]
+    assert read(b'en,de\r"a\nb",c\rd,e') == ["en,de", '"a', 'b",c', "d,e"]
+    assert read(b"one\rmore\ntwo\r\r\n") == ["one\rmore", "two\r"]
 
 
 def test_absurd_compression_is_refused(read, monkeypatch):

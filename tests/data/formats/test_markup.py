@@ -126,3 +126,42 @@ def test_other_xml_is_never_read_as_text(folder, name):
         read_side(folder.write({name: content}).path / name, "en", "source")
     with pytest.raises(UserError, match="standard input is XML"):
         next(stream_lines(io.BytesIO(content.encode()), "standard input"))
+
+
+def marks(*texts):
+    return " ".join(f'<mrk mtype="seg" mid="{n}">{text}</mrk>' for n, text in texts)
+
+
+UNFINISHED = {
+    "one.sdlxliff": f"""<xliff><file source-language="en" target-language="de"><body>
+<trans-unit><source>a</source><target state="needs-review-translation">A</target></trans-unit>
+<trans-unit><source>b</source><target state="needs-translation">b</target></trans-unit>
+<group translate="no"><trans-unit><source>c</source><target>c</target></trans-unit></group>
+<trans-unit><source>d e f</source><seg-source><g>{marks("1d", "2e", "3f")}</g></seg-source>
+<target><g>{marks("3F", "1D")}</g></target></trans-unit></body></file></xliff>""",
+    "two.xlf": """<xliff version="2.0" srcLang="en" trgLang="de"><file>
+<unit><segment><source>a</source><target>A</target></segment>
+<segment state="initial"><source>b</source><target>b</target></segment></unit>
+<group translate="no"><unit><segment><source>c</source><target>c</target></segment></unit>
+<unit translate="yes"><segment state="final"><source>d</source><target>D</target></segment></unit>
+</group><unit><segment><source>e</source></segment>
+<segment state="reviewed"><source>f</source><target>F</target></segment></unit></file></xliff>""",
+}
+
+
+@pytest.mark.parametrize("name", UNFINISHED)
+def test_only_finished_segments_of_xliff_are_translations(folder, name):
+    path, finished = folder.write(UNFINISHED).path / name, [("a", "A"), ("d", "D"), ("f", "F")]
+    assert [pair for pair in folder.pairs(train=name) if pair[1]] == finished
+    assert folder.pairs("test", train=name, test=name) == finished
+    sources, references = read_side(path, "en", "source"), read_references(path, "de")
+    assert sources.lines == [*"abcdef"]
+    assert (references.matching(sources).lines, references.streams) == ([*"adf"], [[*"ADF"]])
+
+
+def test_a_fault_far_into_a_memory_is_named_by_its_line(folder):
+    content = tmx(("en", "a"), ("de-AT", "b"), ("de-CH", "c")).replace(
+        "<tu>", "\n" * 70_000 + "<tu>"
+    )
+    with pytest.raises(UserError, match="line 70003: both de-AT and de-CH"):
+        folder.write({"train.tmx": content}).pairs()

@@ -3,7 +3,8 @@ import gzip
 import pytest
 from annotated_text import chain_tree, linked, tree
 
-from mtgraph.data.formats.readers import read_side
+from mtgraph.data.annotations import TREES, kinds_of
+from mtgraph.data.formats.readers import annotation_kinds, read_side
 from mtgraph.errors import UserError
 
 DOGS = tree("Dogs/2/nsubj bark~/0/root ./2/punct", "Dogs bark.", ["newdoc id = a", "sent_id = 1"])
@@ -61,7 +62,6 @@ def test_newdoc_starts_a_document_also_without_an_id_or_a_sentence(folder):
             "line 1: the words do not spell.*'bark.'.*'bite.'",
         ),
         (DOGS.replace("\t2\tnsubj", "\t4\tnsubj"), "line 4: the head must be 0 or .* up to 3"),
-        (DOGS.replace("\t2\tpunct", "\t_\tpunct"), "line 6: the head must be"),
         (DOGS.replace("\t2\tpunct", "\tx\tpunct"), "line 6: not CoNLL-U"),
         (DOGS.replace("\tpunct\t_\t_", ""), "line 6: expected a word's number and nine more"),
         (DOGS[:-1] + CATS, "line 8: expected word 4.*blank line"),
@@ -138,3 +138,20 @@ def test_two_treebanks_in_different_orders_are_refused(folder):
     folder.write({"train.en.conllu": DOGS + CATS, "train.de.conllu": CATS + DOGS})
     with pytest.raises(UserError, match=r"line 8 is sentence 2, but .* line 5, is 1"):
         folder.pairs(documents="none")
+
+
+def test_a_taggers_conllu_gives_its_text_and_claims_no_trees(folder):
+    tagged = tree("Birds/_/_ sing/_/_")
+    lines = source_of(folder, DOGS + tagged).lines
+    assert [(line, kinds_of(line)) for line in lines] == [
+        ("Dogs bark.", {TREES}),
+        ("Birds sing", set()),
+    ]
+    text = folder.write({"a.en": "Dogs bark.\nBirds sing\n", "b.conllu": DOGS}).path / "a.en"
+    mixed, parsed = folder.path / "a.conllu", folder.path / "b.conllu"
+    assert list(map(kinds_of, read_side(text, "en", "source", "de", [mixed]).lines)) == [
+        {TREES},
+        set(),
+    ]
+    assert annotation_kinds(mixed, []) == annotation_kinds(text, [mixed]) == set()
+    assert annotation_kinds(parsed, []) == annotation_kinds(text, [parsed]) == {TREES}

@@ -1,6 +1,5 @@
 """The runs, models and files of translations that `compare` is given, and their outputs."""
 
-import logging
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -17,8 +16,6 @@ from mtgraph.evaluation.stored_translations import StoredTranslations
 from mtgraph.evaluation.test_sets import UNKNOWN_LANGUAGE, ScoredSet
 from mtgraph.model import folder as stored
 from mtgraph.tokenizers.tagging import fitting_tags
-
-log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -139,11 +136,6 @@ def with_outputs(
     work = [(system, _sets_for(system, sets)) for system in wanting if not system.files]
     for system, own in work:
         model, reads_context = open_model(system.run.folder), bool(system.description["context"])
-        if reads_context and not (use_context and all(test.document_starts for test in own)):
-            log.warning(
-                f"{system.run.folder} can use context, but translates each line alone. It needs "
-                "--documents, and a --source or --test-set with documents."
-            )
         context = use_context and reads_context
         outputs[id(system)] = {test: Output(model.of(test, context)) for test in own}
     return [replace(system.run, new_outputs=outputs.get(id(system))) for system in systems]

@@ -1,5 +1,6 @@
 """CoNLL-U: sentences with their dependency trees, as a corpus or beside its text."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate, groupby, islice, pairwise, takewhile
@@ -60,7 +61,9 @@ def conllu_rows(path: Path, layout: Layout) -> Iterator[Row]:
 
 
 def has_trees(path: Path) -> bool:
-    return all(sentence.has_tree for sentence in _sentences(path, True))
+    """Whether every word has a head. This look is much quicker than parsing."""
+    rows = (re.split(r"\t| {2,}", line) for line in read_lines(path) if line[:1].isdecimal())
+    return not any(row[0].isdecimal() and row[6:7] == ["_"] for row in rows)
 
 
 def with_trees(rows: Iterator[Row], source: object, path: Path, layout: Layout) -> Iterator[Row]:

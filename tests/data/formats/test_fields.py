@@ -70,7 +70,9 @@ def test_a_name_that_disagrees_but_cannot_decide_gets_a_warning(
 
 def test_the_summary_counts_turned_rows_and_other_languages(folder):
     rows = DIRECTED["mixed.csv"]
-    data = folder.write({"train.csv": rows + "en,fr,Yes.,Oui.\n", "dev.csv": rows}).prepare()
+    data = folder.write({"train.csv": rows + "en,fr,Yes.,Oui.\n", "dev.csv": rows}).prepare(
+        exclude_held_out=False
+    )
     train, dev = data.summary["splits"].values()
     assert (data.turned, train["dropped: other language"], train["pairs"]) == (1, 1, 3)
     assert (train["pairs read"], dev["turned"]) == (4, 1)
@@ -118,7 +120,7 @@ def test_an_odd_training_row_is_dropped_and_its_ids_stay_in_step(folder, caplog,
 def test_every_reference_column_is_read(folder, name, content, names):
     found = read_references(folder.write({name: content}).path / name, "de")
     assert (found.streams, found.names) == ([["b", "e"], ["c", ""]], names)
-    test = folder.prepare(train=name, dev=name, test=name).test
+    test = folder.prepare(train=name, dev=name, test=name, exclude_held_out=False).test
     assert (test.reference_texts(), test.parts[0].references) == (found.streams, names)
 
 

@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import chain, pairwise, zip_longest
 from pathlib import Path
 from typing import cast
 
-from mtgraph.data.annotations import TREES, AnnotatedLine
+from mtgraph.data.annotations import AnnotatedLine
 from mtgraph.data.formats.lines import read_lines, without_compression
 from mtgraph.data.formats.names import language_pair, words
 from mtgraph.data.formats.readers import (
-    annotation_kind,
+    annotation_kinds,
     file_format,
     read_rows,
     with_annotations,
@@ -61,15 +62,15 @@ class Corpus:
     def formats(self) -> list[str]:
         return [file_format(path, 2 if len(self.files) == 1 else 1) for path in self.files]
 
-    @property
+    @cached_property
     def annotation_kinds(self) -> set[str]:
-        own = {TREES} if self.formats[0] == "conllu" else set()
-        return own | set(map(annotation_kind, self.annotations))
+        return annotation_kinds(self.files[0], self.annotations)
 
     def identity(self, checksums: dict[Path, str]) -> object:
         """The files' content and the settings. Checkpoints store its hash, so its form is fixed."""
         layout, first = self.layout, self.files[0]
         pair = language_pair(first.name, layout.langs)
+        # The fixed form knows a direction only by a pair of plain codes. The cache's key has all.
         is_short = pair is not None and (pair.first in layout.langs or len(words(pair.first)) == 1)
         return [
             [checksums[path] for path in self.paths],

@@ -135,6 +135,7 @@ class FinetuneConfig:
     lora_alpha: float | None = None
     lora_targets: list[str] = field(default_factory=lambda: ["*"])
     add_tokens: list[str] = field(default_factory=list)
+    # Those of the corpus that a pretrained vocabulary would lose.
     add_characters: bool = False
     new_vocabulary: bool = False
 
@@ -150,7 +151,7 @@ class FinetuneConfig:
             check.that(key, self.lora_rank > 0 or not is_set, "Also set finetune.lora_rank.")
         check.that(
             "new_vocabulary",
-            not (self.new_vocabulary and (self.add_tokens or self.add_characters)),
+            not (self.new_vocabulary and self.add_tokens),
             "It replaces the vocabulary that you ask to add to. Choose one of the two.",
         )
 

@@ -1,6 +1,7 @@
 """Export: refuse what no format can express, write the model, and check it against our own."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from mtgraph import storage
 from mtgraph.convert import to_ctranslate2, to_transformers
 from mtgraph.convert.model_card import model_card
 from mtgraph.data.windows import Window
-from mtgraph.errors import UserError
+from mtgraph.errors import UserError, require
 from mtgraph.graphs.parts import name_of
 from mtgraph.model.stored import TranslationModel
 
@@ -26,13 +27,19 @@ TOLERANCE = 5e-3  # of a token's log-probability
 
 def export_model(model: TranslationModel, kind: str, output: Path, source: Path | None) -> None:
     """kind: a key of FORMATS. source: the model's own folder, where its run's record is sought."""
-    _refuse_what_no_format_has(model)
+    target = FORMATS[kind]
+    if obstacles := _obstacles(model, kind):
+        others = [other for other in FORMATS if not _obstacles(model, other)]
+        raise UserError(
+            f"{kind} cannot express:\n"
+            + "".join(f"  {problem}: needs {remedy}\n" for problem, remedy in obstacles)
+            + "".join(f"Use --format {other}. Or else: " for other in others)
+            + "Train or fine-tune the model with all that it needs."
+        )
     with storage.atomic_folder(output) as folder:
-        usage = FORMATS[kind].write(model, folder)
-        lines = _probes(model)
-        for line, (found, text) in zip(
-            lines, FORMATS[kind].replay(model, folder, lines), strict=True
-        ):
+        target.write(model, folder)
+        lines, opened = _probes(model), _try_usage(model, kind, folder)
+        for line, (found, text) in zip(lines, target.replay(model, opened, lines), strict=True):
             expected, expected_text = _replay(model, line)
             is_close = found.shape == expected.shape and found.allclose(expected, 1e-4, TOLERANCE)
             if not is_close or text.strip() != expected_text.strip():
@@ -40,37 +47,47 @@ def export_model(model: TranslationModel, kind: str, output: Path, source: Path 
                     f"In {kind}, this model does not treat {line[:40]!r} as it does in mtgraph, "
                     f"so nothing was written. Upgrade {kind}, or try the other --format."
                 )
-        (folder / "README.md").write_text(model_card(model, kind, usage, source), "utf-8")
+        card = model_card(model, kind, target.usage(model), source)
+        (folder / "README.md").write_text(card, "utf-8")
 
 
-def _refuse_what_no_format_has(model: TranslationModel) -> None:
-    config, topology = model.network.config, model.network.topology
+def _obstacles(model: TranslationModel, kind: str) -> list[tuple[str, str]]:
+    """Each thing that the format cannot express, and the setting that would do without it."""
+    config, topology, found = model.network.config, model.network.topology, []
     if not topology.is_complete:
-        problem = f"the graph {name_of(topology.config)}"
-        remedy = "graph=dense"
-    elif config.targets:
-        problem, remedy = f"the layer {config.targets[0]}", "the built-in layers"
-    elif model.context:
-        problem, remedy = "document context", "dataset.context=0"
+        found += [(f"the graph {name_of(topology.config)}", "graph=dense")]
     elif (
         config.relative == "buckets" and topology.settings["max_distance"] < config.bucket_distance
     ):
-        problem = "buckets that graph.max_distance cuts short"
-        remedy = f"graph.max_distance={config.bucket_distance}"
-    else:
-        return
-    raise UserError(
-        f"Neither transformers nor CTranslate2 can express {problem}. To export a model, train "
-        f"or fine-tune it with {remedy}."
-    )
+        found += [("buckets that are cut short", f"graph.max_distance={config.bucket_distance}")]
+    found += [(f"the layer {layer}", "the built-in layers") for layer in config.targets]
+    if model.context:
+        found += [("document context", "dataset.context=0")]
+    return found + FORMATS[kind].obstacles(model)
+
+
+def _try_usage(model: TranslationModel, kind: str, folder: Path) -> dict[str, Any]:
+    """Run the model card's program for a few steps. Returns its variables."""
+    require(kind, "export")
+    variables = {"folder": str(folder), "line": PROBES[0]}
+    try:
+        exec(FORMATS[kind].usage(model, steps=3), variables)
+    except Exception as error:  # Whatever the other library raises.
+        raise UserError(
+            f"{kind} cannot translate with this export ({error}), so nothing was written. Upgrade "
+            f"{kind}, or try the other --format."
+        ) from error
+    return variables
 
 
 def _probes(model: TranslationModel) -> list[str]:
     """With a line of the last tokens of the vocabulary, where the added ones are."""
     subwords, config = model.subwords, model.network.config
-    size = len(subwords.target)
-    words = subwords.target.decode([[row] for row in range(max(0, size - 10), size)])
-    last = [word.strip() for word in words if word.isprintable() and "\ufffd" not in word]
+    rows = range(len(subwords.target))[-10:]
+    words = subwords.target.decode([[row] for row in rows])
+    # The other libraries read a tag in a line as the tag, and we as text.
+    spelt = zip(rows, words, subwords.target.encode(words), strict=True)
+    last = [word.strip() for row, word, ids in spelt if row in ids and word.isprintable()]
     room = config.max_positions - len(subwords.framing.source_prefix) - 2
     sides = subwords.source, subwords.target
     lines = [*PROBES, " ".join(["A", *filter(None, last)])]

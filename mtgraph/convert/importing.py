@@ -1,16 +1,15 @@
 """From a Hugging Face model to one of ours."""
 
 import logging
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from mtgraph.config.model import DecodingConfig, ModelConfig
-from mtgraph.convert.families import FIXED, POSITION_OFFSET, T5_FAMILIES, our_config, weight_names
 from mtgraph.convert.hub import CONFIG, GENERATION_CONFIG, Repository
 from mtgraph.errors import UserError
+from mtgraph.families import FAMILIES
+from mtgraph.families.family import Slot
 from mtgraph.graphs.topology import BUILT_IN, Topology
 from mtgraph.model.stored import TranslationModel
 from mtgraph.model.transformer import Transformer
@@ -21,8 +20,18 @@ from mtgraph.tokenizers.tagging import is_same_language
 
 log = logging.getLogger(__name__)
 
-FAMILIES = "Marian (opus-mt), M2M100, NLLB, mBART, BART, T5, mT5 and Flan-T5"
 MAX_VOCABULARY = 4_000_000
+# Settings of `generate` that our search lacks, each with the value at which it does nothing.
+NOT_TAKEN_OVER = {
+    "repetition_penalty": 1,
+    "encoder_repetition_penalty": 1,
+    "encoder_no_repeat_ngram_size": 0,
+    "begin_suppress_tokens": [],
+    "sequence_bias": [],
+    "exponential_decay_length_penalty": [],
+    "num_beam_groups": 1,
+    "do_sample": False,
+}
 
 
 class Description(NamedTuple):
@@ -48,7 +57,11 @@ def import_model(
     # Before the weights, so that a wrong language costs no long download.
     vocabulary = _vocabulary(repository)
     subwords = Subwords.of_pretrained(vocabulary, source_lang, target_lang)
-    pairs = _named_pairs(repository, vocabulary)
+    subwords.warn_if_script_is_lost(target_lang)
+    family, settings = FAMILIES[vocabulary.family], _settings(repository)
+    if lacking := [key for key, idle in NOT_TAKEN_OVER.items() if settings.get(key, idle) != idle]:
+        log.warning(f"{name} searches with {' and '.join(lacking)}, which mtgraph does without.")
+    pairs = family.named_pairs(settings, vocabulary.settings)
     if pairs and not any(all(map(is_same_language, pair, subwords.languages)) for pair in pairs):
         log.warning(
             f"{name} names the pairs {', '.join(map('-'.join, pairs))}, and not "
@@ -59,13 +72,10 @@ def import_model(
 
     theirs = {key.removeprefix("model."): w for key, w in repository.read_weights().items()}
     try:
-        config, weights = _token_tables(theirs, config)
-        if config.output_bias:
-            bias = theirs.get("final_logits_bias", torch.zeros(len(subwords.target)))
-            weights["output_bias"] = bias.flatten()
-        for ours, parts in weight_names(vocabulary.family, config).items():
-            weight = torch.cat([theirs.pop(part) for part in parts])
-            weights[ours] = weight[POSITION_OFFSET:] if ours.endswith("_positions") else weight
+        config, weights = family.our_tables(theirs, config, vocabulary.banned)
+        for ours, parts in family.weight_names(config).items():
+            unread = family.position_offset if ours.endswith("_positions") else 0
+            weights[ours] = torch.cat([theirs.pop(part) for part in parts])[unread:]
     except KeyError as error:
         raise UserError(
             f"{name} lacks the weight {error.args[0]}. Import a whole encoder-decoder."
@@ -89,38 +99,48 @@ def _describe(repository: Repository) -> Description:
     name, theirs = repository.name, repository.read_json(CONFIG)
     if "mtgraph" in theirs:
         raise UserError(f"{name} is an mtgraph model already. Use it as it is, without an import.")
-    if str(theirs.get("model_type")) not in FIXED:
-        kind = theirs.get("model_type", "unnamed")
-        raise UserError(f"{name} has the architecture {kind}. mtgraph imports {FAMILIES}.")
+    kind = str(theirs.get("model_type", "unnamed"))
+    if not (family := FAMILIES.get(kind)):
+        known = ", ".join(family.title for family in FAMILIES.values())
+        raise UserError(f"{name} has the architecture {kind}. mtgraph imports {known}.")
     if "auto_map" in theirs:
         raise UserError(f"{name} needs code of its own, and mtgraph runs none. Use another model.")
     if "quantization_config" in theirs:
         raise UserError(f"{name} is quantised. Import the model that it was made from.")
     try:
-        config, decoding = our_config(theirs), _decoding(repository)
+        config, decoding = family.our_config(_settings(repository)), _decoding(repository)
     except KeyError as error:
         raise UserError(f"{name}: {CONFIG} lacks {error}. Copy the model again.") from error
     except (TypeError, AttributeError) as error:
         raise repository.damaged(CONFIG) from error
     except UserError as error:
         raise UserError(f"{name} cannot be imported: {error}") from error
-    graph: dict[str, Any] = {"_target_": BUILT_IN["dense"]}
-    if theirs["model_type"] in T5_FAMILIES:
-        graph["max_distance"] = config.bucket_distance
-    origin = repository.origin | {"family": theirs["model_type"]}
-    return Description(config, Topology(graph).config, decoding, origin)
+    graph = Topology({"_target_": BUILT_IN["dense"], **family.graph_settings(config)}).config
+    return Description(config, graph, decoding, repository.origin | {"family": family.name})
 
 
-def _generation(repository: Repository) -> dict[str, Any]:
-    """Older models keep the settings of `generate` in their config.json."""
-    files = repository.read_json(CONFIG), repository.read_json(GENERATION_CONFIG)
+def _settings(repository: Repository) -> dict[str, Any]:
+    """Its config.json, with the settings of `generate`. Older models keep those in the config."""
+    files = [repository.read_json(CONFIG), repository.read_json(GENERATION_CONFIG)]
+    tasks = (files[0].get("task_specific_params") or {}).items()
+    if own := [settings for task, settings in tasks if task.startswith("translation")]:
+        # transformers' pipeline applies those of the task. We take what all its pairs agree on.
+        files += [{k: v for k, v in own[0].items() if all(v == other.get(k) for other in own)}]
     return {key: value for file in files for key, value in file.items() if value is not None}
 
 
 def _decoding(repository: Repository) -> DecodingConfig:
-    generation = _generation(repository)
+    generation = _settings(repository)
+    # Their min_length counts the start token, and both settings count a forced prefix.
+    min_length = generation.get("min_new_tokens", generation.get("min_length", 0) - 1)
+    if min_length > 0:
+        vocabulary = _vocabulary(repository)
+        is_forced = vocabulary.forced is not None
+        min_length -= sum(is_forced or s is not Slot.FORCED for s in vocabulary.spec.target_prefix)
     return DecodingConfig(
         beam=max(generation.get("num_beams", 1), 4),
+        min_length=max(min_length, 0),
+        no_repeat_ngram=generation.get("no_repeat_ngram_size", 0),
         # They divide by the plain length.
         length_penalty=max(generation.get("length_penalty", 1.0), 0.0),
         length_offset=0.0,
@@ -133,8 +153,8 @@ def _decoding(repository: Repository) -> DecodingConfig:
 
 
 def _vocabulary(repository: Repository) -> PretrainedVocabulary:
-    theirs = _generation(repository)
-    family = theirs["model_type"]
+    theirs = _settings(repository)
+    family = FAMILIES[theirs["model_type"]]
     files = {name: path.read_bytes() for name, path in repository.fetch(TOKENIZER_FILES).items()}
     for name in files:
         if name.endswith(".json"):
@@ -146,16 +166,16 @@ def _vocabulary(repository: Repository) -> PretrainedVocabulary:
             if type(theirs.get(key, 1)) is not int or theirs.get(key, 1) > MAX_VOCABULARY:
                 raise UserError(f"{repository.name}: {key} must be at most {MAX_VOCABULARY:,}.")
         end = end[0] if isinstance(end, list) else end
-        start = theirs["pad_token_id"] if family in (*T5_FAMILIES, "marian") else end
-        words = [ids[0] for ids in theirs.get("bad_words_ids", []) if len(ids) == 1]
+        theirs["eos_token_id"] = end
+        sizes = [size, size if is_shared else theirs.get("decoder_vocab_size", size)]
         vocabulary = PretrainedVocabulary(
             files,
-            family,
-            sizes=[size, size if is_shared else theirs.get("decoder_vocab_size", size)],
-            start=theirs.get("decoder_start_token_id", start),
+            family.name,
+            sizes,
+            start=theirs.get("decoder_start_token_id", theirs.get(family.start_key, end)),
             end=end,
             forced=theirs.get("forced_bos_token_id"),
-            banned=sorted({*words, *theirs.get("suppress_tokens", [])} - {end}),
+            banned=sorted(row for row in family.banned_ids(theirs) - {end} if row < sizes[1]),
         )
     except KeyError as error:
         raise UserError(f"{repository.name}: {CONFIG} lacks {error}. Copy it again.") from error
@@ -168,33 +188,3 @@ def _vocabulary(repository: Repository) -> PretrainedVocabulary:
             f"{repository.folder} has a damaged tokenizer ({error}). Copy the model again."
         ) from error
     return vocabulary
-
-
-def _token_tables(
-    theirs: dict[str, Tensor], config: ModelConfig
-) -> tuple[ModelConfig, dict[str, Tensor]]:
-    """A tied table is stored under any one of its names. Tables that differ stay apart."""
-    tied = "decoder.embed_tokens", "shared", "lm_head", "encoder.embed_tokens"
-    names = [f"{name}.weight" for name in tied]
-    target = theirs[next((name for name in names if name in theirs), "shared.weight")]
-    source = theirs.get("encoder.embed_tokens.weight", theirs.get("shared.weight", target))
-    output = theirs.get("lm_head.weight", target)
-    tables = {"target_embedding": target}
-    if config.tie in ("target", "none") or not torch.equal(source, target):
-        tables["source_embedding"] = source
-    if config.tie in ("inputs", "none") or not torch.equal(output, target):
-        tables["output_embedding"] = output
-    ties = {1: "all", 2: "target" if "source_embedding" in tables else "inputs", 3: "none"}
-    return replace(config, tie=ties[len(tables)]), tables
-
-
-def _named_pairs(repository: Repository, vocabulary: PretrainedVocabulary) -> list[list[str]]:
-    """T5 and Marian take any languages, but know only those that they were trained on."""
-    tasks = repository.read_json(CONFIG).get("task_specific_params") or {}
-    prefix = "translation_"
-    pairs = [task.removeprefix(prefix).split("_to_") for task in tasks if task.startswith(prefix)]
-    if vocabulary.family == "marian":
-        pair = [vocabulary.settings.get(f"{side}_lang") or "" for side in ("source", "target")]
-        # A longer name may be that of a group of languages.
-        pairs = [pair] if all(len(language) == 2 for language in pair) else []
-    return pairs

@@ -8,11 +8,17 @@ from typing import Any
 import yaml
 
 from mtgraph import __version__, storage
+from mtgraph.config.run import HUB_PREFIX
 from mtgraph.model.folder import RESULTS, RUN_CONFIG
 from mtgraph.model.stored import TranslationModel, read_description
+from mtgraph.redaction import redact
 
 # These say where a run took place, and not what it was.
 NOT_THE_RECIPE = ("cluster", "wandb", "run_dir", "cache_dir")
+# Of a text that names a file, such as a path or an address, the card shows only the file's name.
+FILE_NAME = re.compile(r"[/\\]([^/\\?#=@]+\.[A-Za-z]\w{0,7})$")
+OMITTED = "..."
+AS_THEY_ARE = ("_target_", "add_tokens")  # The model shows these anyway.
 SCORES = ("bleu", "chrf", "signature", "chrf_signature", "sentences")
 
 
@@ -41,9 +47,32 @@ def model_card(model: TranslationModel, library: str, usage: str, source: Path |
             parts += ["## Scores", "By sacreBLEU, with mtgraph's own search.", _yaml_block(scores)]
     if run:
         config = _read(run / RUN_CONFIG, yaml.safe_load)
-        recipe = {key: value for key, value in config.items() if key not in NOT_THE_RECIPE}
+        recipe = {key: _public(value) for key, value in config.items() if key not in NOT_THE_RECIPE}
+        if (hub := f"{HUB_PREFIX}{header.get('base_model')}") == config.get("init_from"):
+            recipe["init_from"] = hub
         parts += ["## Recipe", _yaml_block(recipe)]
     return "\n\n".join(parts) + "\n"
+
+
+def _public(value: Any, is_own: bool = False) -> Any:
+    """A setting as it may be published. is_own: it belongs to a user's own code.
+
+    Early runs stored values from the environment unmarked. So any part of a path or an address may
+    be a secret, and so may any text that is given to a user's code.
+    """
+    if isinstance(value, dict):
+        is_own = is_own or not str(value.get("_target_") or "mtgraph.").startswith("mtgraph.")
+        return {k: v if k in AS_THEY_ARE else _public(v, is_own) for k, v in value.items()}
+    if isinstance(value, list):
+        return [_public(item, is_own) for item in value]
+    if not isinstance(value, str):
+        return value
+    if is_own:
+        return OMITTED
+    if not re.search(r"[/\\]", value):
+        return redact(value)
+    name = FILE_NAME.search(value.partition("?")[0].rpartition("://")[2])
+    return f"{OMITTED}/{redact(name[1])}" if name else OMITTED
 
 
 def _scores(results: dict[str, Any], direction: str, stored: dict[str, Any]) -> dict[str, Any]:

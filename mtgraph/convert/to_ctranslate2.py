@@ -5,18 +5,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import sentencepiece
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from mtgraph.config.model import ModelConfig
-from mtgraph.errors import UserError, require
+from mtgraph.errors import require
 from mtgraph.graphs.edges import distance_types
 from mtgraph.model.positions import sinusoids
 from mtgraph.model.stored import TranslationModel
-from mtgraph.model.transformer import Transformer
 from mtgraph.tokenizers.huggingface import ImportedTokenizer, JsonTokenizer
-from mtgraph.tokenizers.pretrained import JSON, MARIAN_MODELS
+from mtgraph.tokenizers.pretrained import JSON
 from mtgraph.tokenizers.protocol import SPACE_MARK, Tokenizer
 from mtgraph.tokenizers.sentencepiece import with_leading_space
 from mtgraph.tokenizers.subwords import Subwords
@@ -24,12 +21,24 @@ from mtgraph.tokenizers.subwords import Subwords
 ACTIVATIONS = {"relu": "RELU", "gelu": "GELU", "gelu_tanh": "GELUTanh", "silu": "SWISH"}
 POSITIONS = 2048  # rows of sinusoids: twice the longest input that CTranslate2 takes by default
 NEVER = -1e4  # the output bias of a forbidden token, which float16 can still hold
+SIDE_MODELS = ("source.spm", "target.spm")
+# Our names of an attention's matrices, in the order of theirs.
+MATRICES = {
+    "self_attention": ["qkv", "output"],
+    "cross_attention": ["query", "key_value", "output"],
+}
+
+Arrays = dict[str, np.ndarray]
 
 
-def write(model: TranslationModel, folder: Path) -> str:
-    """Returns a Python program that translates with the export."""
+def obstacles(model: TranslationModel) -> list[tuple[str, str]]:
+    remedy = "model.positions=relative or model.positions=absolute"
+    return [("both kinds of positions", remedy)] * (model.network.config.positions == "both")
+
+
+def write(model: TranslationModel, folder: Path) -> None:
     subwords, framing = model.subwords, model.subwords.framing
-    spec = _spec(model.network, subwords.target.forbidden)
+    spec = _spec(model)
     source, target = _table(subwords.source), _table(subwords.target)
     spec.register_source_vocabulary(source)
     spec.register_target_vocabulary(target)
@@ -38,7 +47,7 @@ def write(model: TranslationModel, folder: Path) -> str:
     spec.config.layer_norm_epsilon = model.network.config.norm_eps
     prefix = () if subwords.task else framing.source_prefix
     if models := subwords.sentencepiece_models():
-        for name, content in zip(MARIAN_MODELS, models, strict=True):
+        for name, content in zip(SIDE_MODELS, models, strict=True):
             (folder / name).write_bytes(
                 content if subwords.pretrained else with_leading_space(content)
             )
@@ -52,42 +61,33 @@ def write(model: TranslationModel, folder: Path) -> str:
     spec.validate()
     spec.optimize()
     spec.save(str(folder))
-    return _usage(model)
 
 
 def replay(
-    model: TranslationModel, folder: Path, lines: Sequence[str]
+    model: TranslationModel, opened: dict[str, Any], lines: Sequence[str]
 ) -> Iterator[tuple[Tensor, str]]:
-    """As `exporting._replay`, from the files in `folder`."""
-    subwords = model.subwords
-    translator = require("ctranslate2", "export").Translator(str(folder))
+    """As `exporting._replay`, by the variables of the `usage` program."""
+    subwords, translator = model.subwords, opened["translator"]
     forced = subwords.target.pieces(subwords.framing.target_prefix)
     known = {*_table(subwords.target)} - {"<unk>"}
-    if has_json := (folder / JSON).exists():
-        tokenizer = require("tokenizers", "export").Tokenizer.from_file(str(folder / JSON))
-    else:
-        cutters = [sentencepiece.SentencePieceProcessor(str(folder / n)) for n in MARIAN_MODELS]
     for line in lines:
-        if has_json:
+        if tokenizer := opened.get("tokenizer"):
             source = tokenizer.encode(subwords.task + line).tokens
             encoded = tokenizer.encode(line, add_special_tokens=False)
             target, text = encoded.tokens, tokenizer.decode(encoded.ids)
         else:
-            source = cutters[0].encode(subwords.task + line, out_type=str) + _own_suffix(subwords)
-            target = cutters[1].encode(line, out_type=str)
-            text = cutters[1].decode([piece for piece in target if piece in known])
+            source = opened["source"].encode(subwords.task + line, out_type=str)
+            source += _own_suffix(subwords)
+            target = opened["target"].encode(line, out_type=str)
+            text = opened["target"].decode([piece for piece in target if piece in known])
             text = text.replace(SPACE_MARK, " ")
         scored = translator.score_batch([source], [forced + target], max_input_length=0)[0]
         yield torch.tensor(scored.log_probs[len(forced) :]), text
 
 
-def _spec(network: Transformer, forbidden: list[int]) -> Any:
-    specs, config = require("ctranslate2", "export").specs, network.config
-    if config.positions == "both":
-        raise UserError(
-            "CTranslate2 cannot express model.positions=both. To export a model, train it with "
-            "model.positions=relative or model.positions=absolute."
-        )
+def _spec(model: TranslationModel) -> Any:
+    specs, config = require("ctranslate2", "export").specs, model.network.config
+    weights = {name: weight.numpy() for name, weight in model.network.state_dict().items()}
     options = {
         "num_heads": config.heads,
         "pre_norm": config.norm == "pre",
@@ -100,83 +100,71 @@ def _spec(network: Transformer, forbidden: list[int]) -> Any:
     }
     encoder = specs.TransformerEncoderSpec(config.encoder_layers, **options)
     decoder = specs.TransformerDecoderSpec(config.decoder_layers, **options)
-    source = network.source_embedding
-    encoder.embeddings[0].weight = _array(network.target_embedding if source is None else source)
-    decoder.embeddings.weight = _array(network.target_embedding)
-    _fill_stack(encoder, network, "encoder", "source")
-    _fill_stack(decoder, network, "decoder", "target")
+    table = decoder.embeddings.weight = weights["target_embedding"]
+    encoder.embeddings[0].weight = weights.get("source_embedding", table)
+    _fill_stack(encoder, model, weights, "encoder", "source")
+    _fill_stack(decoder, model, weights, "decoder", "target")
 
-    matrix, own = network.output_matrix, network.output_bias
-    decoder.projection.weight = _array(matrix)
-    if own is not None or forbidden:
-        bias = torch.zeros(len(matrix)) if own is None else own.detach().clone()
-        bias[forbidden] = NEVER
-        decoder.projection.bias = _array(bias)
+    decoder.projection.weight = weights.get("output_embedding", table)
+    if (forbidden := model.subwords.target.forbidden) or config.output_bias:
+        decoder.projection.bias = weights.get("output_bias", np.zeros_like(table[:, 0])).copy()
+        decoder.projection.bias[forbidden] = NEVER
     if config.scale_output:
         decoder.scale_outputs = config.dim**-0.5
     return specs.TransformerSpec(encoder, decoder)
 
 
-def _fill_stack(spec: Any, network: Transformer, stack: str, side: str) -> None:
-    config = network.config
+def _fill_stack(spec: Any, model: TranslationModel, weights: Arrays, stack: str, side: str) -> None:
+    config = model.network.config
     spec.scale_embeddings = config.scale_embedding
     if config.absolute_positions == "learned":
-        spec.position_encodings.encodings = _array(getattr(network, f"{side}_positions"))
+        spec.position_encodings.encodings = weights[f"{side}_positions"]
     elif config.absolute_positions:
         table = sinusoids(torch.arange(POSITIONS), config.dim, config.absolute == "fairseq")
-        spec.position_encodings.encodings = _array(table)
+        spec.position_encodings.encodings = table.numpy()
     if config.embedding_norm:
-        _fill_norm(spec.layernorm_embedding, getattr(network, f"{side}_norm"))
+        _fill_norm(spec.layernorm_embedding, weights, f"{side}_norm")
     if config.norm == "pre":
-        _fill_norm(spec.layer_norm, getattr(network, f"{stack}_norm"))
+        _fill_norm(spec.layer_norm, weights, f"{stack}_norm")
 
-    for theirs, ours in zip(spec.layer, getattr(network, f"{stack}_layers"), strict=True):
-        attention = theirs.self_attention
-        _fill_attention(attention, ours.self_attention, ["qkv", "output"], config)
+    for index, theirs in enumerate(spec.layer):
+        ours, attention = f"{stack}_layers.{index}", theirs.self_attention
+        parts = {"self_attention": attention}
         if stack == "decoder":
-            names = ["query", "key_value", "output"]
-            _fill_attention(theirs.attention, ours.cross_attention, names, config)
+            parts["cross_attention"] = theirs.attention
+        for name, part in parts.items():
+            _fill_norm(part.layer_norm, weights, f"{ours}.{name}.norm")
+            part.queries_scale = config.head_size**-0.5 if config.scale_attention else 1.0
+            for linear, matrix in zip(part.linear, MATRICES[name], strict=True):
+                _fill_linear(linear, weights, f"{ours}.{name}.{matrix}")
         if config.relative_positions == "buckets":
-            attention.relative_attention_bias = _array(getattr(network, f"{stack}_position_bias"))
+            attention.relative_attention_bias = weights[f"{stack}_position_bias"]
             attention.relative_attention_max_distance = np.int32(config.bucket_distance)
         elif config.relative_positions:
             # Their rows run from the farthest key on the left to the farthest on the right.
-            far = network.topology.settings["max_distance"]
+            far = model.network.topology.settings["max_distance"]
             types = distance_types(np.arange(far, -far - 1, -1), far)
-            attention.relative_position_keys = _array(ours.self_attention.relative[types])
+            attention.relative_position_keys = weights[f"{ours}.self_attention.relative"][types]
             # Shaw et al. add vectors to the values too, and we do not.
             attention.relative_position_values = np.zeros_like(attention.relative_position_keys)
-        feed_forward = ours.feed_forward
-        _fill_norm(theirs.ffn.layer_norm, feed_forward.norm)
-        _fill_linear(
-            theirs.ffn.linear_0, feed_forward.gate if config.gated else feed_forward.expand
-        )
+        ffn, ours = theirs.ffn, f"{ours}.feed_forward"
+        _fill_norm(ffn.layer_norm, weights, f"{ours}.norm")
+        _fill_linear(ffn.linear_0, weights, f"{ours}.{'gate' if config.gated else 'expand'}")
         if config.gated:
-            _fill_linear(theirs.ffn.linear_0_noact, feed_forward.expand)
-        _fill_linear(theirs.ffn.linear_1, feed_forward.output)
+            _fill_linear(ffn.linear_0_noact, weights, f"{ours}.expand")
+        _fill_linear(ffn.linear_1, weights, f"{ours}.output")
 
 
-def _fill_attention(spec: Any, attention: Any, names: list[str], config: ModelConfig) -> None:
-    _fill_norm(spec.layer_norm, attention.norm)
-    spec.queries_scale = config.head_size**-0.5 if config.scale_attention else 1.0
-    for linear, name in zip(spec.linear, names, strict=True):
-        _fill_linear(linear, getattr(attention, name))
+def _fill_linear(spec: Any, weights: Arrays, name: str) -> None:
+    spec.weight = weights[f"{name}.weight"]
+    if f"{name}.bias" in weights:
+        spec.bias = weights[f"{name}.bias"]
 
 
-def _fill_linear(spec: Any, linear: nn.Linear) -> None:
-    spec.weight = _array(linear.weight)
-    if linear.bias is not None:
-        spec.bias = _array(linear.bias)
-
-
-def _fill_norm(spec: Any, norm: nn.LayerNorm) -> None:
-    spec.gamma = _array(norm.weight)
+def _fill_norm(spec: Any, weights: Arrays, name: str) -> None:
+    spec.gamma = weights[f"{name}.weight"]
     if hasattr(spec, "beta"):
-        spec.beta = _array(norm.bias)
-
-
-def _array(weight: Tensor) -> np.ndarray:
-    return weight.detach().numpy()
+        spec.beta = weights[f"{name}.bias"]
 
 
 def _table(tokenizer: Tokenizer) -> list[str]:
@@ -191,12 +179,21 @@ def _own_suffix(subwords: Subwords) -> list[str]:
     return subwords.source.pieces(suffix) if len(suffix) > 1 else []
 
 
-def _usage(model: TranslationModel) -> str:
-    subwords = model.subwords
+def usage(model: TranslationModel, steps: int | None = None) -> str:
+    """A Python program that translates `line` with the export in `folder`, in at most `steps`."""
+    subwords, decoding = model.subwords, model.decoding
     text = f"{subwords.task!r} + line" if subwords.task else "line"
-    options = f"beam_size={model.decoding.beam}"
-    if forced := subwords.target.pieces(subwords.framing.target_prefix):
-        options += f", target_prefix=[{forced!r}], min_decoding_length=2"
+    forced = subwords.target.pieces(subwords.framing.target_prefix)
+    # Each of our values, and their default.
+    settings: dict[str, tuple[Any, Any]] = {
+        "beam_size": (decoding.beam, None),
+        "length_penalty": (decoding.length_penalty, 1),
+        "no_repeat_ngram_size": (decoding.no_repeat_ngram, 0),
+        "target_prefix": ([forced], [[]]),
+        "min_decoding_length": (1 if steps else len(forced) + max(decoding.min_length, 1), 1),
+        "max_decoding_length": (steps, None),
+    }
+    options = ", ".join(f"{key}={v!r}" for key, (v, default) in settings.items() if v != default)
     found = "result.hypotheses[0]" + "[1:]" * len(forced)
     if subwords.sentencepiece_models():
         library = "sentencepiece"

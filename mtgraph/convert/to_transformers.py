@@ -12,46 +12,37 @@ from torch import Tensor
 from torch.nn import functional
 
 from mtgraph.config.model import ModelConfig
-from mtgraph.convert.families import FIXED, POSITION_OFFSET, T5_FAMILIES, their_config, weight_names
 from mtgraph.convert.hub import CONFIG, GENERATION_CONFIG, WEIGHTS
-from mtgraph.convert.to_ctranslate2 import NEVER
-from mtgraph.errors import UserError, require
+from mtgraph.convert.to_ctranslate2 import NEVER, SIDE_MODELS
+from mtgraph.convert.tokens import TOKEN_TABLES
+from mtgraph.errors import require
+from mtgraph.families import FAMILIES
+from mtgraph.families.bart import BART, MBART
+from mtgraph.families.family import Family, Slot
 from mtgraph.model.positions import sinusoids
 from mtgraph.model.stored import TranslationModel
-from mtgraph.model.transformer import Transformer
 from mtgraph.tokenizers.huggingface import JsonTokenizer
-from mtgraph.tokenizers.pretrained import (
-    JOINT_MODELS,
-    JSON,
-    MARIAN_MODELS,
-    SETTINGS,
-    TARGET_VOCAB,
-    VOCAB,
-    PretrainedVocabulary,
-)
+from mtgraph.tokenizers.pretrained import JSON, SETTINGS, VOCAB, PretrainedVocabulary
 from mtgraph.tokenizers.sentencepiece import with_leading_space
 from mtgraph.tokenizers.subwords import Subwords
-from mtgraph.tokenizers.tagging import find_tag, language_tags
+from mtgraph.tokenizers.tagging import find_tag
 
-TOKENIZER_CLASSES = {
-    "t5": "T5Tokenizer",
-    "marian": "MarianTokenizer",
-    "m2m100": "M2M100Tokenizer",
-    "nllb": "NllbTokenizer",
-    "mbart25": "MBartTokenizer",
-    "mbart50": "MBart50Tokenizer",
-    "bart": "BartTokenizer",
-}
 MAX_LENGTH = 512
+# In a tokenizer's settings, these end the keys of paths on the machine that saved it.
+PATH_KEYS = ("_file", "_spm", "_path")
 
 
-def write(model: TranslationModel, folder: Path) -> str:
-    """Returns a Python program that translates with the export."""
-    subwords, framing = model.subwords, model.subwords.framing
+def obstacles(model: TranslationModel) -> list[tuple[str, str]]:
+    changes = " ".join(_family(model).export_changes(model.network.config, model.subwords.joint))
+    return [("this architecture", changes)] if changes else []
+
+
+def write(model: TranslationModel, folder: Path) -> None:
+    subwords, framing, decoding = model.subwords, model.subwords.framing, model.decoding
     family = _family(model)
-    config = replace(model.network.config, **FIXED[family])
+    config = replace(model.network.config, **family.fixed)
     order = _write_tokenizer(subwords, folder)
-    weights = _weights(model.network, family, config, order)
+    weights = _weights(model, family, config, order)
     (folder / WEIGHTS[0]).write_bytes(safetensors.torch.save(weights, {"format": "pt"}))
 
     pieces = subwords.target.pieces(order)
@@ -61,36 +52,40 @@ def write(model: TranslationModel, folder: Path) -> str:
         "eos_token_id": place[framing.end],
         "pad_token_id": pieces.index("<pad>"),
     }
-    sizes = {"vocab_size": len(subwords.source)}
-    if family == "marian":
-        sizes["decoder_vocab_size"] = len(subwords.target)
-    _write_json(folder / CONFIG, their_config(family, config) | ids | sizes)
+    theirs = {"model_type": family.name, "architectures": [family.architecture]}
+    theirs |= family.their_config(config, [len(subwords.source), len(subwords.target)])
+    _write_json(folder / CONFIG, theirs | ids)
     generation = {
-        "num_beams": model.decoding.beam,
-        "length_penalty": model.decoding.length_penalty,
+        "num_beams": decoding.beam,
+        "length_penalty": decoding.length_penalty,
+        "no_repeat_ngram_size": decoding.no_repeat_ngram,
         "max_length": min(MAX_LENGTH, config.max_positions),
-        "min_length": 2 + len(framing.target_prefix),  # We never translate a line as nothing.
+        # Theirs counts the start and the prefix. We never translate a line as nothing.
+        "min_length": 1 + len(framing.target_prefix) + max(decoding.min_length, 1),
         "forced_bos_token_id": place[framing.target_prefix[0]] if framing.target_prefix else None,
         "suppress_tokens": [place[row] for row in subwords.target.forbidden] or None,
     }
     _write_json(folder / GENERATION_CONFIG, ids | generation)
-    prefix = _text_prefix(subwords)
+
+
+def usage(model: TranslationModel, steps: int | None = None) -> str:
+    """A Python program that translates `line` with the export in `folder`, in at most `steps`."""
+    prefix = _text_prefix(model.subwords)
+    limit = f", min_length=0, max_length={steps + 1}" if steps else ""
     return f"""\
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 tokenizer = AutoTokenizer.from_pretrained(folder)
 model = AutoModelForSeq2SeqLM.from_pretrained(folder)
 inputs = tokenizer({f"{prefix!r} + " if prefix else ""}line, return_tensors="pt")
-translation = tokenizer.decode(model.generate(**inputs)[0], skip_special_tokens=True)"""
+translation = tokenizer.decode(model.generate(**inputs{limit})[0], skip_special_tokens=True)"""
 
 
 def replay(
-    model: TranslationModel, folder: Path, lines: Sequence[str]
+    model: TranslationModel, opened: dict[str, Any], lines: Sequence[str]
 ) -> Iterator[tuple[Tensor, str]]:
-    """As `exporting._replay`, from the files in `folder`."""
-    transformers = require("transformers", "export")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    network = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder).eval()
+    """As `exporting._replay`. opened: the variables of the `usage` program."""
+    tokenizer, network = opened["tokenizer"], opened["model"]
     generation = network.generation_config
     forced = [] if generation.forced_bos_token_id is None else [generation.forced_bos_token_id]
     for line in lines:
@@ -105,67 +100,31 @@ def replay(
         yield log_probs, tokenizer.decode([*forced, *target], skip_special_tokens=True)
 
 
-def _family(model: TranslationModel) -> str:
+def _family(model: TranslationModel) -> Family:
     """An imported model keeps its family. One of our own has the layers of mBART or BART."""
-    config, pretrained = model.network.config, model.subwords.pretrained
-    family = pretrained.family if pretrained else "mbart" if config.norm == "pre" else "bart"
-    needed = dict(FIXED[family])
-    # A missing bias is written as zeros, and sinusoids as a learnt table.
-    for key in ("bias", "output_bias", "absolute"):
-        if needed.get(key) in (True, "learned"):
-            del needed[key]
-    changes = [
-        f"model.{key}={str(value).lower()}"
-        for key, value in needed.items()
-        if getattr(config, key) != value
-    ]
-    if family not in T5_FAMILIES and config.heads * config.head_size != config.dim:
-        changes.append("model.head_dim=null")
-    if family != "marian" and not model.subwords.joint:
-        changes.append("dataset.joint_vocab=true")
-    if changes:
-        raise UserError(
-            "transformers has no architecture for this model. Use --format ctranslate2, or train "
-            f"it with {' '.join(changes)}."
-        )
-    return family
+    if pretrained := model.subwords.pretrained:
+        return FAMILIES[pretrained.family]
+    return MBART if model.network.config.norm == "pre" else BART
 
 
 def _weights(
-    network: Transformer, family: str, config: ModelConfig, order: list[int]
+    model: TranslationModel, family: Family, config: ModelConfig, order: list[int]
 ) -> dict[str, Tensor]:
     """config: the network's, with what the family adds. order: our id for each of theirs."""
-    ours = network.state_dict()
-    theirs: dict[str, Tensor] = {}
-    for key, names in weight_names(family, config).items():
+    ours, layers = model.network.state_dict(), {}
+    for key, names in family.weight_names(config).items():
         if key.endswith("_positions"):
-            places, is_fairseq = (
-                torch.arange(config.max_positions),
-                network.config.absolute == "fairseq",
-            )
-            table = ours[key] if key in ours else sinusoids(places, config.dim, is_fairseq)
-            weight = functional.pad(table, (0, 0, POSITION_OFFSET, 0))
+            places, kind = torch.arange(config.max_positions), model.network.config.absolute
+            table = ours[key] if key in ours else sinusoids(places, config.dim, kind == "fairseq")
+            weight = functional.pad(table, (0, 0, family.position_offset, 0))
         elif key not in ours:
             weight = torch.zeros(len(ours[key.removesuffix("bias") + "weight"]))
         else:
             weight = ours[key]
-        theirs |= dict(zip(names, weight.chunk(len(names)), strict=True))
-
-    target = ours["target_embedding"][order]
-    source = ours.get("source_embedding", target)
-    if len(source) == len(target) and source is not target:
-        source = source[order]
-    is_split = family == "marian" and config.tie in ("target", "none")
-    if not is_split:
-        theirs["shared.weight"] = source
-    if source is not target or (config.tie == "inputs" and family not in T5_FAMILIES):
-        theirs |= {"encoder.embed_tokens.weight": source, "decoder.embed_tokens.weight": target}
-    if family not in T5_FAMILIES:
-        theirs = {f"model.{name}": weight for name, weight in theirs.items()}
-    if config.tie != "all":
-        theirs["lm_head.weight"] = network.output_matrix.detach()[order]
-    if config.output_bias:
-        theirs["final_logits_bias"] = ours.get("output_bias", torch.zeros(len(target)))[None, order]
+        layers |= dict(zip(names, weight.chunk(len(names)), strict=True))
+    tables = {key: ours[key] for key in TOKEN_TABLES if key in ours}
+    tables |= {key: table[order] for key, table in tables.items() if len(table) == len(order)}
+    theirs = family.their_weights(config, layers, tables)
     return {name: weight.clone() for name, weight in theirs.items()}
 
 
@@ -174,7 +133,7 @@ def _write_tokenizer(subwords: Subwords, folder: Path) -> list[int]:
     order, vocabulary = list(range(len(subwords.target))), subwords.pretrained
     if vocabulary is None:
         # Marian's class is the one that takes any sentencepiece model as it is.
-        for name, model in zip(MARIAN_MODELS, subwords.sentencepiece_models(), strict=True):
+        for name, model in zip(SIDE_MODELS, subwords.sentencepiece_models(), strict=True):
             (folder / name).write_bytes(with_leading_space(model))
         _write_ids(folder / VOCAB, subwords.target.pieces(order))
         plain = {"tokenizer_class": "MarianTokenizer", "clean_up_tokenization_spaces": False}
@@ -187,25 +146,8 @@ def _write_tokenizer(subwords: Subwords, folder: Path) -> list[int]:
     _write_json(folder / SETTINGS, settings)
     if not vocabulary.added and not _spells_in_bytes(vocabulary):
         return order
-    source, target = vocabulary.tokenizers
-    models = subwords.sentencepiece_models()
-    if vocabulary.tagging == "marian":
-        for name, model in zip(MARIAN_MODELS, models, strict=True):
-            (folder / name).write_bytes(model)
-        _write_ids(folder / VOCAB, source.table)
-        if settings.get("separate_vocabs"):
-            _write_ids(folder / TARGET_VOCAB, target.table)
-        return order
-    if vocabulary.tagging == "m2m100":
-        # Its class puts the language tags right after vocab.json, so the new rows go before them.
-        words, size = len(json.loads(vocabulary.files[VOCAB])), vocabulary.sizes[1]
-        first = order[:words] + order[size:]
-        order = first + order[words:size]
-        (folder / JOINT_MODELS[1]).write_bytes(models[0])
-        _write_ids(folder / VOCAB, target.pieces(first))
-        listed = settings.get("added_tokens_decoder", {}).items()
-        settings["added_tokens_decoder"] = {order.index(int(row)): token for row, token in listed}
-        (folder / "added_tokens.json").unlink(missing_ok=True)
+    if vocabulary.spec.id_files:
+        order = _write_grown_pieces(vocabulary, settings, folder)
     else:
         settings |= _write_grown_json(subwords, vocabulary, folder)
     _write_json(folder / SETTINGS, settings)
@@ -213,25 +155,51 @@ def _write_tokenizer(subwords: Subwords, folder: Path) -> list[int]:
 
 
 def _spells_in_bytes(vocabulary: PretrainedVocabulary) -> bool:
-    """mT5's sentencepiece model does so for a rare character, and T5Tokenizer would not."""
-    is_older_t5 = vocabulary.tagging == "t5" and JSON not in vocabulary.files
-    return is_older_t5 and "<0x00>" in vocabulary.tokenizers[1].ids
+    """Some sentencepiece models do so for a rare character. Converted to JSON, they would not."""
+    is_converted = not (vocabulary.spec.uses_json or vocabulary.spec.id_files)
+    return is_converted and "<0x00>" in vocabulary.tokenizers[1].ids
 
 
 def _settings(subwords: Subwords, vocabulary: PretrainedVocabulary) -> dict[str, Any]:
     """The tokenizer_config.json, for the model's present languages."""
-    settings = json.loads(vocabulary.files.get(SETTINGS, b"{}"))
-    settings["tokenizer_class"] = TOKENIZER_CLASSES[vocabulary.tagging]
+    stored = json.loads(vocabulary.files.get(SETTINGS, b"{}"))
+    # Even a null there would hide the file of that kind from transformers 4.
+    settings = {key: value for key, value in stored.items() if not key.endswith(PATH_KEYS)}
+    settings["tokenizer_class"] = vocabulary.spec.class_name
     settings["clean_up_tokenization_spaces"] = False
-    tags = language_tags(vocabulary.tagging, vocabulary.tokenizers[0].table)
-    if vocabulary.tagging == "marian":
-        settings |= dict(zip(["source_lang", "target_lang"], subwords.languages, strict=True))
-    elif tags:
-        codes = [find_tag(language, tags).strip("_") for language in subwords.languages]
+    # In transformers 4, the plain class adds token_type_ids, which `generate` refuses.
+    settings["model_input_names"] = ["input_ids", "attention_mask"]
+    if vocabulary.spec.tags_source:
+        codes = [find_tag(language, vocabulary.tags).strip("_") for language in subwords.languages]
         settings |= dict(zip(["src_lang", "tgt_lang"], codes, strict=True))
         if not any(settings.get(f"{key}_special_tokens") for key in ("additional", "extra")):
-            settings["additional_special_tokens"] = list(tags)  # or a translation would show one
+            # Or a translation would show one.
+            settings["additional_special_tokens"] = list(vocabulary.tags)
+    elif "source_lang" in settings:
+        settings |= dict(zip(["source_lang", "target_lang"], subwords.languages, strict=True))
     return settings
+
+
+def _write_grown_pieces(
+    vocabulary: PretrainedVocabulary, settings: dict[str, Any], folder: Path
+) -> list[int]:
+    """Write sentencepiece models and id files with the added tokens. Returns the ids' order."""
+    spec, order = vocabulary.spec, list(range(len(vocabulary.tokenizers[1])))
+    for name, model in zip(spec.models, vocabulary.sentencepiece_models(), strict=False):
+        (folder / name).write_bytes(model)
+    if not spec.last_pieces:
+        for name, tokenizer in zip(spec.id_files, vocabulary.tokenizers, strict=False):
+            _write_ids(folder / name, tokenizer.table)
+        return order
+    # Their class puts those right after the id file's, so the new rows go before them.
+    words, size = len(json.loads(vocabulary.files[spec.id_files[0]])), vocabulary.sizes[1]
+    first = order[:words] + order[size:]
+    order = first + order[words:size]
+    _write_ids(folder / spec.id_files[0], vocabulary.tokenizers[1].pieces(first))
+    listed = settings.get("added_tokens_decoder", {}).items()
+    settings["added_tokens_decoder"] = {order.index(int(row)): token for row, token in listed}
+    (folder / "added_tokens.json").unlink(missing_ok=True)
+    return order
 
 
 def _write_grown_json(
@@ -263,11 +231,11 @@ def _write_grown_json(
 
 
 def _text_prefix(subwords: Subwords) -> str:
-    """What users of transformers write before a source: T5's task, or a tag like Marian's."""
+    """What users of transformers write before a source: a task, or the target's tag."""
     tags = subwords.source.pieces(subwords.framing.source_prefix)
     if not subwords.pretrained:
         return "".join(tags)  # Our vocabularies would read a space after it as text.
-    if subwords.pretrained.tagging == "marian":
+    if Slot.TARGET_TAG in subwords.pretrained.spec.source_prefix:
         return "".join(f"{tag} " for tag in tags)
     return subwords.task
 

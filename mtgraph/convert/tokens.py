@@ -17,6 +17,8 @@ TOKEN_TABLES = {
     "source_embedding": "source",
     **dict.fromkeys(["target_embedding", "output_embedding", "output_bias"], "target"),
 }
+# Of a new row's own random direction, as a share of the spread of the old rows.
+OWN_DIRECTION = 0.4
 
 
 def add_tokens(model: TranslationModel, tokens: Sequence[str]) -> TranslationModel:
@@ -39,10 +41,14 @@ def grow_tables(weights: Mapping[str, Tensor], rows: Sequence[NewRows]) -> dict[
 
 
 def _grown(table: Tensor, rows: NewRows) -> Tensor:
-    """A new row lies halfway between the mean of its old spelling and the mean of the table.
+    """A new row is a mean of old ones, so that its logit is not the highest, plus a little noise.
 
-    Its logit is then a mean of old ones, and never the highest until it has been trained.
+    Without the noise it could never be the highest unless the row itself moved far. A frozen row
+    does not, and T5's are so large that they hardly do. With it, the layers can learn to aim at it.
     """
-    mean = table.mean(0)
-    new = [(table[ids].mean(0) + mean)[None] / 2 for ids in rows.values()]
+    mean, spread, new = table.mean(0), table.std(0) * (table.dim() > 1), []
+    for row, shares in rows.items():
+        start = mean + sum(share * (table[old] - mean) for old, share in shares.items())
+        noise = torch.randn(mean.shape, generator=torch.Generator().manual_seed(row))
+        new.append((start + OWN_DIRECTION * spread * noise)[None])
     return torch.cat([table, *new])

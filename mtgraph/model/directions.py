@@ -49,20 +49,22 @@ def in_direction(
     if (source, target) not in known and not (subwords.pretrained and subwords.language_tags):
         trained = ", ".join(map(str, known))
         log.warning(f"This model was trained on {trained}, and not on {source}-{target}.")
+    if target_lang:
+        subwords.warn_if_script_is_lost(target_lang)
     return model.directed(source, target)
 
 
 def _known_directions(model: TranslationModel) -> list[Direction]:
-    """The run's, and the tasks that a T5 came with."""
+    """The run's, and the tasks that a pretrained model came with."""
     own = parse_directions(model.pairs or []) or [Direction(model.source_lang, model.target_lang)]
     tasks = (model.origin or {}).get("pairs", []) if model.subwords.task else []
     return list(dict.fromkeys([*own, *parse_directions(tasks)]))
 
 
 def _tags(model: TranslationModel, side: str) -> dict[str, str]:
-    """Our own models and Marian's are told only the target."""
+    """Many models, ours among them, are told only the target."""
     pretrained = model.subwords.pretrained
-    is_told = side == "target" or (pretrained and pretrained.tagging != "marian")
+    is_told = side == "target" or (pretrained and pretrained.spec.tags_source)
     return model.subwords.language_tags if is_told else {}
 
 
@@ -78,7 +80,7 @@ def _own_code(model: TranslationModel, known: list[Direction], side: str, lang: 
     if len(found) != 1:
         choices = [(tags or named)[tag] for tag in found] or _languages(model, known, side)
         problem = f"several {side} languages that fit" if found else f"no {side} language"
-        hint = " A T5 that knows more takes them at its import." * bool(model.subwords.task)
+        hint = " If it knows more, name them at its import." * bool(model.subwords.task)
         raise UserError(
             f"The model has {problem} {lang}. Choose from: {', '.join(sorted(choices))}.{hint}"
         )

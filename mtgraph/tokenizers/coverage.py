@@ -1,7 +1,9 @@
 """How much of a corpus a tokenizer cannot read."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable
+from functools import cache
 from itertools import islice
 from typing import NamedTuple
 
@@ -29,11 +31,18 @@ class Coverage(NamedTuple):
 
 
 def measure_coverage(tokenizer: Tokenizer, lines: Iterable[str]) -> Coverage:
-    counts: Counter[str] = Counter()
-    remaining = iter(lines)
+    is_known = cache(lambda c: c.isspace() or c in (SPACE_MARK, "\0") or tokenizer.knows(c))
+    is_plain = cache(lambda c: c == " " or (is_known(c) and tokenizer.normalize(c) == c))
+    missing: Counter[str] = Counter()
+    total, remaining = 0, iter(lines)
     while chunk := list(islice(remaining, 1000)):
-        # Normalised in their words, since a letter and its accent may become one character.
-        counts.update("".join(map(tokenizer.normalize, chunk)))
-    written = {c: n for c, n in counts.items() if not c.isspace() and c not in (SPACE_MARK, "\0")}
-    missing = Counter({c: n for c, n in written.items() if not tokenizer.knows(c)})
-    return Coverage(missing.total() / max(1, sum(written.values())), missing)
+        # Normalising is slow, so it is kept for the lines that it may change. Those are normalised
+        # whole, since a letter and its accent may become one character.
+        odd = {c for c in set("".join(chunk)) if not is_plain(c) or unicodedata.combining(c)}
+        text = "".join(
+            line if odd.isdisjoint(line) else tokenizer.normalize(line) for line in chunk
+        )
+        total += len(text) - text.count(" ")
+        if lacking := {c for c in set(text) if not is_known(c)}:
+            missing.update(filter(lacking.__contains__, text))
+    return Coverage(missing.total() / max(1, total), missing)

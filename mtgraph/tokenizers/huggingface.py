@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +12,7 @@ import sentencepiece
 from mtgraph.errors import UserError, require
 from mtgraph.tokenizers.offsets import spelt_by, without_spaces
 from mtgraph.tokenizers.protocol import SPACE_MARK
-from mtgraph.tokenizers.sentencepiece import with_pieces
+from mtgraph.tokenizers.sentencepiece import with_pieces, with_unmatchable
 
 
 def unused_piece(row: int) -> str:
@@ -24,10 +24,15 @@ class ImportedTokenizer:
     """A `Tokenizer` of a pretrained model. It normalises text, and has an unknown token.
 
     table: the piece of each id. specials: the pieces that are no text, and are never written.
+    controls: the pattern of tags. Text never becomes one of those or a special, even if it spells
+    one: "</s>" in a line is four characters.
     """
 
-    def __init__(self, table: list[str], specials: Collection[str], banned: Sequence[int]) -> None:
-        self.table, self.specials, self._banned = table, frozenset(specials), banned
+    def __init__(
+        self, table: list[str], specials: Collection[str], banned: Sequence[int], controls: str
+    ) -> None:
+        self.table, self.specials = table, frozenset(specials)
+        self._banned, self._controls = banned, controls
         self.ids = {piece: row for row, piece in enumerate(table)}
         if "<unk>" not in self.ids:
             raise UserError("The tokenizer has no token <unk>, unlike all that mtgraph imports.")
@@ -52,7 +57,11 @@ class ImportedTokenizer:
         return [self.table[token] for token in ids]
 
     def knows(self, character: str) -> bool:
-        return self.unknown not in self.encode([character])[0]
+        return not self.loses(character)
+
+    def loses(self, character: str) -> bool:
+        """Whether it becomes the unknown token. One that is spelt in bytes is not lost."""
+        return self.unknown in self.encode([character])[0]
 
     def normalize(self, text: str) -> str:
         raise NotImplementedError
@@ -81,16 +90,22 @@ class JsonTokenizer(ImportedTokenizer):
     """An imported tokenizer that the `tokenizers` library runs, from a tokenizer.json."""
 
     def __init__(
-        self, content: bytes, size: int, specials: Collection[str], banned: Sequence[int]
+        self,
+        content: bytes,
+        size: int,
+        specials: Collection[str],
+        banned: Sequence[int],
+        controls: str = "",
     ) -> None:
-        self._backend = require("tokenizers", "pretrained").Tokenizer.from_str(content.decode())
-        self._backend.no_truncation()
-        self._backend.no_padding()
+        self._content, parts = content, json.loads(content)
+        specials = {*specials, *(t["content"] for t in parts["added_tokens"] if t["special"])}
+        names = _hide_controls(parts, specials, controls)
+        self._backend = _backend(json.dumps(parts))
+        self._backend.encode_special_tokens = True  # That is, as any other text.
         self.is_unigram = type(self._backend.model).__name__ == "Unigram"
         self.is_byte_level = type(self._backend.decoder).__name__ == "ByteLevel"
         table = [self._backend.id_to_token(row) or unused_piece(row) for row in range(size)]
-        added = self._backend.get_added_tokens_decoder().values()
-        super().__init__(table, {*specials, *(t.content for t in added if t.special)}, banned)
+        super().__init__([names.get(piece, piece) for piece in table], specials, banned, controls)
 
     def encode(self, lines: Sequence[str]) -> list[list[int]]:
         # Some files would make a token of an outer space, which neither their training nor
@@ -122,7 +137,8 @@ class JsonTokenizer(ImportedTokenizer):
     def with_tokens(self, tokens: Sequence[str]) -> "JsonTokenizer":
         # They join the subword model itself where they can. An "added token" splits the text,
         # and Metaspace would then put a space after it.
-        content, new = json.loads(self._backend.to_str()), [t for t in tokens if t not in self.ids]
+        content = json.loads(_backend(self._content.decode()).to_str())
+        new = [token for token in tokens if token not in self.ids]
         model, table = content["model"], self.table + new
         content["added_tokens"] = [t for t in content["added_tokens"] if t["id"] < len(self)]
         if self.is_unigram:
@@ -136,12 +152,13 @@ class JsonTokenizer(ImportedTokenizer):
             if whole := [token for token in new if len(token) > 1 or self.is_byte_level]:
                 content["added_tokens"] += [{"id": ids[t], "content": t, **flags} for t in whole]
                 _mark_only_real_spaces(content["pre_tokenizer"])
-        return JsonTokenizer(json.dumps(content).encode(), len(table), self.specials, self._banned)
+        grown = json.dumps(content).encode()
+        return JsonTokenizer(grown, len(table), self.specials, self._banned, self._controls)
 
     def framed_json(self, prefix: Sequence[int], suffix: Sequence[int]) -> bytes:
         """A tokenizer.json that itself puts these ids around a text."""
         library = require("tokenizers", "pretrained")
-        framed = library.Tokenizer.from_str(self._backend.to_str())
+        framed = _backend(self._content.decode())
         framed.post_processor = library.processors.TemplateProcessing(
             single=[*self.pieces(prefix), "$A", *self.pieces(suffix)],
             special_tokens=[(self.table[row], row) for row in {*prefix, *suffix}],
@@ -165,16 +182,21 @@ class MappedSentencePiece(ImportedTokenizer):
         specials: Collection[str],
         whole: Collection[str],
         banned: Sequence[int],
+        controls: str = "",
     ) -> None:
-        super().__init__(table, specials, banned)
-        self.model = model
-        self._processor = sentencepiece.SentencePieceProcessor(model_proto=model)
-        self._whole = whole
-        longest_first = sorted({*whole, *specials}, key=len, reverse=True)
-        self._pattern = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
+        super().__init__(table, specials, banned, controls)
+        hidden = _controls_among(table, specials, controls)
+        self.model, self._whole = model, {*whole} - hidden
+        self._processor = sentencepiece.SentencePieceProcessor(
+            model_proto=with_unmatchable(model, hidden)
+        )
+        self._text_ids = {piece: row for piece, row in self.ids.items() if piece not in hidden}
+        longest_first = sorted(self._whole, key=len, reverse=True)
+        self._pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
     def encode(self, lines: Sequence[str]) -> list[list[int]]:
-        return [[self.ids.get(piece, self.unknown) for piece in self._cut(line)] for line in lines]
+        ids = self._text_ids
+        return [[ids.get(piece, self.unknown) for piece in self._cut(line)] for line in lines]
 
     def offsets(self, line: str, ids: Sequence[int]) -> np.ndarray:
         found, start = [], 0
@@ -189,7 +211,9 @@ class MappedSentencePiece(ImportedTokenizer):
     def with_tokens(self, tokens: Sequence[str]) -> "MappedSentencePiece":
         table = self.table + [token for token in tokens if token not in self.ids]
         model = with_pieces(self.model, tokens)
-        return MappedSentencePiece(model, table, self.specials, self._whole, self._banned)
+        return MappedSentencePiece(
+            model, table, self.specials, self._whole, self._banned, self._controls
+        )
 
     def _offsets(self, text: str) -> np.ndarray:
         # The library's own offsets have another interface in each release. Its pieces spell the
@@ -211,6 +235,41 @@ class MappedSentencePiece(ImportedTokenizer):
     def _text(self, ids: list[int]) -> str:
         # Marian's table holds the pieces of two models, and a foreign piece keeps its mark.
         return self._processor.decode_pieces(self.pieces(ids)).replace(SPACE_MARK, " ").strip()
+
+
+def _backend(content: str) -> Any:
+    backend = require("tokenizers", "pretrained").Tokenizer.from_str(content)
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
+
+
+def _controls_among(pieces: Iterable[str], specials: Collection[str], controls: str) -> set[str]:
+    return {*specials, *filter(re.compile(controls).fullmatch, pieces)}
+
+
+def _hide_controls(
+    parts: dict[str, Any], specials: Collection[str], controls: str
+) -> dict[str, str]:
+    """Rename them in the parts of a tokenizer.json. Returns the true name for each new one.
+
+    The subword model would else find them in text. It never sees a space, which each now ends in.
+    """
+    model, added = parts["model"], parts["added_tokens"]
+    is_bpe = isinstance(model["vocab"], dict)
+    rows = list(model["vocab"].items() if is_bpe else model["vocab"])
+    pieces = [*(piece for piece, _ in rows), *(token["content"] for token in added)]
+    hidden = {piece: piece + " " for piece in _controls_among(pieces, specials, controls)}
+    for token in added:
+        if token["content"] in hidden:
+            token |= {"content": hidden[token["content"]], "special": True, "normalized": False}
+    model["vocab"] = [(hidden.get(piece, piece), value) for piece, value in rows]
+    if is_bpe:
+        model["vocab"] = dict(model["vocab"])
+        model["unk_token"] = hidden.get(model.get("unk_token"), model.get("unk_token"))
+        merges = (pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"])
+        model["merges"] = [(a, b) for a, b in merges if hidden.keys().isdisjoint((a, b, a + b))]
+    return {name: piece for piece, name in hidden.items()}
 
 
 def _mark_only_real_spaces(pre_tokenizer: dict[str, Any]) -> None:

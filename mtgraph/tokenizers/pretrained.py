@@ -2,13 +2,15 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import sentencepiece
 
 from mtgraph.errors import UserError, require
+from mtgraph.families import FAMILIES
+from mtgraph.families.family import Slot, TokenizerSpec
 from mtgraph.tokenizers.huggingface import (
     ImportedTokenizer,
     JsonTokenizer,
@@ -17,24 +19,15 @@ from mtgraph.tokenizers.huggingface import (
 )
 from mtgraph.tokenizers.protocol import Framing
 from mtgraph.tokenizers.sentencepiece import with_pieces
-from mtgraph.tokenizers.tagging import (
-    M2M100_LANGUAGES,
-    MBART_TAGS,
-    find_tag,
-    language_tags,
-    t5_task,
-)
+from mtgraph.tokenizers.tagging import english_name, find_tag, language_tags
 
-JSON, SETTINGS = "tokenizer.json", "tokenizer_config.json"
-VOCAB, TARGET_VOCAB = "vocab.json", "target_vocab.json"
-JOINT_MODELS = ("spiece.model", "sentencepiece.bpe.model")
-MARIAN_MODELS = ("source.spm", "target.spm")
+JSON, SETTINGS, VOCAB = "tokenizer.json", "tokenizer_config.json", "vocab.json"
 TOKENIZER_FILES = (
     *(JSON, SETTINGS, "special_tokens_map.json", "added_tokens.json"),
-    *(VOCAB, TARGET_VOCAB, "merges.txt", *JOINT_MODELS, *MARIAN_MODELS),
+    *(VOCAB, "target_vocab.json", "merges.txt"),
+    *("spiece.model", "sentencepiece.bpe.model", "source.spm", "target.spm"),
 )
-MBART50_SIZE = 250_054
-SPECIALS = ("<s>", "<pad>", "</s>", "<unk>", "<mask>")
+CORPUS_TAG = "<tag:{}>"
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,140 +53,111 @@ class PretrainedVocabulary:
         return self._json("special_tokens_map.json") | self._json(SETTINGS)
 
     @cached_property
-    def tagging(self) -> str:
-        if self.family == "m2m_100":
-            return "m2m100" if VOCAB in self.files else "nllb"
-        if self.family == "mbart":
-            name = (self.settings.get("tokenizer_class") or "").removesuffix("Fast")
-            if name in ("MBartTokenizer", "MBart50Tokenizer"):
-                return "mbart50" if "50" in name else "mbart25"
-            listed = b"".join(text for file, text in self.files.items() if file.endswith(".json"))
-            is_50 = MBART_TAGS[-1].encode() in listed or self.sizes[0] == MBART50_SIZE
-            return "mbart50" if is_50 else "mbart25"
-        return self.family.replace("mt5", "t5")
+    def spec(self) -> TokenizerSpec:
+        return FAMILIES[self.family].tokenizer(self.files, self.settings, self.sizes[0])
 
     @cached_property
     def tokenizers(self) -> tuple[ImportedTokenizer, ImportedTokenizer]:
-        """Of the source and of the target. Only Marian's are two."""
-        source, target = self._as_published()
-        if not self.added:
-            return source, target
-        grown = source.with_tokens(self.added)
-        return grown, grown if target is source else target.with_tokens(self.added)
+        """Of the source and of the target. Most models have one for both."""
+        sides = [self._from_json()] if self.spec.uses_json else self._from_sentencepiece()
+        sides = [side.with_tokens(self.added) if self.added else side for side in sides]
+        for piece in self.spec.refusals.keys() & sides[0].ids.keys():
+            raise UserError(self.spec.refusals[piece])
+        return sides[0], sides[-1]
 
     @cached_property
     def tags(self) -> dict[str, str]:
-        return language_tags(self.tagging, self.tokenizers[0].table)
-
-    def _as_published(self) -> tuple[ImportedTokenizer, ImportedTokenizer]:
-        if self.tagging == "marian":
-            own = TARGET_VOCAB if self.settings.get("separate_vocabs") else VOCAB
-            return (
-                self._mapped(MARIAN_MODELS[0], json.loads(self._file(VOCAB)), self.sizes[0]),
-                self._mapped(MARIAN_MODELS[1], json.loads(self._file(own)), self.sizes[1]),
-            )
-        name = JOINT_MODELS[self.tagging != "t5"]
-        tokenizer: ImportedTokenizer
-        is_older = self.tagging in ("t5", "mbart25", "mbart50") and JSON not in self.files
-        if self.tagging == "m2m100" or is_older:
-            tokenizer = self._mapped(name, self._ids(name), self.sizes[0])
-        else:
-            content = self._byte_level_json() if self._has_only_merges else self._file(JSON)
-            tokenizer = JsonTokenizer(content, self.sizes[0], self._specials, self.banned)
-        return tokenizer, tokenizer
+        return language_tags(self.spec.tag_pattern, self.tokenizers[0].table)
 
     def sentencepiece_models(self) -> list[bytes]:
         """Of the source and of the target. Empty if none would cut text as we do."""
-        if self.tagging == "nllb" and any(len(token) > 1 for token in self.added):
+        source = self.tokenizers[0]
+        is_bpe = isinstance(source, JsonTokenizer) and not source.is_unigram
+        if self._has_words_only_in_json or (is_bpe and any(len(t) > 1 for t in self.added)):
             return []
-        if self._has_words_only_in_json:
-            return []
-        names = MARIAN_MODELS if self.tagging == "marian" else JOINT_MODELS
-        models = [with_pieces(self.files[name], self.added) for name in names if name in self.files]
+        names = [name for name in self.spec.models if name in self.files]
+        models = [with_pieces(self.files[name], self.added) for name in names]
         return [models[0], models[-1]] if models else []
 
+    def task(self, source_lang: str, target_lang: str) -> str:
+        task = self.spec.task
+        return task and task.format(
+            source=english_name(source_lang), target=english_name(target_lang)
+        )
+
     def framing(self, source_lang: str, target_lang: str) -> Framing:
-        source, tags = self.tokenizers[0], self.tags
-        plain = Framing((), (self.end,), self.start, (), self.end)
+        source, spec = self.tokenizers[0], self.spec
+        given = {Slot.START: self.start, Slot.END: self.end, Slot.FORCED: self.forced}
 
-        def tag(language: str) -> tuple[int]:
-            return (source.ids[find_tag(language, tags)],)
+        def ids(slot: Slot | str) -> list[int]:
+            if isinstance(slot, str):
+                return [source.ids[slot]]
+            if slot in given:
+                return [row for row in [given[slot]] if row is not None]
+            if slot is Slot.TASK:
+                return source.encode([self.task(source_lang, target_lang)])[0]
+            language = source_lang if slot is Slot.SOURCE_TAG else target_lang
+            is_needed = self.tags or spec.tags_source  # A model of one target has no tags.
+            return [source.ids[find_tag(language, self.tags)]] if is_needed else []
 
-        if self.tagging == "t5" and "<2en>" in source.ids:
-            raise UserError(
-                "This T5 takes its language from a tag such as <2en>, as MADLAD-400 does, and "
-                "mtgraph can only give it a task in words. Use another model."
-            )
-        if self.tagging == "t5":
-            task = source.encode([t5_task(source_lang, target_lang)])[0]
-            return replace(plain, source_prefix=tuple(task))
-        if self.tagging == "bart":
-            forced = () if self.forced is None else (self.forced,)
-            return replace(plain, source_prefix=(source.ids["<s>"],), target_prefix=forced)
-        if self.tagging == "marian":
-            return replace(plain, source_prefix=tag(target_lang)) if tags else plain
-        if self.tagging == "mbart25" or self.settings.get("legacy_behaviour"):
-            plain = replace(plain, source_suffix=(self.end, *tag(source_lang)))
-        else:
-            plain = replace(plain, source_prefix=tag(source_lang))
-        if self.tagging == "mbart25":
-            return replace(plain, start=tag(target_lang)[0])
-        return replace(plain, start=self.end, target_prefix=tag(target_lang))
+        prefix, suffix, forced = (
+            tuple(row for slot in slots for row in ids(slot))
+            for slots in (spec.source_prefix, spec.source_suffix, spec.target_prefix)
+        )
+        return Framing(prefix, suffix, ids(spec.start)[0], forced, self.end)
 
-    def _mapped(self, name: str, ids: dict[str, int], size: int) -> MappedSentencePiece:
+    def _from_json(self) -> ImportedTokenizer:
+        has_only_merges = JSON not in self.files and "merges.txt" in self.files
+        content = self._byte_level_json() if has_only_merges else self._file(JSON)
+        return JsonTokenizer(content, self.sizes[0], self._specials, self.banned, self._controls)
+
+    def _from_sentencepiece(self) -> list[ImportedTokenizer]:
         listed = self.settings.get("added_tokens_decoder", {})
         added = self._json("added_tokens.json") | {t["content"]: int(i) for i, t in listed.items()}
-        pieces = {row: piece for piece, row in (added | ids).items()}
-        table = [pieces.get(row) or unused_piece(row) for row in range(size)]
-        specials = self._specials & {*table}
-        return MappedSentencePiece(self._file(name), table, specials, added, self.banned)
+        sides: list[ImportedTokenizer] = []
+        for side, name in enumerate(self.spec.models):
+            pieces = {row: piece for piece, row in (added | self._ids(side)).items()}
+            table = [pieces.get(row) or unused_piece(row) for row in range(self.sizes[side])]
+            specials, model = self._specials & {*table}, self._file(name)
+            sides += [
+                MappedSentencePiece(model, table, specials, added, self.banned, self._controls)
+            ]
+        return sides
 
-    def _ids(self, name: str) -> dict[str, int]:
-        """The ids that transformers gives to the pieces of a joint sentencepiece model."""
-        ids = self._json(VOCAB)
-        if not ids:
-            processor = sentencepiece.SentencePieceProcessor(model_proto=self._file(name))
-            pieces = processor.id_to_piece(list(range(len(processor))))
-            if self.tagging != "t5":
-                pieces[:3] = SPECIALS[:4]  # fairseq's, in place of sentencepiece's own three
+    def _ids(self, side: int) -> dict[str, int]:
+        """The ids that transformers gives to the pieces of a sentencepiece model."""
+        spec = self.spec
+        if spec.id_files:
+            ids = json.loads(self._file(spec.id_files[side]))
+        else:
+            model = sentencepiece.SentencePieceProcessor(model_proto=self._file(spec.models[side]))
+            pieces = model.id_to_piece(list(range(len(model))))
+            pieces[:3] = spec.first_pieces or pieces[:3]
             ids = {piece: row for row, piece in enumerate(pieces)}
-        for piece in self._appended:
+        for piece in spec.last_pieces:
             ids.setdefault(piece, len(ids))
         return ids
 
-    @property
-    def _appended(self) -> list[str]:
-        """The special tokens that follow the last piece."""
-        if self.tagging == "t5":
-            return [f"<extra_id_{n}>" for n in range(self.settings.get("extra_ids", 100))][::-1]
-        if self.tagging == "m2m100":
-            languages = M2M100_LANGUAGES[self.settings.get("language_codes", "m2m100")]
-            return [f"__{language}__" for language in languages.split()]
-        tags = {"mbart25": MBART_TAGS[:25], "mbart50": MBART_TAGS}.get(self.tagging)
-        return [*tags, "<mask>"] if tags else []
-
-    @property
-    def _listed_specials(self) -> list[str]:
-        keys = "additional_special_tokens", "extra_special_tokens"
-        listed = [token for key in keys for token in self.settings.get(key) or []]
-        return [token if isinstance(token, str) else token["content"] for token in listed]
-
-    @property
+    @cached_property
     def _specials(self) -> set[str]:
         added = self.settings.get("added_tokens_decoder", {}).values()
         marked = [token["content"] for token in added if token.get("special")]
-        usual = ["<pad>", "</s>", "<unk>"] if self.tagging in ("t5", "marian") else SPECIALS
-        return {*usual, *marked, *self._listed_specials, *self._appended}
+        for key in ("additional_special_tokens", "extra_special_tokens"):
+            marked += [
+                t if isinstance(t, str) else t["content"] for t in self.settings.get(key) or []
+            ]
+        return {*self.spec.specials, *self.spec.last_pieces, *marked}
+
+    @property
+    def _controls(self) -> str:
+        patterns = self.spec.tag_pattern, self.spec.sentinel_pattern, CORPUS_TAG.format(".+")
+        return "|".join(filter(None, patterns))
 
     @cached_property
     def _has_words_only_in_json(self) -> bool:
         """As after `add_tokens` in transformers, which leaves the sentencepiece file as it was."""
         added = self._json(JSON).get("added_tokens", [])
         return any(not (token["special"] or token["content"] in self._specials) for token in added)
-
-    @property
-    def _has_only_merges(self) -> bool:
-        return JSON not in self.files and "merges.txt" in self.files
 
     def _byte_level_json(self) -> bytes:
         """The tokenizer.json that BART's vocab.json and merges.txt stand for."""
@@ -204,7 +168,7 @@ class PretrainedVocabulary:
         adds_space = bool(self.settings.get("add_prefix_space"))
         tokenizer.pre_tokenizer = library.pre_tokenizers.ByteLevel(add_prefix_space=adds_space)
         tokenizer.decoder = library.decoders.ByteLevel()
-        tokenizer.add_special_tokens(list(SPECIALS))
+        tokenizer.add_special_tokens(list(self.spec.specials))
         return tokenizer.to_str().encode()
 
     def _file(self, name: str) -> bytes:

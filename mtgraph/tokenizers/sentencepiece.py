@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -113,6 +113,17 @@ def with_pieces(model: bytes, pieces: Sequence[str], are_tags: bool = False) -> 
     # ModelProto.pieces is field 1. In it, field 1 is the text and field 3 the type.
     kind = b"\x18\x03" if are_tags else b"\x18\x04"  # A control or a user-defined symbol.
     return model + b"".join(_field(1, _field(1, piece.encode()) + kind) for piece in new)
+
+
+def with_unmatchable(model: bytes, pieces: Iterable[str]) -> bytes:
+    """A model that finds none of `pieces` in any text. All others keep their ids."""
+    processor = sentencepiece.SentencePieceProcessor(model_proto=model)
+    for piece in pieces:
+        row, name = processor.piece_to_id(piece), piece.encode()
+        if not (processor.is_unknown(row) or processor.is_control(row)):
+            # A space is never matched, as text has marks for them. The name keeps its length.
+            model = model.replace(_field(1, name), _field(1, piece[:-1].encode().ljust(len(name))))
+    return model
 
 
 def with_leading_space(model: bytes) -> bytes:

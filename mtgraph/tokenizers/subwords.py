@@ -3,6 +3,7 @@
 import hashlib
 import json
 import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
@@ -10,18 +11,19 @@ from typing import Any, cast
 
 from mtgraph import storage
 from mtgraph.errors import UserError
-from mtgraph.tokenizers.pretrained import TOKENIZER_FILES, PretrainedVocabulary
+from mtgraph.tokenizers.huggingface import ImportedTokenizer
+from mtgraph.tokenizers.pretrained import CORPUS_TAG, TOKENIZER_FILES, PretrainedVocabulary
 from mtgraph.tokenizers.protocol import SPACE_MARK, Framing, Tokenizer
 from mtgraph.tokenizers.sentencepiece import SentencePieceTokenizer, train_tokenizer, with_pieces
-from mtgraph.tokenizers.tagging import find_tag, language_tags, t5_task
+from mtgraph.tokenizers.tagging import find_tag, language_tags, warn_if_script_is_lost
 
-# A vocabulary of our own that has no tags keeps format 1, which every release reads.
-PLAIN_FORMAT_VERSION, FORMAT_VERSION = 1, 2
+FORMAT_VERSION = 2
 DESCRIPTION = "subwords.json"
 MAX_TOKEN_LENGTH = 100
+OWN_TAG = r">>([\w-]+)<<"  # As Marian's, which its tokenizer in transformers knows.
 
-# For each new id, the old ids that spelt its token.
-NewRows = dict[int, list[int]]
+# For each new id, the share that each old row has in its start. The mean of all has the rest.
+NewRows = dict[int, dict[int, float]]
 
 
 @dataclass(frozen=True)
@@ -58,16 +60,22 @@ class Subwords:
 
     @property
     def task(self) -> str:
-        """The words that T5 reads before each source. `framing` has their ids."""
-        is_t5 = self.pretrained and self.pretrained.tagging == "t5"
-        return t5_task(*self.languages) if is_t5 else ""
+        """The words that the model reads before each source, if any. `framing` has their ids."""
+        return self.pretrained.task(*self.languages) if self.pretrained else ""
 
     @property
     def language_tags(self) -> dict[str, str]:
         """The language of each tag that can ask for one."""
         if self.pretrained:
             return self.pretrained.tags
-        return language_tags("mtgraph", self._own_tags)
+        return language_tags(OWN_TAG, self._own_tags)
+
+    def warn_if_script_is_lost(self, target_lang: str) -> None:
+        """As when zh-TW is asked of a pretrained model that has only one Chinese."""
+        if self.pretrained and (tags := self.language_tags):
+            warn_if_script_is_lost(target_lang, tags[find_tag(target_lang, tags)])
+        elif self.task:
+            warn_if_script_is_lost(target_lang)
 
     def sentencepiece_models(self) -> list[bytes]:
         """Of the source and of the target. Empty for an imported model that has none."""
@@ -89,14 +97,14 @@ class Subwords:
         if corpus_tag is None:
             return self.framing
         ids = self.pretrained.tokenizers[0].ids if self.pretrained else self._own_tags
-        prefix = (*self.framing.source_prefix, ids[_corpus_token(corpus_tag)])
+        prefix = (*self.framing.source_prefix, ids[CORPUS_TAG.format(corpus_tag)])
         return replace(self.framing, source_prefix=prefix)
 
     def with_tags(
         self, target_langs: Sequence[str], corpus_tags: Sequence[str]
     ) -> tuple["Subwords", list[NewRows]]:
         """As `with_tokens`. An imported model has its own way to name the languages."""
-        names = {_corpus_token(tag): tag for tag in corpus_tags}
+        names = {CORPUS_TAG.format(tag): tag for tag in corpus_tags}
         if self.pretrained:
             return self.with_tokens(list(names)) if names else (self, [{}, {}])
         if len(set(target_langs)) > 1 or self.language_tags:
@@ -105,7 +113,7 @@ class Subwords:
         source = SentencePieceTokenizer(model) if names else self.source
         added = range(len(self.source), len(source))
         spellings = self.source.encode([names[tag] for tag in source.pieces(added)])
-        rows = dict(zip(added, spellings, strict=True))
+        rows = {row: _shares(ids, 0.5) for row, ids in zip(added, spellings, strict=True)}
         grown = replace(self, source=source, target=source if self.joint else self.target)
         return grown, [rows, rows if self.joint else {}]
 
@@ -133,9 +141,8 @@ class Subwords:
         for name, data in files.items():
             with storage.atomic_file(folder / name) as partial:
                 partial.write_bytes(data)
-        version = FORMAT_VERSION if self.pretrained or self._own_tags else PLAIN_FORMAT_VERSION
         content = content | {"fingerprint": self.fingerprint}
-        storage.write_json(folder / DESCRIPTION, content, version)
+        storage.write_json(folder / DESCRIPTION, content, FORMAT_VERSION)
 
     @staticmethod
     def load(folder: Path) -> "Subwords":
@@ -192,20 +199,26 @@ def check_token(token: str, tokenizer: Tokenizer) -> None:
 
 
 def _new_rows(old: Tokenizer, new: Tokenizer) -> NewRows:
-    rows = range(len(old), len(new))
-    spellings = {}
-    for row, token in zip(rows, new.pieces(rows), strict=True):
+    rows, shares = range(len(old), len(new)), {}
+    for rank, (row, token) in enumerate(zip(rows, new.pieces(rows), strict=True)):
         ids = new.encode([token])[0]
-        if row not in ids or new.decode([ids]) != [token]:
+        is_tag = token.startswith(CORPUS_TAG.partition("{")[0])  # No text becomes one.
+        if not is_tag and (row not in ids or new.decode([ids]) != [token]):
             raise UserError(f"This tokenizer cannot keep {token!r} as one token. Leave it out.")
         # An unknown letter is nearest to the same letter without its accent.
         bare = "".join(c if old.knows(c) else unicodedata.normalize("NFD", c)[0] for c in token)
-        spellings[row] = old.encode([bare])[0]
-    return spellings
+        spelling = old.encode([bare])[0]
+        if isinstance(old, ImportedTokenizer) and len(token) == 1 and old.loses(token):
+            # The model has learnt to read and to write <unk> in this character's place. Later ones
+            # start farther off, or thousands together would multiply the probability of <unk>.
+            shares[row] = _shares([old.unknown] * 9 * len(spelling) + spelling, 100 / (100 + rank))
+        else:
+            shares[row] = _shares(spelling, 0.5)
+    return shares
 
 
-def _corpus_token(tag: str) -> str:
-    return f"<tag:{tag}>"
+def _shares(ids: Sequence[int], total: float) -> dict[int, float]:
+    return {row: total * count / len(ids) for row, count in Counter(ids).items()}
 
 
 def _names(joint: bool) -> list[str]:

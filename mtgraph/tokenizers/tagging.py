@@ -1,65 +1,49 @@
-"""How each family of models is told the languages: by a task in words, or by language tags."""
+"""Which of a model's language tags a language code means, and a language's name in a task."""
 
+import logging
 import re
 from collections.abc import Collection
 from functools import cache
+from typing import NamedTuple
 
 import langcodes
 from langcodes.registry_parser import parse_registry
 
 from mtgraph.errors import UserError
 
-# The shape of each tagging's tags. The group is the language.
-TAG_PATTERNS = {
-    "mtgraph": r">>([\w-]+)<<",  # Marian's, which its tokenizer in transformers knows.
-    "marian": r">>(\w+)<<",
-    "m2m100": r"__([a-z]{2,3})__",
-    "nllb": r"([a-z]{3}_[A-Z][a-z]{3})",
-    "mbart25": r"([a-z]{2})_[A-Z]{2}",
-    "mbart50": r"([a-z]{2})_[A-Z]{2}",
-}
-# In the order of their ids, for the repositories that store no list. mBART-25 has the first 25.
-MBART_TAGS = (  # noqa: SIM905
-    "ar_AR cs_CZ de_DE en_XX es_XX et_EE fi_FI fr_XX gu_IN hi_IN it_IT ja_XX kk_KZ ko_KR lt_LT "
-    "lv_LV my_MM ne_NP nl_XX ro_RO ru_RU si_LK tr_TR vi_VN zh_CN af_ZA az_AZ bn_IN fa_IR he_IL "
-    "hr_HR id_ID ka_GE km_KH mk_MK ml_IN mn_MN mr_IN pl_PL ps_AF pt_XX sv_SE sw_KE ta_IN te_IN "
-    "th_TH tl_XX uk_UA ur_PK xh_ZA gl_ES sl_SI"
-).split()
-M2M100_LANGUAGES = {
-    "m2m100": (
-        "af am ar ast az ba be bg bn br bs ca ceb cs cy da de el en es et fa ff fi fr fy ga gd gl "
-        "gu ha he hi hr ht hu hy id ig ilo is it ja jv ka kk km kn ko lb lg ln lo lt lv mg mk ml "
-        "mn mr ms my ne nl no ns oc or pa pl ps pt ro ru sd si sk sl so sq sr ss su sv sw ta th tl "
-        "tn tr uk ur uz vi wo xh yi yo zh zu"
-    ),
-    "wmt21": "en ha is ja cs ru zh de",
-}
+log = logging.getLogger(__name__)
+# The standard codes for opus-mt's and NLLB's names of languages and scripts.
+CODES = {"pob": "pt-BR"}
+SUBTAGS: dict[str | None, str] = {"pbt": "ps", "nb": "no", "Hang": "Kore"}
 
 
-def t5_task(source_lang: str, target_lang: str) -> str:
-    return f"translate {_english_name(source_lang)} to {_english_name(target_lang)}: "
+class _Language(NamedTuple):
+    """script: the usual one, unless the code names or implies another. region: only if named."""
+
+    name: str | None
+    script: str | None = None
+    region: str | None = None
 
 
-def language_tags(tagging: str, pieces: Collection[str]) -> dict[str, str]:
-    """The language of each tag among `pieces`."""
-    if tagging not in TAG_PATTERNS:
-        return {}
-    matches = map(re.compile(TAG_PATTERNS[tagging]).fullmatch, pieces)
+def language_tags(pattern: str | None, pieces: Collection[str]) -> dict[str, str]:
+    """The language of each tag among `pieces`, which is the group of `pattern`."""
+    matches = map(re.compile(pattern).fullmatch, pieces) if pattern else []
     return {match[0]: match[1] for match in matches if match}
 
 
 def fitting_tags(language: str, tags: dict[str, str]) -> list[str]:
     """The tags for the model's own code of a language, or for a standard one: de for deu_Latn."""
-    found = [tag for tag, code in tags.items() if language in (tag, code)]
-    if not found:
-        wanted = _identity(language)
+    own = language, language.replace("-", "_")
+    if found := [tag for tag, code in tags.items() if tag in own or code in own]:
+        return found
+    wanted, ranks = _parse(language), {}
+    for tag, code in tags.items():
+        name, script, region = _parse(code)
         # A tag without a script, as M2M100's zh, serves for every script.
-        found = [tag for tag, code in tags.items() if _identity(code) == wanted] or [
-            tag for tag, code in tags.items() if code.isalpha() and _identity(code)[0] == wanted[0]
-        ]
-        if len(found) > 1:  # Of Marian's cmn and cmn_Hans, the one that names the script.
-            found = [tag for tag in found if "_" in tags[tag]] or found
-    return found
+        if name == wanted.name and (script == wanted.script or code.isalpha()):
+            # The last prefers Marian's cmn_Hans to its cmn.
+            ranks[tag] = script == wanted.script, region == wanted.region, not region, "_" in code
+    return [tag for tag, rank in ranks.items() if rank == max(ranks.values())]
 
 
 def find_tag(language: str, tags: dict[str, str]) -> str:
@@ -71,27 +55,36 @@ def find_tag(language: str, tags: dict[str, str]) -> str:
     raise UserError(f"The model has {problem} for the language {language}. Choose from: {choices}.")
 
 
+def warn_if_script_is_lost(language: str, code: str | None = None) -> None:
+    """code: what the model is told in place of `language`. By default, the language's bare name."""
+    wanted = _parse(language)
+    told = _parse(code or str(wanted.name))
+    if told.name == wanted.name and told.script != wanted.script:
+        log.warning(
+            f"The model cannot be asked for the script of {language} ({wanted.script}), only for "
+            f"{code or told.name}, which is usually in {told.script}. Convert the translations, or "
+            f"fine-tune it on {language}."
+        )
+
+
 def is_same_language(first: str, second: str) -> bool:
-    return _identity(first)[0] == _identity(second)[0]
-
-
-def _identity(code: str) -> tuple[str | None, str | None]:
-    """The language and its script."""
-    try:
-        language = langcodes.Language.get(code).prefer_macrolanguage().maximize()
-    except ValueError:
-        return code, None
-    # NLLB's names for Pashto, Norwegian and the Korean script, and the usual ones.
-    usual: dict[str | None, str] = {"pbt": "ps", "nb": "no", "Hang": "Kore"}
-    name, script = language.language, language.script
-    return usual.get(name, name), usual.get(script, script)
+    return _parse(first).name == _parse(second).name
 
 
 @cache
-def _english_name(code: str) -> str:
+def english_name(code: str) -> str:
     # `Language.display_name` needs a large package of every name in every language.
-    language = _identity(code)[0]
+    language = _parse(code).name
     for entry in parse_registry():
         if entry.get("Type") == "language" and entry["Subtag"] == language:
             return re.sub(r"^Modern | \(.*", "", entry["Description"][0])
     return code
+
+
+def _parse(code: str) -> _Language:
+    try:
+        given = langcodes.Language.get(CODES.get(code, code)).prefer_macrolanguage()
+    except ValueError:
+        return _Language(code)
+    name, script = given.maximize().language, given.maximize().script
+    return _Language(SUBTAGS.get(name, name), SUBTAGS.get(script, script), given.territory)

@@ -1,6 +1,7 @@
 """Starting from another model: its weights and vocabulary, and which weights then learn."""
 
 import logging
+from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -33,7 +34,10 @@ from mtgraph.tokenizers.protocol import SPACE_MARK
 from mtgraph.tokenizers.subwords import NewRows, Subwords
 
 log = logging.getLogger(__name__)
-COVERAGE_SAMPLE = 100_000  # pairs
+COVERAGE_SAMPLE = 100_000  # pairs, if nothing is added
+# A text with this share of new characters is in a new script. For fewer, the layers learn to use
+# the new rows as they are, and LoRA need not train the tables.
+NEW_SCRIPT_SHARE = 0.2
 TYPE_TABLES = (".relative", "_type_bias")  # These weights have a row for each edge type.
 
 
@@ -42,6 +46,7 @@ class InitialModel:
     """The model of init_from, read but not built, so that its own code is never imported.
 
     description: as in a model folder's config.json.
+    has_new_tokens: whether its token tables have rows that must learn.
     """
 
     description: dict[str, Any]
@@ -74,15 +79,26 @@ def read_initial_model(config: RunConfig) -> InitialModel:
         _replace_vocabulary(initial, prepare(config.dataset, Path(config.cache_dir)).subwords)
         return initial
     _grow(initial, *for_dataset(initial.subwords, config.dataset), "tags")
-    if tokens := [*config.finetune.add_tokens, *_missing_characters(initial.subwords, config)]:
+    if tokens := config.finetune.add_tokens:
         _grow(initial, *initial.subwords.with_tokens(tokens), "tokens")
+    characters, share = _lost_characters(initial.subwords, config)
+    if characters:
+        must_learn = share > NEW_SCRIPT_SHARE
+        _grow(initial, *initial.subwords.with_tokens(characters), "characters", must_learn)
     return initial
 
 
-def _grow(initial: InitialModel, subwords: Subwords, rows: list[NewRows], what: str) -> None:
+def _grow(
+    initial: InitialModel,
+    subwords: Subwords,
+    rows: list[NewRows],
+    what: str,
+    must_learn: bool = True,
+) -> None:
     initial.subwords = subwords
     if any(rows):
-        initial.weights, initial.has_new_tokens = grow_tables(initial.weights, rows), True
+        initial.weights = grow_tables(initial.weights, rows)
+        initial.has_new_tokens |= must_learn
         log.info("The vocabulary gains %d %s.", max(map(len, rows)), what)
 
 
@@ -181,11 +197,11 @@ def _matching(key: str, patterns: list[str], names: Collection[str]) -> list[str
     return [name for name in names if any(matches(name, pattern) for pattern in patterns)]
 
 
-def _missing_characters(subwords: Subwords, config: RunConfig) -> list[str]:
-    """Report how much of the corpus is unknown. Returns the characters to add, if that is asked."""
-    is_asked = config.finetune.add_characters
-    if not (is_asked or subwords.pretrained):
-        return []  # Our own vocabularies spell any character in bytes.
+def _lost_characters(subwords: Subwords, config: RunConfig) -> tuple[list[str], float]:
+    """Those of the corpus to add, commonest first, and their larger share of a side's text."""
+    if not subwords.pretrained:
+        return [], 0  # Our own vocabularies spell any character in bytes.
+    is_asked, tokenizers = config.finetune.add_characters, subwords.pretrained.tokenizers
     directions = sources_by_direction(config.dataset, Path(config.cache_dir)).values()
     limit = None if is_asked else COVERAGE_SAMPLE // len(directions)
 
@@ -194,18 +210,20 @@ def _missing_characters(subwords: Subwords, config: RunConfig) -> list[str]:
             pairs = chain.from_iterable(map(read_pairs, sources.corpora["train"]))
             yield from (pair[side] for pair in islice(pairs, limit))  # type: ignore[misc]
 
-    missing = []
-    for side, (name, tokenizer) in enumerate(
-        {"source": subwords.source, "target": subwords.target}.items()
-    ):
-        coverage = measure_coverage(tokenizer, lines(side))
-        missing += sorted(filter(str.isprintable, coverage.missing))
-        hint = " finetune.add_characters=true adds them." * (
-            bool(coverage.missing) and not is_asked
-        )
-        level = logging.WARNING if hint and coverage.share > 0.001 else logging.INFO
-        log.log(level, "In the training %s, %s.%s", name, coverage, hint)
-    return missing if is_asked else []
+    lost: Counter[str] = Counter()
+    shares = [0.0]
+    for side, name in enumerate(["source", "target"]):
+        coverage = measure_coverage(tokenizers[side], lines(side))
+        # A model that spells a character in bytes has learnt that spelling, and keeps it.
+        if own := {c: n for c, n in coverage.missing.items() if tokenizers[side].loses(c)}:
+            lost.update(own)
+            shares.append(coverage.share)
+            if is_asked:
+                log.info("In the training %s, %s.", name, coverage)
+            else:
+                log.warning("In the training %s, %s. They are trained as <unk>.", name, coverage)
+    usable = [c for c in lost if c.isprintable() and all(t.normalize(c) == c for t in tokenizers)]
+    return sorted(usable, key=lambda c: (-lost[c], c)) if is_asked else [], max(shares)
 
 
 def _replace_vocabulary(initial: InitialModel, new: Subwords) -> None:

@@ -150,18 +150,75 @@ def test_pieces_go_to_ctranslate2_as_they_are(tmp_path, capfd):
 @pytest.mark.parametrize(
     ("kind", "model", "remedy"),
     [
-        ("ctranslate2", lambda: saved_model("bpt"), "express the graph bpt.* graph=dense"),
+        ("ctranslate2", lambda: saved_model("bpt"), "the graph bpt: needs graph=dense"),
         ("transformers", lambda: saved_model("dense", context=64), "dataset.context=0"),
         ("ctranslate2", lambda: own_model(positions="both"), "model.positions=relative or"),
         ("ctranslate2", lambda: own_model(relative="buckets"), "graph.max_distance=128"),
         ("ctranslate2", lambda: own_model(encoder_layer=OWN_LAYER), "the built-in layers"),
-        ("transformers", own_model, "--format ctranslate2, or .* model.positions=absolute"),
+        ("transformers", own_model, "needs model.positions=absolute\nUse --format ctranslate2"),
+        (
+            "transformers",
+            lambda: saved_model("bpt", context=64),
+            "graph=dense\n.*dataset.context=0\n.*model.positions=absolute\nTrain",
+        ),
     ],
 )
 def test_what_a_format_cannot_express_is_refused_with_a_remedy(kind, model, remedy, tmp_path):
     with pytest.raises(UserError, match=remedy):
         export_model(model(), kind, tmp_path / "out", None)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_an_export_searches_as_the_model_does(pretrained, kind, tmp_path):
+    model = import_model(str(pretrained("bart")[0]), "en", "de")
+    model.decoding = replace(model.decoding, min_length=5, no_repeat_ngram=1)
+    assert_exports_alike(model, kind, tmp_path / "out", SOURCES[:2])
+    if kind == "transformers":
+        assert import_model(str(tmp_path / "out"), "en", "de").decoding == model.decoding
+    else:
+        assert "min_decoding_length=6" in (tmp_path / "out/README.md").read_text("utf-8")
+
+
+def test_a_tokenizer_is_exported_without_old_paths_and_with_the_names_of_its_inputs(
+    pretrained, tmp_path
+):
+    path = shutil.copytree(pretrained("mbart50")[0], tmp_path / "in") / "tokenizer_config.json"
+    old = {"tokenizer_file": None, "special_tokens_map_file": "/old/map", "name_or_path": "/old"}
+    path.write_text(json.dumps(json.loads(path.read_text()) | old))
+    model = add_tokens(import_model(str(path.parent), "en", "de"), ["語"])
+    export_model(model, "transformers", tmp_path / "out", None)
+    written = json.loads((tmp_path / "out" / path.name).read_text())
+    assert written.keys().isdisjoint(old)
+    assert written["model_input_names"] == ["input_ids", "attention_mask"]
+
+
+def test_an_export_with_which_the_cards_program_fails_never_appears(tmp_path, monkeypatch):
+    usage = to_transformers.usage
+    broken = lambda *a, **k: usage(*a, **k).replace("**inputs", "**inputs, token_type_ids=0")  # noqa: E731
+    monkeypatch.setattr(to_transformers, "usage", broken)
+    with pytest.raises(UserError, match=r"token_type_ids.*nothing was written"):
+        export_model(own_model(positions="absolute"), "transformers", tmp_path / "out", None)
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_card_has_no_local_path_and_no_secret_that_a_run_stored(tmp_path, capfd):
+    (tmp_path / "model").mkdir()
+    save_model(tmp_path / "model", own_model())
+    urls = ["https://me:SECRET@host.org/SECRET/train.tsv?key=SECRET", "https://host.org/get/SECRET"]
+    urls += ["https://SECRET.org", "https://host.org/dev.tsv?next=/SECRET.txt"]
+    recipe = {
+        "dataset": {"path": "/home/SECRET", "urls": urls, "train": [{"file": "../SECRET/a.tmx"}]},
+        "init_from": "hf:/models/SECRET/t5",
+        "loss": {"_target_": "mine.loss", "api_key": "SECRET", "weight": 0.5},
+        "trainer": {"best_metric": "comet:~/SECRET/model.ckpt"},
+        "finetune": {"add_tokens": ["</b>"]},
+    }
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(recipe))
+    call(capfd, "export", tmp_path, "--format", "ctranslate2", "-o", tmp_path / "out")
+    card = (tmp_path / "out" / "README.md").read_text("utf-8")
+    assert "SECRET" not in card and str(tmp_path) not in card
+    assert all(text in card for text in ["train.tsv", "a.tmx", "mine.loss", "weight: 0.5", "</b>"])
 
 
 @pytest.mark.parametrize("module", [to_transformers, to_ctranslate2])

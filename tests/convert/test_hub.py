@@ -80,7 +80,7 @@ def hub(pretrained, tmp_path, monkeypatch):
 
 
 def test_a_download_takes_only_what_it_needs_and_then_works_offline(hub, monkeypatch, capfd):
-    origin = {"name": "some/t5", "revision": COMMIT}
+    origin = {"name": "some/t5", "revision": COMMIT, "family": "t5"}
     assert describe("some/t5", "v2").origin == origin
     assert hub.asked == {"config.json", "generation_config.json"}
     assert import_model("some/t5", "en", "de").origin == origin

@@ -12,6 +12,7 @@ from pretrained_models import FAMILIES, GERMAN, SOURCES, TASK, batch_of, greedy,
 import mtgraph
 from mtgraph.convert.importing import describe, import_model
 from mtgraph.errors import UserError
+from mtgraph.model.directions import in_direction
 from mtgraph.model.stored import load_model, save_model
 from mtgraph.storage import DamagedError, read_json
 from mtgraph.tokenizers.sampling import SubwordSampler
@@ -46,7 +47,8 @@ def assert_same_as(oracle, model):
         # They also predict the forced tag before the sentence, and mBART-25 its tag after it.
         rows = slice(len(model.subwords.framing.target_prefix), len(batch.target.ids))
         assert batch.labels.tolist() == inputs["labels"][0, rows].tolist()
-        torch.testing.assert_close(ours, theirs[rows], atol=1e-4, rtol=0)
+        kept = [row not in model.subwords.pretrained.banned for row in range(ours.shape[1])]
+        torch.testing.assert_close(ours[:, kept], theirs[rows, kept], atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -90,6 +92,116 @@ def test_other_layouts_of_the_weights_are_read(copy, layout):
     assert_same_as(oracle, imported(folder))
 
 
+@pytest.mark.parametrize("family", ["marian", "marian_split"])
+def test_a_stale_head_under_a_tied_marian_config_is_not_used(pretrained, copy, family, caplog):
+    folder, oracle = copy(family), pretrained(family)[1]
+    weights = {name: weight.clone() for name, weight in oracle.model.state_dict().items()}
+    stale = weights["lm_head.weight"].normal_(0, 0.02, generator=torch.manual_seed(1))
+    safetensors.torch.save_file(weights, folder / "model.safetensors")
+    assert_same_as(oracle, imported(folder))
+    assert "The embedding is used" in caplog.text
+    edit_config(folder, tie_word_embeddings=False)
+    assert torch.equal(imported(folder).network.state_dict()["output_embedding"], stale)
+
+
+@pytest.mark.parametrize("is_listed", [True, False])
+def test_marians_pad_takes_no_probability_from_scores_and_beams(copy, is_listed):
+    folder = copy("marian")
+    oracle = load_oracle(folder)
+    pad, generation = oracle.tokenizer.pad_token_id, oracle.model.generation_config
+    oracle.model.final_logits_bias[0, pad] = 6  # As in opus-mt, it is often the likeliest.
+    generation.bad_words_ids = [[pad]] if is_listed else None
+    oracle.model.save_pretrained(folder)
+
+    def log_prob(ids):
+        inputs = oracle.tokenizer(SOURCES[0], return_tensors="pt")
+        with torch.no_grad():
+            logits = oracle.model(**inputs, labels=torch.tensor([ids])).logits[0]
+        assert logits.softmax(1)[:, pad].mean() > 0.2
+        logits[:, pad] = -torch.inf
+        return logits.log_softmax(1)[range(len(ids)), ids].sum().item()
+
+    translator = Translator(imported(folder))
+    reference = oracle.tokenizer(text_target=GERMAN[0])["input_ids"]
+    assert translator.score(SOURCES[:1], GERMAN[:1]) == pytest.approx([log_prob(reference)], 1e-4)
+
+    inputs = oracle.tokenizer(SOURCES[0], return_tensors="pt")
+    options = {"num_beams": 4, "bad_words_ids": [[pad]], "renormalize_logits": True}
+    options |= {"min_new_tokens": 4, "max_new_tokens": 4, "forced_eos_token_id": None}
+    beams = oracle.model.generate(**inputs, **options, num_return_sequences=4)[:, 1:].tolist()
+    expected = [log_prob([*ids, oracle.tokenizer.eos_token_id]) for ids in beams]
+    search = {"max_length_ratio": 0, "max_length_extra": 4, "length_penalty": 0}
+    [[found]] = translator.candidates([SOURCES[:1]], n_best=4, **search)
+    assert [each.score for each in found] == pytest.approx(sorted(expected)[::-1], 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "min_length"),
+    [
+        ("t5", {"min_length": 6}, 5),
+        ("bart", {"min_length": 6}, 4),
+        ("mbart25", {"min_length": 6}, 5),
+        ("nllb", {"min_length": 2, "min_new_tokens": 6}, 5),
+    ],
+)
+def test_the_models_own_search_is_taken_over(copy, family, settings, min_length, caplog):
+    path = copy(family) / "generation_config.json"
+    settings = settings | {"no_repeat_ngram_size": 2, "repetition_penalty": 1.3}
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+    decoding = imported(path.parent).decoding
+    assert (decoding.min_length, decoding.no_repeat_ngram) == (min_length, 2)
+    assert describe(str(path.parent)).decoding == decoding
+    assert "searches with repetition_penalty," in caplog.text
+
+
+def test_the_search_of_t5s_translation_tasks_is_taken_over_and_no_other(copy):
+    tasks = {"summarization": {"min_length": 30}, "translation_en_to_de": {"num_beams": 6}}
+    edit_config(folder := copy("t5"), task_specific_params=tasks)
+    decoding = describe(str(folder)).decoding
+    assert (decoding.beam, decoding.min_length) == (6, 0)
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "older t5", "older mbart50", "older bart"])
+def test_text_that_spells_a_special_token_or_a_tag_stays_text(copy, family):
+    folder = copy(family.split()[-1])
+    if family.startswith("older"):
+        (folder / "tokenizer.json").unlink()
+        shutil.copytree(folder / "raw", folder, dirs_exist_ok=True)
+    names = ["</s>", "<s>", "<pad>", "<unk>", "<mask>", "<extra_id_0>", "<tag:bt>"]
+    names += [">>deu<<", "__de__", "deu_Latn", "de_DE"]
+    subwords = imported(folder).subwords.with_tags([], ["bt"])[0]
+    lines = [f"A {name} dog{name}s." for name in names] + names
+    for tokenizer in subwords.source, subwords.target:
+        read = {piece for ids in tokenizer.encode(lines) for piece in tokenizer.pieces(ids)}
+        assert read & {*names} <= {"<unk>"}
+    # With the characters of the names in the vocabulary, nothing is lost.
+    tokenizer = subwords.with_tokens(sorted({*"".join(names)}))[0].source
+    encoded = tokenizer.encode(lines)
+    assert tokenizer.decode(encoded) == lines
+    for line, ids in zip(lines, encoded, strict=True):
+        assert len(tokenizer.offsets(line, ids)) == len(ids)
+
+
+@pytest.mark.parametrize(
+    ("family", "language", "is_lost"),
+    [
+        ("mbart50", "zh-TW", True),
+        ("m2m100", "sr-Latn", True),
+        ("t5", "zh-Hant", True),
+        ("nllb", "zh-TW", False),
+        ("mbart50", "zh-CN", False),
+        ("t5", "de-AT", False),
+    ],
+)
+def test_a_script_that_cannot_be_asked_for_is_named(pretrained, family, language, is_lost, caplog):
+    import_model(str(pretrained(family)[0]), "en", language)
+    assert (f"the script of {language}" in caplog.text) == is_lost
+    if family != "t5":
+        caplog.clear()
+        in_direction(imported(pretrained(family)[0]), "en", language)
+        assert (f"the script of {language}" in caplog.text) == is_lost
+
+
 def test_a_pickle_that_would_run_code_is_refused(copy, tmp_path):
     class Writer:
         def __reduce__(self):
@@ -108,7 +220,7 @@ def test_the_command_writes_a_model_folder_that_records_its_origin(pretrained, t
     printed = call(capfd, "import", folder, "-o", tmp_path / "model", *LANGUAGES)
     assert "from en to de" in printed.out
     translator = mtgraph.load(tmp_path / "model")
-    assert translator.model.origin == {"name": str(folder), "revision": None}
+    assert translator.model.origin == {"name": str(folder), "revision": None, "family": "m2m_100"}
     assert greedy(translator, SOURCES[:1]) == [oracle.translate(SOURCES[0])]
     again = call(capfd, "import", folder, "-o", tmp_path / "model", *LANGUAGES, expect=1)
     assert "exists already" in again.err

@@ -10,35 +10,35 @@ from mtgraph.convert.exporting import export_model
 from mtgraph.convert.importing import import_model
 from mtgraph.errors import UserError
 from mtgraph.tokenizers.pretrained import PretrainedVocabulary
-from mtgraph.tokenizers.tagging import find_tag, language_tags
+from mtgraph.tokenizers.tagging import find_tag
 
 
-@pytest.mark.parametrize(("size", "tagging"), [(250_054, "mbart50"), (250_027, "mbart25")])
-def test_an_mbart_that_names_no_tokenizer_is_told_by_its_size(size, tagging):
+@pytest.mark.parametrize(("size", "name"), [(250_054, "MBart50"), (250_027, "MBart")])
+def test_an_mbart_that_names_no_tokenizer_is_told_by_its_size(size, name):
     files = {"tokenizer_config.json": b'{"additional_special_tokens": null}'}
-    assert PretrainedVocabulary(files, "mbart", [size, size], 2, 2, None, []).tagging == tagging
+    vocabulary = PretrainedVocabulary(files, "mbart", [size, size], 2, 2, None, [])
+    assert vocabulary.spec.class_name == f"{name}Tokenizer"
 
 
 @pytest.mark.parametrize(
-    ("tagging", "language", "tag"),
+    ("codes", "language", "expected"),
     [
-        ("nllb", "ko", "kor_Hang"),
-        ("nllb", "ps", "pbt_Arab"),
-        ("nllb", "no", "nob_Latn"),
-        ("marian", "zh", ">>cmn_Hans<<"),
+        ("kor_Hang deu_Latn", "ko", "kor_Hang"),
+        ("pbt_Arab arb_Arab", "ps", "pbt_Arab"),
+        ("nob_Latn nno_Latn", "no", "nob_Latn"),
+        ("cmn cmn_Hans cmn_Hant", "zh", "cmn_Hans"),
+        ("cmn cmn_Hans cmn_Hant", "zh-HK", "cmn_Hant"),
+        ("por pob", "pt-BR", "pob"),
+        ("por pob", "pt", "por"),
+        ("por pob", "pt-PT", "por"),
+        ("por spa", "pt-BR", "por"),
+        ("fr fr_CA fr_FR", "fr-CA", "fr_CA"),
+        ("fr fr_CA fr_FR", "fr-BE", "fr"),
+        ("pt pt_br pt_PT", "pt-BR", "pt_br"),
     ],
 )
-def test_a_standard_code_finds_its_tag(tagging, language, tag):
-    pieces = [
-        "kor_Hang",
-        "pbt_Arab",
-        "nob_Latn",
-        "nno_Latn",
-        ">>cmn<<",
-        ">>cmn_Hans<<",
-        ">>cmn_Hant<<",
-    ]
-    assert find_tag(language, language_tags(tagging, pieces)) == tag
+def test_a_standard_code_finds_its_tag(codes, language, expected):
+    assert find_tag(language, {code: code for code in codes.split()}) == expected
 
 
 def test_an_export_keeps_the_bytes_in_which_mt5_spells_a_rare_character(tmp_path):

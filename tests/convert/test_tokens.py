@@ -1,10 +1,11 @@
 import pytest
+import torch
 from command_line import call
 from pretrained_models import SOURCES, greedy
 from small_models import LINES, saved_model
 
 from mtgraph.convert.importing import import_model
-from mtgraph.convert.tokens import add_tokens
+from mtgraph.convert.tokens import add_tokens, grow_tables
 from mtgraph.errors import UserError
 from mtgraph.model.stored import load_model, save_model
 from mtgraph.tokenizers.coverage import measure_coverage
@@ -28,12 +29,18 @@ def test_new_tokens_keep_spaces_and_change_nothing_else(pretrained, family, tmp_
     assert greedy(Translator(new), SOURCES) == greedy(Translator(old), SOURCES)
 
 
-def test_a_new_row_starts_from_the_old_spelling(pretrained):
-    old = import_model(str(pretrained("t5")[0]), "en", "de")
-    table, tokenizer = old.network.target_embedding, old.subwords.target
-    new = add_tokens(old, ["dogs", "ñ"]).network.target_embedding
-    for row, ids in zip(new[len(table) :], tokenizer.encode(["dogs", "n"]), strict=True):
-        assert row.allclose((table[ids].mean(0) + table.mean(0)) / 2)
+def test_new_characters_start_as_unk_and_can_be_written_without_training_their_rows(pretrained):
+    old = import_model(str(pretrained("t5")[0]), "en", "de").subwords
+    table = torch.randn(len(old.target), 256, generator=torch.manual_seed(0))
+    rows = old.with_tokens(["dogs", "ñ", "語", "本"])[1]
+    grown = grow_tables({"target_embedding": table}, rows)["target_embedding"]
+    new = range(len(table), len(grown))
+    assert torch.equal(grown[: len(table)], table)
+    assert torch.cdist(grown[new[1:]], table).argmin(1).tolist() == [old.target.unknown] * 3
+    # A state that aims at an old token still gets it, and each new one has a state that gets it.
+    assert (table @ grown.T).argmax(1).tolist() == [*range(len(table))]
+    states = torch.linalg.pinv(grown).T[new]
+    assert torch.allclose(states @ grown.T, torch.eye(len(grown))[new], atol=1e-3)
 
 
 @pytest.mark.parametrize(

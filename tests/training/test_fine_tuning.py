@@ -274,17 +274,17 @@ def t5(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_a_pretrained_model_brings_its_recipe_and_may_gain_characters(tune, t5, capfd):
+def test_a_pretrained_model_brings_its_recipe_and_gains_the_corpuss_characters(tune, t5, capfd):
     quick = f"init_from=hf:{t5}", "decoding.max_length_ratio=0", "decoding.beam=1"
-    config = config_of(tune(*quick))
+    config = config_of(tune(*quick, "finetune.add_characters=false"))
     assert (config["optimizer"]["name"], config["optimizer"]["peak_rate"]) == ("noam", 3e-4)
     assert config["graph"]["_target_"] == "mtgraph.graphs.dense"
-    assert "finetune.add_characters=true adds them" in tune.messages
-    run = tune(*quick, *LORA, "finetune.add_characters=true", name="grown")
+    assert "They are trained as <unk>" in tune.messages
+    run = tune(*quick, *LORA, name="grown")
     model = mtgraph.load(run).model
     references = (run / "test.ref").read_text("utf-8").splitlines()
     assert model.subwords.target.decode(model.subwords.target.encode(references)) == references
-    assert "target_embedding" in weights(checkpoint(run, 2))
+    assert all(".lora_" in name for name in weights(checkpoint(run, 2)))
     assert json.loads((run / "model/config.json").read_text())["origin"]["name"]
     assert "init_from=hf:" in call(capfd, "translate", t5, expect=1).err
 

@@ -18,12 +18,12 @@ from mtgraph.cli.hydra.overrides import key_of
 from mtgraph.config.model import WITHOUT_SPANS, ModelConfig
 from mtgraph.config.run import HUB_PREFIX, RunConfig, dotted
 from mtgraph.errors import UserError
+from mtgraph.families import family_of
 
 log = logging.getLogger(__name__)
 # Of the rate at which the same model would be trained from scratch (Bao et al. 2021).
 OWN_RATE_SHARE = 0.2
-# T5's weights are far larger than the other families', and need larger steps.
-T5_RATE, PRETRAINED_RATE, LORA_RATE_FACTOR = 3e-4, 5e-5, 4
+LORA_RATE_FACTOR = 4
 WARMUP_STEPS, HOLD_STEPS, PRETRAINED_EPOCHS = 20, 480, 5
 # These may differ from those of init_from, as may every dropout.
 READING = ("spans", "running_text", "target_context", "cross_context")
@@ -108,16 +108,17 @@ def inherited_defaults(
         defaults |= languages | ({"dataset.pairs": start["pairs"]} if start.get("pairs") else {})
     graph = _graph(start["graph"], config, explicit)
     before, now = start["graph"]["_target_"], graph.get("graph._target_", config.graph["_target_"])
-    is_t5 = start["model"]["relative"] == "buckets"
+    family = family_of(start.get("origin"))
     # Such a model has never learnt what a span's state means. A user's graph may want it to.
     if (
         {*name_of(start["graph"]).split("+")} <= WITHOUT_SPANS
         and (now != before or (not graph and name_of(config.graph) != name_of(start["graph"])))
-        and (start.get("origin") or now.startswith("mtgraph."))
+        and (family or now.startswith("mtgraph."))
     ):
         defaults["model.spans"] = "pooled"
-    if is_t5 and now == DENSE != before:
-        graph = {"graph._target_": DENSE, "graph.max_distance": start["model"]["bucket_distance"]}
+    settings = family.graph_settings(ModelConfig(**start["model"])) if family else {}
+    if settings and now == DENSE != before:
+        graph = dotted({"graph": {"_target_": DENSE, **settings}})
     return defaults | graph | _schedule(start, config, explicit)
 
 
@@ -190,11 +191,11 @@ def _graph(stored: dict[str, Any], config: RunConfig, explicit: set[str]) -> dic
 
 
 def _schedule(start: dict[str, Any], config: RunConfig, explicit: set[str]) -> dict[str, Any]:
-    optimizer, is_pretrained = config.optimizer, bool(start.get("origin"))
-    is_t5 = is_pretrained and start["model"]["relative"] == "buckets"
-    # T5 learnt without smoothing, and would spend its first steps on raising 32,000 wrong tokens.
-    defaults: dict[str, Any] = {"trainer.label_smoothing": 0.0} if is_t5 else {}
-    if is_pretrained:
+    optimizer, family = config.optimizer, family_of(start.get("origin"))
+    defaults: dict[str, Any] = {}
+    if family:
+        if not family.smooths_labels:
+            defaults["trainer.label_smoothing"] = 0.0
         epochs = config.trainer.max_epochs
         if epochs and not explicit & {"trainer.max_steps", "trainer.max_minutes"}:
             defaults["trainer.max_epochs"] = min(epochs, PRETRAINED_EPOCHS)
@@ -203,8 +204,8 @@ def _schedule(start: dict[str, Any], config: RunConfig, explicit: set[str]) -> d
             defaults |= {"optimizer.name": "noam", "optimizer.weight_decay": 0.0}
     if "optimizer.factor" in explicit:  # Then the rate follows from it and the warm-up.
         return defaults
-    if is_pretrained and optimizer.name != "lamb":
-        rate = T5_RATE if is_t5 else PRETRAINED_RATE
+    if family and optimizer.name != "lamb":
+        rate = family.fine_tuning_rate
     else:
         rate = OWN_RATE_SHARE * optimizer.peak(start["model"]["dim"])
     defaults["optimizer.peak_rate"] = rate * (LORA_RATE_FACTOR if config.finetune.lora_rank else 1)

@@ -44,7 +44,11 @@ class Target:
             raise UserError(f"{key}.{name} is not a setting of {self.name}. {hint}")
         for name, value in self.settings.items():
             if value is inspect.Parameter.empty:
-                raise UserError(f"{self.name} needs a value for {name}. Add {key}.{name}=VALUE.")
+                raise UserError(
+                    f"{self.name} needs a value for {name}. mtgraph can pass it only "
+                    f"{', '.join([*arguments, *optional])}. If {name} is a setting, add "
+                    f"{key}.{name}=VALUE."
+                )
 
     def __str__(self) -> str:
         return f"{self.key}._target_={self.name}"

@@ -45,6 +45,7 @@ class UserCode:
                 defined.append(self._describe(value))
         content = repr([sorted(self._modules.items()), defined]).encode()
         self.checksum = hashlib.sha256(content).hexdigest()[:16] if self._modules or defined else ""
+        self._seen.clear()  # A run's other processes get this object, and need only the above.
 
     def _add_module(self, name: str, is_target: bool = False) -> None:
         """Of an installed library, only the file of a target counts."""

@@ -15,8 +15,11 @@ from mtgraph.config.training import (
     TrainerConfig,
     WandbConfig,
 )
+from mtgraph.user_code import UserCode
 
 HUB_PREFIX = "hf:"
+# A user's parts, other than a graph. Each is None while unused.
+OWN_PARTS = ("loss", "schedule", "optimizer.custom", "model.encoder_layer", "model.decoder_layer")
 
 
 @dataclass
@@ -50,7 +53,7 @@ class RunConfig:
             not (self.trainer.r_drop and self.loss),
             "R-Drop is part of the built-in loss. Remove trainer.r_drop or loss._target_.",
         )
-        for key in ("lora_rank", "add_tokens", "add_characters", "new_vocabulary"):
+        for key in ("lora_rank", "add_tokens", "new_vocabulary"):
             Checks("finetune", self.finetune).that(
                 key,
                 bool(self.init_from) or not getattr(self.finetune, key),
@@ -65,10 +68,18 @@ class RunConfig:
         """A run from scratch may first learn from single sentences, and only then from windows."""
         return bool(self.trainer.sentence_phase and self.dataset.context and not self.init_from)
 
+    @property
+    def targets(self) -> list[str]:
+        """The functions and classes that the config names, ours or the user's."""
+        parts = self.graph, self.loss, self.schedule, self.optimizer.custom
+        named = [*self.model.targets, *(part.get("_target_") for part in parts if part)]
+        named += [*(self.graph.get("of") or []), self.trainer.best_metric.partition(":")[0]]
+        return [name for name in map(str, named) if "." in name]
+
 
 @dataclass
 class Job:
-    """How a run was asked for."""
+    """How a run was asked for. Its texts are redacted."""
 
     overrides: list[str] = field(default_factory=list)
     command: str = ""
@@ -77,6 +88,9 @@ class Job:
     name: str = ""
     # The defaults that init_from brought, by dotted key. Checkpoints keep them for a resume.
     inherited: dict[str, Any] = field(default_factory=dict)
+    # The keys that the command and the user's own config files set.
+    chosen: list[str] = field(default_factory=list)
+    code: UserCode = field(default_factory=lambda: UserCode([]))
 
 
 def role_of(key: str) -> Role:

@@ -1,17 +1,25 @@
-"""Where things lie in run, checkpoint and model folders. This needs no torch."""
+"""Where things lie in run, checkpoint and model folders, and their text. This needs no torch."""
 
+import logging
 import re
 import shlex
 from pathlib import Path
+from typing import Any
 
+import yaml
+
+from mtgraph import migrations, storage
 from mtgraph.errors import UserError
 from mtgraph.storage import DamagedError
 
+log = logging.getLogger(__name__)
 FORMAT_VERSION = 2
 
 # In a model folder, and so in a checkpoint.
 WEIGHTS = "model.safetensors"
 CONFIG = "config.json"
+# The arrays of a user's layers that are no weights, if there are any.
+CONSTANTS = "constants.safetensors"
 # In a checkpoint.
 TRAINING_RECORD = "training.json"
 # In a run folder.
@@ -19,6 +27,7 @@ TRAINING_RECORD = "training.json"
 FROZEN = "frozen.safetensors"
 RUN_CONFIG = "config.yaml"
 PROVENANCE = "provenance.jsonl"
+CODE = "code"  # A copy of the user's own, in a folder for each checksum.
 METRICS = "metrics.jsonl"
 RESULTS = "results.json"
 TEST_SOURCES, TEST_REFERENCES, TEST_HYPOTHESES = "test.src", "test.ref", "test.hyp"
@@ -48,6 +57,32 @@ def list_checkpoints(run_dir: Path) -> list[Path]:
     folders = (run_dir / "checkpoints").glob("step-*")
     found = [folder for folder in folders if re.fullmatch(r"step-\d+", folder.name)]
     return sorted(found, key=lambda folder: int(folder.name.removeprefix("step-")))
+
+
+def read_description(folder: Path) -> dict[str, Any]:
+    """The config.json of a model or a checkpoint."""
+    stored = storage.read_json(folder / CONFIG, FORMAT_VERSION)
+    if not storage.is_intact(stored):
+        log.warning(
+            f"{folder / CONFIG} was changed after it was saved. If you did not edit it, it is "
+            'damaged: restore it. If you did, delete its "crc32" entry.'
+        )
+    try:
+        return migrations.description(stored, folder)
+    except AttributeError:
+        raise DamagedError(f"{folder / CONFIG} is damaged. Restore it from a copy.") from None
+
+
+def read_config(run_dir: Path) -> dict[str, Any]:
+    """As it is stored: `redaction.restored` fills in what came from the environment."""
+    try:
+        return migrations.config(yaml.safe_load((run_dir / RUN_CONFIG).read_bytes()))
+    except (OSError, yaml.YAMLError, AttributeError, TypeError, ValueError):
+        raise DamagedError(f"{run_dir / RUN_CONFIG} is missing or damaged. Restore it.") from None
+
+
+def read_results(run_dir: Path) -> dict[str, Any]:
+    return migrations.results(storage.read_json(run_dir / RESULTS, FORMAT_VERSION))
 
 
 def damaged_weights(folder: Path) -> DamagedError:

@@ -1,30 +1,39 @@
 """The model folder: all that translation needs, in safetensors, JSON and sentencepiece files."""
 
-import logging
 import shlex
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mtgraph import __version__, storage
+from mtgraph import __version__, migrations, storage
 from mtgraph.config.model import DecodingConfig, ModelConfig
 from mtgraph.errors import UserError
 from mtgraph.graphs.parts import outside_functions
 from mtgraph.graphs.topology import Topology
-from mtgraph.model.folder import CONFIG, FORMAT_VERSION, FROZEN, WEIGHTS, find_model
+from mtgraph.model.folder import (
+    CONFIG,
+    CONSTANTS,
+    FORMAT_VERSION,
+    FROZEN,
+    WEIGHTS,
+    find_model,
+    read_description,
+)
 from mtgraph.model.lora import merge_adapters
 from mtgraph.model.tensor_files import checksum, read_tensors, write_tensors
 from mtgraph.model.transformer import Transformer
-from mtgraph.model.weights import uninitialized
+from mtgraph.model.weights import constants_of, first_difference, load_constants, rebuilding
+from mtgraph.redaction import redacted, restored
 from mtgraph.tokenizers.subwords import Subwords
 
-log = logging.getLogger(__name__)
-# Fields of a TranslationModel that format 1 lacks.
-OPTIONAL_FACTS = ("sentence_tokens", "origin", "reads_letterless", "annotations", "parser", "pairs")
+# What a TranslationModel knows of its training, under the same names as in its description.
+FACTS = ("sentence_tokens", "origin", "reads_letterless", "annotations", "parser", "pairs", "seed")
+# The entries of a description that hold settings, which may come from the environment.
+SETTINGS = ("model", "graph", "parser")
 
 
 @dataclass
@@ -38,6 +47,7 @@ class TranslationModel:
     annotations, parser: the kinds that its graph read in training, and the `dataset.parser`.
     pairs: the directions of a run that had several. The languages are then the first one's, and
         stand for no choice until it `is_directed`.
+    seed, constants: what a user's layers were built from, and their arrays that are no weights.
     """
 
     network: Transformer
@@ -54,6 +64,8 @@ class TranslationModel:
     parser: str | None = None
     pairs: list[str] | None = None
     is_directed: bool = False
+    seed: int | None = None
+    constants: dict[str, Tensor] = field(default_factory=dict)
 
     def directed(self, source_lang: str, target_lang: str) -> "TranslationModel":
         """The same network, with the tags of these languages."""
@@ -81,7 +93,11 @@ def save_model(
 def save_description(folder: Path, model: TranslationModel, **more: Any) -> None:
     """All but the weights."""
     model.subwords.save(folder)
-    storage.write_json(folder / CONFIG, describe(model) | more, FORMAT_VERSION, checked=True)
+    if model.constants:
+        write_tensors(folder / CONSTANTS, model.constants)
+    description = describe(model) | {"has_constants": bool(model.constants)} | more
+    description |= redacted({key: description[key] for key in (*SETTINGS, "origin")})
+    storage.write_json(folder / CONFIG, description, FORMAT_VERSION, checked=True)
 
 
 def describe(model: TranslationModel) -> dict[str, Any]:
@@ -94,7 +110,7 @@ def describe(model: TranslationModel) -> dict[str, Any]:
         "model": asdict(model.network.config),
         "graph": model.network.topology.config,
         "decoding": asdict(model.decoding),
-        **{name: getattr(model, name) for name in OPTIONAL_FACTS},
+        **{name: getattr(model, name) for name in FACTS},
     }
 
 
@@ -107,6 +123,7 @@ def load_model(path: Path | str, trust: Collection[str] = ()) -> TranslationMode
     description = read_description(folder)
     subwords = Subwords.load(folder)
     try:
+        description |= restored({key: description[key] for key in SETTINGS})
         config = ModelConfig(**description["model"])
         outside = outside_targets(config, description["graph"])
         if untrusted := [target for target in outside if target not in trust]:
@@ -116,10 +133,21 @@ def load_model(path: Path | str, trust: Collection[str] = ()) -> TranslationMode
                 f"you trust it, add {flags} (in Python, trust={outside!r})."
             )
         sizes = len(subwords.source), len(subwords.target)
-        topology, weights = Topology(description["graph"], subwords.source), read_weights(folder)
-        with uninitialized():
-            network = Transformer(config, topology, *sizes).eval()
-        network.load_state_dict(weights)
+        topology = Topology(description["graph"], subwords.source)
+
+        def build(seed: int) -> Transformer:
+            with rebuilding(config, seed):
+                return Transformer(config, topology, *sizes).eval()
+
+        network = build(description["seed"] or 0)
+        is_guessed = config.targets and description["seed"] is None
+        if is_guessed and (name := first_difference(network, build(1))):
+            raise UserError(
+                f"{name} was drawn from the seed of the run that trained {folder}. Open the model "
+                f'in that run\'s folder, or add the seed to its {CONFIG}, as in "seed": 1.'
+            )
+        load_constants(network, read_constants(folder, description))
+        network.load_state_dict(read_weights(folder, description))
         return TranslationModel(
             network,
             subwords,
@@ -127,8 +155,8 @@ def load_model(path: Path | str, trust: Collection[str] = ()) -> TranslationMode
             description["target_lang"],
             description["context"],
             DecodingConfig(**description["decoding"]),
-            **optional_facts(description),
-            overlap=description.get("overlap", 0.0),
+            **{name: description[name] for name in (*FACTS, "overlap")},
+            constants=constants_of(network) if config.targets else {},
         )
     except (AttributeError, KeyError, TypeError, RuntimeError) as error:
         raise storage.DamagedError(
@@ -137,37 +165,29 @@ def load_model(path: Path | str, trust: Collection[str] = ()) -> TranslationMode
         ) from error
 
 
-def optional_facts(description: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: description[name] for name in OPTIONAL_FACTS if name in description}
-
-
 def outside_targets(config: ModelConfig, graph: Mapping[str, Any]) -> list[str]:
     """The code from outside mtgraph that a model needs."""
     return list(dict.fromkeys([*outside_functions(graph), *config.targets]))
 
 
-def read_description(folder: Path) -> dict[str, Any]:
-    description = storage.read_json(folder / CONFIG, FORMAT_VERSION)
-    if not storage.is_intact(description):
-        log.warning(
-            f"{folder / CONFIG} was changed after it was saved. If you did not edit it, it is "
-            'damaged: restore it. If you did, delete its "crc32" entry.'
-        )
-    return description
+def read_part(path: Path, description: Mapping[str, Any]) -> dict[str, Tensor]:
+    """One tensor file of the model or checkpoint that has this description."""
+    return migrations.tensors(read_tensors(path), description)
 
 
-def read_weights(folder: Path) -> dict[str, Tensor]:
+def read_weights(folder: Path, description: Mapping[str, Any] | None = None) -> dict[str, Tensor]:
     """Those of a plain network: with the frozen ones, and with LoRA's adapters merged in."""
-    weights = read_tensors(folder / WEIGHTS)
-    if partial := storage.read_json(folder / CONFIG, FORMAT_VERSION).get("partial"):
-        return merge_adapters(read_frozen_weights(folder) | weights, partial["lora_scale"])
+    description = description or read_description(folder)
+    weights = read_part(folder / WEIGHTS, description)
+    if partial := description.get("partial"):
+        frozen = read_frozen_weights(folder, description)
+        return merge_adapters(frozen | weights, partial["lora_scale"])
     return weights
 
 
-def read_frozen_weights(checkpoint: Path) -> dict[str, Tensor]:
+def read_frozen_weights(checkpoint: Path, description: Mapping[str, Any]) -> dict[str, Tensor]:
     """The weights that a checkpoint leaves out, since its run did not train them."""
-    partial = storage.read_json(checkpoint / CONFIG, FORMAT_VERSION).get("partial")
-    if not partial:
+    if not (partial := description.get("partial")):
         return {}
     path = checkpoint.resolve().parent.parent / FROZEN
     if not path.is_file() or checksum(frozen := read_tensors(path)) != partial["frozen"]:
@@ -175,7 +195,11 @@ def read_frozen_weights(checkpoint: Path) -> dict[str, Tensor]:
             f"{checkpoint} holds only the weights that its run trained, and needs that run's "
             f"{FROZEN} at {path}. To move a model alone, take the run's model/ folder."
         )
-    return frozen
+    return migrations.tensors(frozen, description)
+
+
+def read_constants(folder: Path, description: Mapping[str, Any]) -> dict[str, Tensor]:
+    return read_part(folder / CONSTANTS, description) if description.get("has_constants") else {}
 
 
 def average_weights(folders: Sequence[Path]) -> dict[str, Tensor]:

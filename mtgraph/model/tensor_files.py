@@ -26,7 +26,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
-    """Files of format 1 have no checksum, and are taken as they are."""
+    """A file that has no checksum is taken as it is."""
     remedy = "Copy it again, or use another checkpoint."
     try:
         # By descriptor: safetensors opens a name twice, and a live run may replace it in between.

@@ -5,14 +5,13 @@ import logging
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from mtgraph import storage
+from mtgraph import migrations, storage
 from mtgraph.config.training import TrainerConfig
 from mtgraph.model.folder import FORMAT_VERSION, TRAINING_RECORD, list_checkpoints
-from mtgraph.model.tensor_files import read_tensors
 
 log = logging.getLogger(__name__)
 TRAINING_TENSORS = "training.safetensors"
@@ -38,14 +37,21 @@ def new(run_dir: Path, step: int, record: dict[str, Any]) -> Iterator[Path]:
 
 def read_record(folder: Path) -> dict[str, Any]:
     path = folder / TRAINING_RECORD
-    try:
+    with suppress(FileNotFoundError, ValueError, AttributeError, KeyError, TypeError):
         # Before the format's version is read, which damage may have raised.
-        is_intact = storage.is_intact(json.loads(path.read_bytes()))
-    except (FileNotFoundError, ValueError, AttributeError):
-        is_intact = False
-    if not is_intact:
-        raise storage.DamagedError(f"{path} is missing or damaged.")
-    return storage.read_json(path, FORMAT_VERSION)
+        if storage.is_intact(json.loads(path.read_bytes())):
+            record = migrations.record(storage.read_json(path, FORMAT_VERSION), folder)
+            if migrations.file_checks(record)[0]:
+                return record
+    raise storage.DamagedError(f"{path} is missing or damaged.")
+
+
+def newest_record(run_dir: Path) -> dict[str, Any] | None:
+    """None if the run has not begun."""
+    for folder in reversed(list_checkpoints(run_dir)):
+        with suppress(storage.DamagedError):
+            return read_record(folder)
+    return None
 
 
 def is_whole(folder: Path) -> bool:
@@ -99,16 +105,9 @@ def _scheduled(folders: list[Path], config: TrainerConfig) -> list[Path]:
 
 
 def _verify(folder: Path) -> None:
-    record = read_record(folder)
-    # Format 1 has each file's size in place of a checksum.
-    is_old = "sizes" in record
-    if not is_old and not {"checksums", "crc32"} <= record.keys():
-        raise storage.DamagedError(f"{folder / TRAINING_RECORD} is damaged.")
-    for name, expected in record["sizes" if is_old else "checksums"].items():
-        file = folder / name
-        if not file.is_file():
-            raise storage.DamagedError(f"{file} is missing.")
-        if expected != (file.stat().st_size if is_old else storage.file_checksum(file)):
-            raise storage.DamagedError(f"{file} is cut short or was changed.")
-        if is_old and file.suffix == ".safetensors":
-            read_tensors(file)
+    expected, measure = migrations.file_checks(read_record(folder))
+    for name in expected:
+        if not (folder / name).is_file():
+            raise storage.DamagedError(f"{folder / name} is missing.")
+        if measure(folder / name) != expected[name]:
+            raise storage.DamagedError(f"{folder / name} is cut short or was changed.")

@@ -1,17 +1,20 @@
 """Taking a run folder: one live run at a time, and nothing of anyone else's overwritten."""
 
 import errno
+import json
 import logging
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import filelock
 
 from mtgraph import storage
 from mtgraph.errors import UserError
 from mtgraph.model import folder as files
+from mtgraph.redaction import redact
 
 log = logging.getLogger(__name__)
 # The processes of a run that was just killed may take a moment to go.
@@ -61,6 +64,15 @@ def count_starts(run_dir: Path) -> int:
     return path.read_bytes().count(b"\n") if path.is_file() else 0
 
 
+def last_start(run_dir: Path) -> dict[str, Any]:
+    """Its line of the provenance. Without that file, the results still know the command."""
+    with suppress(OSError, ValueError, IndexError, TypeError):
+        return dict(json.loads((run_dir / files.PROVENANCE).read_bytes().splitlines()[-1]))
+    with suppress(storage.DamagedError):
+        return files.read_results(run_dir)
+    return {}
+
+
 def note_failure(run_dir: Path, error: Exception) -> None:
     """For the supervisor of a run whose rank 0 was killed before it could do so itself."""
     with suppress(OSError), filelock.FileLock(run_dir / files.LOCK, timeout=0):
@@ -73,7 +85,7 @@ def _write_error(run_dir: Path, error: Exception) -> None:
     text = f"{error}\n" if isinstance(error, UserError) else traceback.format_exc()
     with suppress(OSError):
         if not (run_dir / files.RESULTS).exists():
-            storage.write_text(run_dir / files.ERROR, text)
+            storage.write_text(run_dir / files.ERROR, redact(text))
 
 
 def _spare_foreign_files(run_dir: Path) -> None:

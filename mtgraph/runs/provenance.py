@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from mtgraph import __version__, storage
-from mtgraph.model.folder import PROVENANCE
+from mtgraph.model.folder import CODE, PROVENANCE
 
 FORMAT_VERSION = 1
 PACKAGES = ("dgl", "numba", "numpy", "hydra-core", "sacrebleu", "sentencepiece", "wandb")
@@ -33,6 +33,14 @@ def record(run_dir: Path, **facts: Any) -> None:
     path = run_dir / PROVENANCE
     earlier = path.read_text("utf-8") if path.exists() else ""
     storage.write_text(path, f"{earlier}{json.dumps(entry)}\n")
+
+
+def copy_code(run_dir: Path, checksum: str, files: dict[str, bytes]) -> None:
+    if files and not (run_dir / CODE / checksum).exists():
+        with storage.atomic_folder(run_dir / CODE / checksum) as folder:
+            for name, content in files.items():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).write_bytes(content)
 
 
 def versions() -> dict[str, str]:

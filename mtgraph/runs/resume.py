@@ -1,8 +1,8 @@
 """Where a run goes on from, and what must stay the same for that."""
 
+import hashlib
 import json
 import logging
-from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,10 @@ from mtgraph.config.roles import Role
 from mtgraph.config.run import HUB_PREFIX, RunConfig, dotted, role_of
 from mtgraph.data.prepare import PreparedData
 from mtgraph.errors import UserError
-from mtgraph.model.folder import RESULTS, list_checkpoints
+from mtgraph.model.folder import CODE, RESULTS, list_checkpoints
+from mtgraph.redaction import redacted
 from mtgraph.runs import checkpoints
+from mtgraph.runs.folder import last_start
 
 log = logging.getLogger(__name__)
 FINGERPRINT, FILES = "dataset.fingerprint", "dataset.files"
@@ -36,29 +38,21 @@ def find_checkpoint(run_dir: Path) -> Path | None:
     return folder
 
 
-def stored_defaults(run_dir: Path) -> dict[str, Any] | None:
-    """What init_from brought when the run began; None if it has not. Format 1 inherited nothing."""
-    for folder in reversed(list_checkpoints(run_dir)):
-        with suppress(storage.DamagedError):
-            return checkpoints.read_record(folder).get("inherited", {})
-    return None
-
-
 def identity_of(config: RunConfig, data: PreparedData) -> dict[str, Any]:
     """The settings that define the trained weights, by their dotted keys."""
     content = {FINGERPRINT: data.fingerprint, FILES: list(data.checksums.values())}
-    return _weight_settings(config) | content
+    return _weight_settings(json.loads(json.dumps(dotted(asdict(config))))) | content
 
 
 def has_same_sources(stored: dict[str, Any], wanted: dict[str, Any]) -> bool:
     """Whether the same files were prepared with the same settings, whatever came of it."""
-    stored = _with_newer_keys(stored)
+    stored = _weight_settings(stored)
     keys = {key for key in stored if key.startswith("dataset.")} - {FINGERPRINT, "dataset.path"}
     return all(stored[key] == wanted.get(key) for key in keys)
 
 
 def check_resumable(run_dir: Path, stored: dict[str, Any], wanted: dict[str, Any]) -> None:
-    stored = _with_newer_keys(stored)
+    stored = _weight_settings(stored)
     changed = [key for key in stored | wanted if stored.get(key) != wanted.get(key)]
     if FINGERPRINT in changed:
         named = [key for key in changed if key.startswith("dataset.") and key != FINGERPRINT]
@@ -84,12 +78,31 @@ def check_resumable(run_dir: Path, stored: dict[str, Any], wanted: dict[str, Any
         )
 
 
-def _with_newer_keys(stored: dict[str, Any]) -> dict[str, Any]:
-    """A key that came after the run began has the default that does what was done before."""
-    newer = {k: v for k, v in _weight_settings(RunConfig()).items() if not k.startswith("graph.")}
-    return newer | stored
+def check_code(run_dir: Path, checksum: str, is_finished: bool) -> None:
+    """Results are never passed off as those of other code. Training may go on with it."""
+    earlier = last_start(run_dir).get("code")
+    if not earlier or earlier == checksum:
+        return
+    copy = run_dir / CODE / earlier
+    if is_finished:
+        raise UserError(
+            f"{run_dir} is finished, and your code has changed since. Set another run_dir to train "
+            f"with the new code. The run's own is in {copy}."
+        )
+    log.warning(
+        f"Your code has changed since this run was stopped, and the run goes on with the new code. "
+        f"The earlier code is in {copy}."
+    )
 
 
-def _weight_settings(config: RunConfig) -> dict[str, Any]:
-    settings = json.loads(json.dumps(dotted(asdict(config))))
-    return {key: value for key, value in settings.items() if role_of(key) is Role.WEIGHTS}
+def _weight_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Redacted. A few bits of a digest still tell a hidden value from another, and no more.
+
+    The dataset's need none: the files count, and not where or with which token they were got.
+    """
+    public = redacted({key: v for key, v in settings.items() if role_of(key) is Role.WEIGHTS})
+    for key, value in public.items():
+        if value != settings[key] and (key == VOCABULARY_SOURCE or not key.startswith("dataset.")):
+            digest = hashlib.sha256(str(settings[key]).encode()).hexdigest()
+            public[key] = f"{value} (#{digest[:4]})"
+    return public

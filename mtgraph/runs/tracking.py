@@ -2,7 +2,6 @@
 
 import json
 import logging
-import netrc
 import os
 import queue
 import shlex
@@ -10,19 +9,16 @@ import threading
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from ssl import SSLError
 from typing import Any
-from urllib.error import HTTPError, URLError
-from urllib.parse import urlparse
-from urllib.request import urlopen
 
 from mtgraph.config.run import RunConfig
 from mtgraph.errors import UserError
 from mtgraph.memory import peak_memory
 from mtgraph.model.folder import METRICS
+from mtgraph.redaction import redact, redacted
 
 log = logging.getLogger(__name__)
-PROBE_SECONDS, UPLOAD_SECONDS = 10, 100
+START_SECONDS, UPLOAD_SECONDS = 20, 100
 
 
 class WandbTracker:
@@ -59,7 +55,7 @@ class WandbTracker:
             mode = choose_mode(config.wandb.mode)
             if mode == "disabled":
                 return
-            run = _start(config, mode, id=run_id, name=name, group=group)
+            run = _start(config, mode, id=run_id, name=redact(name), group=group and redact(group))
             while entry := self.entries.get():
                 try:
                     _send(run, config, *entry)
@@ -146,19 +142,19 @@ def _own_settings() -> Any:
 
 def _is_logged_in() -> bool:
     settings = _own_settings()
-    if settings.api_key or settings.identity_token_file:
-        return True
+    import wandb
+
+    # In wandb's own offline mode, which wandb.mode=online overrules, it would not look.
+    mode, settings.mode = settings.mode, "online"
     try:
-        hosts = netrc.netrc(Path(os.environ.get("NETRC", "~/.netrc")).expanduser()).hosts
-    except (OSError, ValueError, netrc.NetrcParseError):
-        return False
-    return urlparse(settings.base_url).netloc in hosts
+        return bool(wandb.run) or wandb.login(prompt=False, verify=False)
+    finally:
+        settings.mode = mode
 
 
 def _start(config: RunConfig, mode: str, **names: Any) -> Any:
     if mode == "online":
         try:
-            _probe(_own_settings().base_url)
             return _init(config, mode, **names)
         except Exception as error:
             log.warning(
@@ -168,27 +164,18 @@ def _start(config: RunConfig, mode: str, **names: Any) -> Any:
     return _init(config, "offline", **names)
 
 
-def _probe(url: str) -> None:
-    """Raise if there is no way to the server. wandb would try for 90 seconds."""
-    try:
-        urlopen(url, timeout=PROBE_SECONDS).close()
-    except URLError as error:
-        # Any answer will do, and certificates are wandb's to judge.
-        if not isinstance(error, HTTPError) and not isinstance(error.reason, SSLError):
-            raise
-
-
 def _init(config: RunConfig, mode: Any, **names: Any) -> Any:
     own = _own_settings()
     import wandb
 
-    settings: dict[str, Any] = {"silent": True, "console": "off"}
+    settings: dict[str, Any] = {"silent": True, "console": "off", "init_timeout": START_SECONDS}
+    settings["x_disable_meta"] = True  # That would be the command line, as it was typed.
     if getattr(own, "finish_timeout", None) == 0:  # Else a lost network holds the job for ever.
         settings["finish_timeout"] = UPLOAD_SECONDS
     run = wandb.init(
         project=config.wandb.project or own.project or "mtgraph",
         entity=config.wandb.entity,
-        config=asdict(config),
+        config=redacted(asdict(config)),
         dir=config.run_dir,
         mode=mode,
         resume="allow" if mode == "online" else None,

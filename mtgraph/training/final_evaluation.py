@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from mtgraph import memory, storage
+from mtgraph import memory, migrations, storage
 from mtgraph.config.roles import Role
 from mtgraph.config.run import Job, RunConfig, dotted, role_of
 from mtgraph.data.store import Split
@@ -17,6 +17,7 @@ from mtgraph.evaluation.contrastive import evaluate_contrastive
 from mtgraph.model import folder as files
 from mtgraph.model import lora
 from mtgraph.model.stored import average_weights, outside_targets
+from mtgraph.redaction import redact, redacted
 from mtgraph.runs import checkpoints
 from mtgraph.runs.metrics_log import describe
 from mtgraph.runs.progress import selection_key
@@ -60,7 +61,8 @@ def final_evaluation(trainer: Trainer, job: Job) -> dict[str, Any]:
         translator = Translator(model.directed(model.source_lang, model.target_lang))
         results["contrastive"] = world.on_rank_zero(lambda: evaluate_contrastive(translator, path))
     results["peak_memory_bytes"] = int(world.max([memory.peak_memory()[world.device.type]])[0])
-    results |= {"command": job.command, "overrides": job.overrides, "checksums": data.checksums}
+    results |= {"command": job.command, "overrides": job.overrides, "code": job.code.checksum}
+    results["checksums"] = file_checksums(trainer)
     results |= {
         "decoding": asdict(model.decoding),
         "average_last": trainer.config.trainer.average_last,
@@ -82,24 +84,28 @@ def final_evaluation(trainer: Trainer, job: Job) -> dict[str, Any]:
     return results
 
 
+def file_checksums(trainer: Trainer) -> dict[str, str]:
+    return {redact(name): value for name, value in trainer.data.checksums.items()}
+
+
 def as_yaml(config: RunConfig) -> str:
-    return yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True)
+    return yaml.safe_dump(redacted(asdict(config)), sort_keys=False, allow_unicode=True)
 
 
 def standing_results(trainer: Trainer) -> dict[str, Any] | None:
     """The results in the folder, if this command would only make them again."""
     try:
-        results = storage.read_json(trainer.run_dir / files.RESULTS, files.FORMAT_VERSION)
-        written = results.get("test_files", {})
-        is_whole = storage.is_intact(results) and all(
+        stored = storage.read_json(trainer.run_dir / files.RESULTS, files.FORMAT_VERSION)
+        results = migrations.results(stored)
+        written = results["test_files"]
+        is_whole = storage.is_intact(stored) and all(
             storage.file_checksum(trainer.run_dir / name) == written[name] for name in written
         )
     except (storage.DamagedError, FileNotFoundError):
         return None
-    # results.json holds the scoring keys. One that it lacks came later, and had its default.
-    defaults, wanted = (dotted(asdict(config)) for config in (RunConfig(), trainer.config))
-    used = defaults | dotted(results) | {"trainer.average_last": results.get("average_last")}
-    is_same = all(used[key] == wanted[key] for key in wanted if role_of(key) is Role.SCORING)
+    used = dotted(results) | {"trainer.average_last": results.get("average_last")}
+    wanted = dotted(asdict(trainer.config))
+    is_same = all(used.get(key) == wanted[key] for key in wanted if role_of(key) is Role.SCORING)
     is_over = results.get("steps") == trainer.progress.step and trainer.limit_reached()
     return results if is_whole and is_same and is_over else None
 
@@ -118,7 +124,6 @@ def announce(results: dict[str, Any], trainer: Trainer) -> None:
     config, command = trainer.config, ["python", "-m", "mtgraph", "translate", str(trainer.run_dir)]
     for target in outside_targets(config.model, config.graph):
         command += ["--trust", target]
-    command += ["--documents"] * (config.dataset.context > 0)
     directions = config.dataset.directions
     for side, languages in zip(("source", "target"), zip(*directions, strict=True), strict=True):
         command += [f"--{side}-lang", languages[0]] * (len(set(languages)) > 1)
@@ -200,8 +205,9 @@ def _test_direction(
     lines = validator.translate(test)
 
     def score() -> dict[str, Any]:
-        parts = {"parts": validator.score_parts(test, lines)} if len(test.parts) > 1 else {}
-        return validator.score(test, lines) | parts
+        each = validator.score_parts(test, lines) if len(test.parts) > 1 else {}
+        parts = {redact(name): scores for name, scores in each.items()}
+        return validator.score(test, lines) | ({"parts": parts} if parts else {})
 
     texts = {files.TEST_SOURCES: test.source_text(), files.TEST_HYPOTHESES: lines}
     for number, stream in enumerate(test.reference_texts(), 1):

@@ -203,10 +203,10 @@ def pack_state(optimizer: Optimizer) -> tuple[dict[str, Tensor], dict[str, Any]]
 
 
 def restore_state(optimizer: Optimizer, tensors: dict[str, Tensor], rest: dict[str, Any]) -> None:
-    """Undo `pack_state`. Checkpoints of format 1 have only the tensors."""
+    """Undo `pack_state`."""
     numbers = {name: number for number, name in enumerate(_names(optimizer))}
     state: dict[Any, Any] = {}
-    for key, value in (tensors | rest.get("state", {})).items():
+    for key, value in (tensors | rest["state"]).items():
         kind, _, name = key.rpartition("/")
         value = value.clone() if isinstance(value, Tensor) else value  # It may map the file.
         if name in numbers:
@@ -214,7 +214,7 @@ def restore_state(optimizer: Optimizer, tensors: dict[str, Tensor], rest: dict[s
         else:
             state[key] = value
     groups = optimizer.state_dict()["param_groups"]
-    for group, stored in zip(groups, rest.get("groups", []), strict=False):
+    for group, stored in zip(groups, rest["groups"], strict=False):
         group.update(stored)
     optimizer.load_state_dict({"state": state, "param_groups": groups})
 

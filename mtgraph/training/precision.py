@@ -2,18 +2,16 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-import yaml
 
 from mtgraph.config.run import RunConfig
 from mtgraph.distributed.world import World
 from mtgraph.kernels.cpu.linear import bf16_factors, gains_from_bf16_factors
 from mtgraph.kernels.tf32 import float32_products
-from mtgraph.model.folder import RUN_CONFIG
 from mtgraph.runs import checkpoints
 
 log = logging.getLogger(__name__)
@@ -62,7 +60,9 @@ def choose_precision(config: RunConfig, world: World, checkpoint: Path | None) -
     wish = config.trainer.precision
     is_fast = all(world.gather(is_fast_in_bf16(world.device, config)))
     if checkpoint:
-        kept = Precision(**world.on_rank_zero(lambda: vars(_stored_precision(checkpoint))))
+        kept = Precision(
+            **world.on_rank_zero(lambda: checkpoints.read_record(checkpoint)["precision"])
+        )
         if wish == "auto" and (kept.name == "bf16") != is_fast and kept.name != "fp16":
             other = "bf16" if is_fast else "fp32"
             log.info(f"The run keeps its {kept.name}. trainer.precision={other} may be faster.")
@@ -72,14 +72,3 @@ def choose_precision(config: RunConfig, world: World, checkpoint: Path | None) -
     if world.device.type == "cpu":
         return Precision(name, factors_only=name == "bf16" and is_fast)
     return Precision(name, tf32=name != "fp32" and is_fast)
-
-
-def _stored_precision(checkpoint: Path) -> Precision:
-    if stored := checkpoints.read_record(checkpoint).get("precision"):
-        return Precision(**stored)
-    # The first release named it only in the run's config, and never used TF32.
-    with suppress(OSError, yaml.YAMLError, KeyError, TypeError):
-        config = yaml.safe_load((checkpoint.parents[1] / RUN_CONFIG).read_bytes())
-        if config["trainer"]["precision"] in HALF_TYPES:
-            return Precision(config["trainer"]["precision"])
-    return Precision()

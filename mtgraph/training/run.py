@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from mtgraph import memory, storage
+from mtgraph import memory, redaction, storage
 from mtgraph.config.run import Job, RunConfig
 from mtgraph.distributed.ranks import Rank
 from mtgraph.distributed.signals import Signals
@@ -18,7 +18,7 @@ from mtgraph.distributed.watchdog import watchdog
 from mtgraph.distributed.world import join
 from mtgraph.kernels.tf32 import float32_products
 from mtgraph.model import folder as files
-from mtgraph.model.stored import read_weights
+from mtgraph.model.stored import read_constants, read_weights
 from mtgraph.runs import folder as run_folder
 from mtgraph.runs import provenance
 from mtgraph.runs.progress import selection_score
@@ -28,6 +28,7 @@ from mtgraph.training import gpu
 from mtgraph.training.final_evaluation import (
     announce,
     as_yaml,
+    file_checksums,
     final_evaluation,
     load_checkpoints,
     standing_results,
@@ -44,6 +45,7 @@ def run_rank(config: RunConfig, job: Job, me: Rank, signals: Signals) -> float:
     run_dir = Path(config.run_dir)
     memory.reuse_freed_memory()
     with ExitStack() as stack:
+        stack.enter_context(redaction.in_messages())
         stack.enter_context(gpu.state_logged_on_error())
         stack.enter_context(float32_products())
         if config.trainer.deterministic:
@@ -99,6 +101,7 @@ def _mend_model(trainer: Trainer, steps: list[int]) -> bool:
         description = json.loads((folder / files.CONFIG).read_bytes())
         is_ours = Subwords.load(folder).fingerprint == model.subwords.fingerprint
         found = read_weights(folder) if is_ours and storage.is_intact(description) else {}
+        read_constants(folder, description)
     except (storage.DamagedError, OSError, ValueError, AttributeError):
         found = {}
     try:
@@ -120,20 +123,23 @@ def _open_folder(trainer: Trainer, job: Job) -> None:
     config, run_dir, progress = trainer.config, trainer.run_dir, trainer.progress
     if config.trainer.tensorboard:
         trainer.metrics.board = tensorboard_writer(run_dir, progress.step)
+    provenance.copy_code(run_dir, job.code.checksum, job.code.files)
     provenance.record(
         run_dir,
         step=progress.step,
         command=job.command,
         seed=config.seed,
         processes=trainer.world.size,
-        checksums=trainer.data.checksums,
+        checksums=file_checksums(trainer),
+        chosen=job.chosen,
+        code=job.code.checksum,
     )
     (run_dir / files.ERROR).unlink(missing_ok=True)
     # A finished run that only has to be tested again keeps its results until the new are ready.
     if not (trainer.limit_reached() and (run_dir / files.RESULTS).exists()):
         steps = [progress.step if progress.best_step is None else progress.best_step]
         with suppress(storage.DamagedError, KeyError):
-            steps = storage.read_json(run_dir / files.RESULTS, files.FORMAT_VERSION)["model_steps"]
+            steps = files.read_results(run_dir)["model_steps"]
         outputs = [
             files.test_file(files.TEST_HYPOTHESES, str(d)) for d in trainer.data.by_direction
         ]

@@ -2,24 +2,26 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-import torch
+from torch import Tensor
 
+from mtgraph import migrations
 from mtgraph.config.run import Job, RunConfig
 from mtgraph.data.prepare import PreparedData, prepare
 from mtgraph.data.sampler import BatchPlan
-from mtgraph.decoding.layer_checks import check_layers
+from mtgraph.decoding.layer_checks import VOCABULARY, check_layers
 from mtgraph.distributed.signals import Signals
 from mtgraph.distributed.world import World
 from mtgraph.errors import UserError
 from mtgraph.graphs.dgl_import import import_dgl
 from mtgraph.graphs.topology import Topology
-from mtgraph.model import stored
+from mtgraph.model import stored, weights
+from mtgraph.model.folder import RESULTS, find_model, read_description
 from mtgraph.model.transformer import Transformer
-from mtgraph.model.weights import uninitialized
+from mtgraph.redaction import redacted
 from mtgraph.runs import checkpoints, resume
 from mtgraph.tokenizers.sampling import SubwordSampler
 from mtgraph.tokenizers.subwords import Subwords
@@ -40,7 +42,7 @@ SAMPLED_LINES = 5000
 
 
 class Start(NamedTuple):
-    """Where training starts. `facts` are the OPTIONAL_FACTS of the model that it will save."""
+    """Where training starts. `facts` are the FACTS and constants of the model to save."""
 
     data: PreparedData
     state: TrainingState
@@ -64,8 +66,9 @@ def set_up(config: RunConfig, world: World, signals: Signals, job: Job | None = 
             layer.compile(dynamic=True)
 
     # Evaluation gets a second network, without LoRA. `load_eval_weights` gives it its weights.
-    with uninitialized():
+    with weights.rebuilding(config.model, config.seed):
         plain = _build(config, data.subwords, network.topology).requires_grad_(False).eval()
+    weights.load_constants(plain, facts["constants"])
     languages = dataset.source_lang, dataset.target_lang
     model = stored.TranslationModel(
         plain.to(world.device), data.subwords, *languages, dataset.context, config.decoding, **facts
@@ -78,12 +81,19 @@ def set_up(config: RunConfig, world: World, signals: Signals, job: Job | None = 
     loader = Loader(data.train, plan, network, data.subwords.framing, world, trainer, sampler)
     precision = choose_precision(config, world, checkpoint)
     trainer.precision = precision.name  # So config.yaml says what `auto` came to.
-    record = {"identity": identity, "inherited": job.inherited, "precision": vars(precision)}
+    record = {
+        "identity": identity,
+        "inherited": redacted(job.inherited),
+        "precision": vars(precision),
+    }
     result = Trainer(config, data, state, model, loader, record, signals, precision)
     progress = state.progress
-    if progress.step_in_epoch and progress.step_in_epoch >= len(loader.plan.epoch(progress.epoch)):
-        # A corpus that an earlier release misread may have lost a few pairs, and so a step.
-        progress.epoch, progress.step_in_epoch = progress.epoch + 1, 0
+    if progress.step_in_epoch:
+        place = progress.epoch, progress.step_in_epoch, len(loader.plan.epoch(progress.epoch))
+        progress.epoch, progress.step_in_epoch = migrations.place_in_data(*place)
+    if checkpoint:
+        is_finished = bool(result.limit_reached()) and (run_dir / RESULTS).exists()
+        world.on_rank_zero(lambda: resume.check_code(run_dir, job.code.checksum, is_finished))
     result.load_eval_weights()
     world.on_rank_zero(lambda: checkpoints.set_aside_after(run_dir, checkpoint))
     return result
@@ -101,7 +111,21 @@ def check_parts(config: RunConfig) -> None:
     if custom := config.optimizer.custom:
         config.optimizer.custom = optimizer_target(custom).config
         check_optimizer(config.optimizer)
+    if config.model.targets:
+        _check_rebuilding(config, topology)
     check_layers(config.model, topology)
+
+
+def _check_rebuilding(config: RunConfig, topology: Topology) -> None:
+    twins = []
+    for _ in range(2):
+        with weights.rebuilding(config.model, config.seed):
+            twins.append(Transformer(config.model, topology, VOCABULARY, VOCABULARY))
+    if name := weights.first_difference(*twins):
+        raise UserError(
+            f"{name} is different each time that your layer is built, so a stored model would get "
+            "another. Seed its generator, or make it a persistent buffer."
+        )
 
 
 def _begin(config: RunConfig, world: World, job: Job) -> Start:
@@ -112,7 +136,8 @@ def _begin(config: RunConfig, world: World, job: Job) -> Start:
         job.inherited["model.tie"] = initial.description["model"]["tie"]
         config.model = replace(config.model, tie=job.inherited["model.tie"])
     data = _prepare(config, world, initial.subwords if initial else None)
-    network = _build(config, data.subwords, Topology(config.graph, data.subwords.source))
+    constants = _initial_constants(config, initial.description) if initial else {}
+    network, constants = _first_network(config, data.subwords, constants)
     fresh = fine_tuning.copy_weights(initial, network) if initial else set()
     if config.finetune.lora_rank:
         fine_tuning.add_lora(config.finetune, network)
@@ -120,6 +145,7 @@ def _begin(config: RunConfig, world: World, job: Job) -> Start:
     _freeze(network.to(world.device), frozen)
     world.broadcast(network.state_dict().values())
     facts = _facts(config, data, initial.description if initial else None)
+    facts |= {"seed": config.seed, "constants": constants}
     return Start(
         data, TrainingState(config, network, world), resume.identity_of(config, data), facts
     )
@@ -137,25 +163,47 @@ def _resume(config: RunConfig, world: World, checkpoint: Path) -> Start:
         data = _prepare(config, world, subwords)
         wanted[resume.FINGERPRINT] = identity[resume.FINGERPRINT]
     resume.check_resumable(Path(config.run_dir), identity, wanted)
-    network = _build(config, data.subwords, Topology(config.graph, data.subwords.source))
+    description = read_description(checkpoint)
+    constants = stored.read_constants(checkpoint, description)
+    network, constants = _first_network(config, data.subwords, constants)
     if config.finetune.lora_rank:
         fine_tuning.add_lora(config.finetune, network)
-    frozen = stored.read_frozen_weights(checkpoint)
+    frozen = stored.read_frozen_weights(checkpoint, description)
     network.load_state_dict(frozen, strict=False)
     _freeze(network.to(world.device), set(frozen))
     state = TrainingState(config, network, world)
-    state.load(checkpoint, record)
-    if record["format_version"] == 1 and data.turned:
-        log.warning(
-            f"Up to step {state.progress.step}, this run read {data.turned:,} pairs backwards. "
-            "They are read the right way from here on. For a clean result, start a new run_dir."
-        )
-    facts = stored.optional_facts(stored.read_description(checkpoint))
+    state.load(checkpoint, record, description)
+    migrations.warn_of_misread_pairs(record, data.turned)
+    facts = {name: description[name] for name in stored.FACTS}
+    facts |= {"seed": config.seed, "constants": constants}
     return Start(data, state, wanted, facts)
 
 
+def _initial_constants(config: RunConfig, parent: dict[str, Any]) -> dict[str, Tensor]:
+    """Those of init_from, for each side that keeps its layer."""
+    if not parent.get("has_constants"):
+        return {}
+    constants = stored.read_constants(find_model(Path(str(config.init_from))), parent)
+    own = redacted({"model": asdict(config.model)})["model"]
+    sides = tuple(
+        side
+        for side in ("encoder", "decoder")
+        if (own[f"{side}_layer"] or {}).items() <= (parent["model"][f"{side}_layer"] or {}).items()
+    )
+    return {name: tensor for name, tensor in constants.items() if name.startswith(sides)}
+
+
+def _first_network(
+    config: RunConfig, subwords: Subwords, constants: dict[str, Tensor]
+) -> tuple[Transformer, dict[str, Tensor]]:
+    """The network to train, with those of `constants` that fit it, and all of its constants."""
+    with weights.drawing(config.seed):
+        network = _build(config, subwords, Topology(config.graph, subwords.source))
+    weights.load_constants(network, constants)
+    return network, weights.constants_of(network) if config.model.targets else {}
+
+
 def _build(config: RunConfig, subwords: Subwords, topology: Topology) -> Transformer:
-    torch.manual_seed(config.seed)
     sizes, trainer = (len(subwords.source), len(subwords.target)), config.trainer
     return Transformer(config.model, topology, *sizes, trainer.attention, trainer.recompute)
 

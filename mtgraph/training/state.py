@@ -12,8 +12,8 @@ from mtgraph.config.run import RunConfig
 from mtgraph.distributed.world import World
 from mtgraph.model.folder import FROZEN, WEIGHTS
 from mtgraph.model.lora import merge_adapters
-from mtgraph.model.stored import TranslationModel, save_description
-from mtgraph.model.tensor_files import checksum, read_tensors, write_tensors
+from mtgraph.model.stored import TranslationModel, read_part, save_description
+from mtgraph.model.tensor_files import checksum, write_tensors
 from mtgraph.model.transformer import Transformer
 from mtgraph.runs import checkpoints
 from mtgraph.runs.progress import Progress
@@ -66,14 +66,14 @@ class TrainingState:
             save_description(folder, model, **partial)
             write_tensors(folder / checkpoints.TRAINING_TENSORS, tensors)
 
-    def load(self, folder: Path, record: dict[str, Any]) -> None:
+    def load(self, folder: Path, record: dict[str, Any], description: dict[str, Any]) -> None:
         """All but the frozen weights."""
-        weights = read_tensors(folder / WEIGHTS)
+        weights = read_part(folder / WEIGHTS, description)
         for name, tensor in self.average.items():
             tensor.copy_(weights[name])
-        tensors = read_tensors(folder / checkpoints.TRAINING_TENSORS)
+        tensors = read_part(folder / checkpoints.TRAINING_TENSORS, description)
         self.network.load_state_dict(self.frozen | weights | _under("raw/", tensors))
-        restore_state(self.optimizer, _under("optimizer/", tensors), record.get("optimizer", {}))
+        restore_state(self.optimizer, _under("optimizer/", tensors), record["optimizer"])
         self.progress = Progress.from_dict(record["progress"])
         self.stability = Stability(**record["stability"])
 

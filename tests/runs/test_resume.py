@@ -3,7 +3,6 @@ import os
 import shutil
 import signal
 from pathlib import Path
-from types import SimpleNamespace
 
 import filelock
 import pytest
@@ -19,11 +18,10 @@ from small_runs import (
     weights,
 )
 
-from mtgraph.config.run import Job, RunConfig
+from mtgraph.config.run import Job
 from mtgraph.distributed.signals import Stopped
 from mtgraph.errors import UserError
 from mtgraph.runs import folder as run_folder
-from mtgraph.runs import resume
 from mtgraph.tokenizers.subwords import Subwords
 from mtgraph.training import setup
 from mtgraph.training.launch import launch
@@ -278,11 +276,3 @@ def test_a_signal_ends_an_evaluation_at_the_next_layer(tmp_path, cache, monkeypa
     total, calls[:] = len(calls), []
     assert trainer.validator.evaluate(trainer.data.dev, lambda: len(calls) >= total - 3) is None
     assert len(calls) == total - 3
-
-
-def test_a_key_that_the_checkpoint_lacks_must_have_its_default(copy):
-    stored = {"graph._target_": "mtgraph.graphs.bpt", "seed": 1}
-    wanted = resume.identity_of(RunConfig(), SimpleNamespace(fingerprint=None, checksums={}))
-    resume.check_resumable(copy, stored, wanted)
-    with pytest.raises(UserError, match=r"model\.bias was False, and is now True"):
-        resume.check_resumable(copy, stored, wanted | {"model.bias": True})

@@ -2,7 +2,6 @@ import json
 import os
 import socket
 import struct
-from urllib.request import urlopen
 
 import pytest
 from command_line import call
@@ -46,11 +45,14 @@ def wandb_command(*arguments):
 
 
 def test_auto_is_online_only_if_logged_in(tmp_path, server, monkeypatch):
+    from wandb import teardown
+
     assert (tracking.choose_mode("auto"), tracking.choose_mode("offline")) == ("online", "offline")
     for wish, mode in ("disabled", "disabled"), ("dryrun", "offline"), ("online", "online"):
         monkeypatch.setenv("WANDB_MODE", wish)
         assert tracking.choose_mode("auto") == mode
     (tmp_path / "netrc").unlink()
+    teardown()  # It remembers a login.
     assert tracking.choose_mode("auto") == tracking.choose_mode("online") == "offline"
 
 
@@ -70,13 +72,19 @@ def test_after_wandb_offline_a_resumed_run_uploads_nothing_and_syncs_whole(tmp_p
 def test_a_start_without_network_is_kept_and_the_next_uploads_it(
     tmp_path, cache, server, monkeypatch, messages
 ):
+    import wandb
+
     run_dir = tmp_path / "run"
     train(run_dir, cache, max_steps=2, wandb__mode="auto")
     with socket.socket() as closed, monkeypatch.context() as outage:
         closed.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{closed.getsockname()[1]}"
-        outage.setattr(tracking, "urlopen", lambda _url, timeout: urlopen(url, timeout=timeout))
+        outage.setenv("WANDB_BASE_URL", url)
+        outage.setenv("WANDB_API_KEY", "0" * 40)
+        outage.setattr(tracking, "START_SECONDS", 2)
+        wandb.teardown()
         train(run_dir, cache, max_steps=4, wandb__mode="auto")
+    wandb.teardown()
     assert "wandb sync" in messages.text and len(logged(server.rows(), "train/loss")) == 2
     assert logged(read_back(run_dir)[1], "train/loss") == list(enumerate(losses(run_dir), 1))
     train(run_dir, cache, max_steps=6, wandb__mode="auto")

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from functools import cache
 from itertools import islice, product
 from pathlib import Path
@@ -15,29 +16,47 @@ import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, MissingConfigException
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import AnyNode, DictConfig, Node, OmegaConf, StringNode
 from omegaconf.errors import ConfigKeyError, MissingMandatoryValue, OmegaConfBaseException
+from omegaconf.resolvers import oc
 
+from mtgraph import redaction
+from mtgraph.cli.hydra import CONF
 from mtgraph.cli.hydra import inherit as defaults
-from mtgraph.cli.hydra.overrides import key_of, offer_unions, quote, schema_keys
+from mtgraph.cli.hydra.overrides import (
+    CONCEALED,
+    flag_value,
+    key_of,
+    offer_unions,
+    quote,
+    schema_keys,
+    with_run_config,
+)
+from mtgraph.cli.hydra.repeat import REPEATED
 from mtgraph.config.dataset import language_code
-from mtgraph.config.run import HUB_PREFIX, RunConfig
+from mtgraph.config.run import HUB_PREFIX, OWN_PARTS, RunConfig, dotted
 from mtgraph.config.training import OptimizerConfig
 from mtgraph.errors import UserError, suggest
+from mtgraph.runs.checkpoints import newest_record
 from mtgraph.storage import absolute
 
 log = logging.getLogger(__name__)
-_PACKAGE = Path(__file__).resolve().parents[2]
-# A wheel carries the folder inside the package. A checkout has it at the top.
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
-
 MAX_JOBS = 10_000
+CACHE_VARIABLES = ("MTGRAPH_CACHE", "XDG_CACHE_HOME")  # Our own default, which is no secret.
 
-# A user's parts. They are None while unused, but Hydra can add a key only to a mapping.
-OWN_PARTS = ("loss", "schedule", "optimizer.custom", "model.encoder_layer", "model.decoder_layer")
 
+def _from_environment(name: str, *default: Any, _node_: Node) -> str | None:
+    """OmegaConf's oc.env. It also hides a value that becomes free text of the config."""
+    key = re.sub(r"\[\d+\]", "", _node_._get_full_key(None))
+    is_text = isinstance(_node_, StringNode | AnyNode) and not redaction.PUBLIC_KEY.fullmatch(key)
+    if is_text and name not in CACHE_VARIABLES and not name.startswith(CONCEALED):
+        redaction.hide(name)
+    return oc.env(name, *default)
+
+
+OmegaConf.register_new_resolver("oc.env", _from_environment, replace=True)
 _schema = OmegaConf.structured(RunConfig)
-for _key in OWN_PARTS:
+for _key in OWN_PARTS:  # Hydra can add a key only to a mapping.
     OmegaConf.update(_schema, _key, {}, merge=False)
 _schema.model.spans = "auto"  # `_as_config` settles it by the graph.
 ConfigStore.instance().store("schema", _schema)
@@ -54,10 +73,11 @@ def compose(overrides: list[str], flags: list[str] | None = None) -> RunConfig:
 
 def composed_config(overrides: list[str], flags: list[str]) -> DictConfig:
     """As Hydra composes it, with Hydra's own settings under `hydra`."""
-    if folder := _flag_value(flags, "--config-dir", "-cd"):
+    flags = with_run_config(flags, overrides)
+    if folder := flag_value(flags, "--config-dir", "-cd"):
         search_path = quote(f"file://{Path(folder).absolute()}")
         overrides = [*overrides, f"hydra.searchpath=[{search_path}]"]
-    name = _flag_value(flags, "--config-name", "-cn") or "config"
+    name = flag_value(flags, "--config-name", "-cn") or "config"
     with short_errors(), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
         composed = hydra.compose(name, overrides, return_hydra_config=True)
     if folder:
@@ -101,13 +121,14 @@ def inherit(
     config = validate(composed, hydra_config)
     if not config.init_from:
         return config, {}
-    from mtgraph.runs.resume import stored_defaults  # Here, as it imports torch.
-
-    settings = _settings(composed)
-    explicit, start = defaults.explicit_keys(hydra_config, CONF), None
+    settings, start = _settings(composed), None
+    explicit = defaults.explicit_keys(hydra_config, CONF)
+    if hydra_config.job.config_name == REPEATED:
+        explicit |= dotted(settings).keys()
     if settings["model"]["spans"] == "auto":  # Typed or not, it leaves the choice open.
         explicit.discard("model.spans")
-    inherited = stored_defaults(run_dir) if run_dir else None
+    record = newest_record(run_dir) if run_dir else None
+    inherited = record and record["inherited"]
     if inherited is None:
         start = defaults.describe_start(config.init_from)
         inherited = defaults.inherited_defaults(start, config, explicit)
@@ -118,6 +139,15 @@ def inherit(
         if not is_quiet:
             defaults.note_other_graph(start, config, explicit)
     return config, inherited
+
+
+def with_values(config: RunConfig, values: dict[str, Any]) -> RunConfig:
+    """A copy with these values, by dotted key."""
+    settings = asdict(config)
+    for key, value in values.items():
+        section, _, name = key.rpartition(".")
+        (settings[section] if section else settings)[name] = value
+    return _as_config(settings, set()) if values else config
 
 
 def _settings(composed: DictConfig) -> dict[str, Any]:
@@ -206,11 +236,3 @@ def _describe(error: BaseException) -> str:
     if key:
         return f"{key}: {str(error).splitlines()[0].rstrip('.')}."
     return re.sub(r"\s+", " ", str(error))
-
-
-def _flag_value(flags: list[str], *names: str) -> str | None:
-    words = [word for flag in flags for word in flag.split("=", 1)]
-    values = [words[i + 1] for i, word in enumerate(words[:-1]) if word in names]
-    if len(set(values)) > 1:
-        raise UserError(f"{names[0]} is given twice, and takes one value. Leave out one.")
-    return values[0] if values else None

@@ -1,8 +1,10 @@
 """Turns what users type into Hydra's override grammar, and refuses keys that do not exist."""
 
 import logging
+import os
 import re
 from dataclasses import fields, is_dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
@@ -11,17 +13,21 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
+from mtgraph.cli.hydra import GROUPS
+from mtgraph.cli.hydra.repeat import REPEATED, offer_run
 from mtgraph.config.run import RunConfig
 from mtgraph.errors import UserError, suggest
+from mtgraph.redaction import ADDRESS, redact
 
 log = logging.getLogger(__name__)
-GROUPS = ("dataset", "model", "graph", "optimizer", "trainer", "cluster", "experiment")
+FOLDER_FLAGS = ("--config-dir", "-cd", "--config-path", "-cp")
 FLAGS_WITH_VALUE = (
     *("--cfg", "-c", "--package", "-p", "--info", "-i"),
-    *("--config-path", "-cp", "--config-name", "-cn", "--config-dir", "-cd"),
+    *("--config-name", "-cn", *FOLDER_FLAGS),
 )
 # Folders that we make. Their names are never swept over or filled in.
 WRITTEN_PATHS = ("run_dir", "cache_dir")
+CONCEALED = "MTGRAPH_ADDRESS_"
 # Text that Hydra's grammar reads as it stands.
 PLAIN_TEXT = re.compile(r"[A-Za-z_/.][\w./-]*", re.ASCII)
 
@@ -37,7 +43,7 @@ def schema_keys(section: Any = RunConfig, prefix: str = "") -> dict[str, Any]:
     return keys
 
 
-def split_arguments(arguments: list[str]) -> tuple[list[str], list[str]]:
+def split_arguments(arguments: list[str], is_quiet: bool = False) -> tuple[list[str], list[str]]:
     """Hydra's flags, which may stand anywhere, and the overrides, ready for its parser."""
     flags: list[str] = []
     overrides: list[str] = []
@@ -48,13 +54,55 @@ def split_arguments(arguments: list[str]) -> tuple[list[str], list[str]]:
     if "graph._target_" in keys and "graph" not in keys:
         overrides.append("graph=custom")
     last = dict(zip(keys, overrides, strict=False))
-    for override in overrides:
+    for override in [] if is_quiet else overrides:
         if override != (winner := last.get(key_of(override), override)) and "=" in override:
-            log.warning(f"{override} is replaced by the later {winner}.")
+            log.warning(redact(f"{override} is replaced by the later {winner}."))
     has_optimizer = "optimizer._target_" in keys or any(
         key in ("optimizer", "experiment") for key in keys
     )
     return flags, [_rewrite(o, is_sweep(flags), has_optimizer) for o in overrides]
+
+
+def with_run_config(flags: list[str], overrides: list[str]) -> list[str]:
+    """If the flags name a run's folder as that of the config, flags that take its config.yaml."""
+    folder = flag_value(flags, *FOLDER_FLAGS[:2]) or flag_value(flags, *FOLDER_FLAGS[2:])
+    is_main = flag_value(flags, "--config-name", "-cn") in (None, "config", "config.yaml")
+    if not (folder and is_main and offer_run(folder, [*map(key_of, overrides)], is_sweep(flags))):
+        return flags
+    replaced = (*FOLDER_FLAGS, "--config-name", "-cn")
+    pairs = zip(["", *flags], flags, strict=False)
+    rest = [f for before, f in pairs if before not in replaced and key_of(f) not in replaced]
+    return [*rest, f"--config-name={REPEATED}"]
+
+
+def conceal_addresses(overrides: list[str]) -> list[str]:
+    """Move each address's login and query into the environment, which sbatch passes on.
+
+    submitit stores a job's overrides in its files.
+    """
+    numbers = count()
+
+    def concealed(address: re.Match[str]) -> str:
+        text = address[0]
+        for part in filter(None, (address["login"], address["query"])):
+            if "${" not in part and "\\" not in part:
+                os.environ[name := f"{CONCEALED}{next(numbers)}"] = part
+                text = text.replace(part, f"${{oc.env:{name}}}")
+        return text
+
+    return [ADDRESS.sub(concealed, override) for override in overrides]
+
+
+def reveal_addresses(override: str) -> str:
+    return re.sub(rf"\$\{{oc\.env:({CONCEALED}\d+)\}}", lambda m: os.environ[m[1]], override)
+
+
+def flag_value(flags: list[str], *names: str) -> str | None:
+    words = [word for flag in flags for word in flag.split("=", 1)]
+    values = [words[i + 1] for i, word in enumerate(words[:-1]) if word in names]
+    if len(set(values)) > 1:
+        raise UserError(f"{names[0]} is given twice, and takes one value. Leave out one.")
+    return values[0] if values else None
 
 
 def is_sweep(flags: list[str]) -> bool:

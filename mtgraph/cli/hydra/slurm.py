@@ -31,6 +31,8 @@ from mtgraph.cli.hydra.resources import place_tasks
 from mtgraph.config.run import HUB_PREFIX
 from mtgraph.distributed.signals import TIME_WARNING
 from mtgraph.errors import UserError
+from mtgraph.model.folder import read_results
+from mtgraph.redaction import in_messages
 from mtgraph.storage import absolute
 
 log = logging.getLogger(__name__)
@@ -138,6 +140,7 @@ def _folders(composed: DictConfig) -> list[str]:
     return sorted({*written, *read})
 
 
+@in_messages()
 def _run(runner: SlurmLauncher, overrides: list[str], number: int, singletons: Any) -> JobReturn:
     """One rank of one job. Hydra holds back a job's error, and SLURM must see it."""
     result = runner(overrides, "hydra.sweep.dir", number, f"job_id_for_{number}", singletons)
@@ -164,7 +167,10 @@ def _outcome(job: submitit.Job, overrides: list[str]) -> JobReturn:
     if all(rank.paths.result_pickle.exists() for rank in ranks):
         with suppress(UncompletedJobError):
             result = job.results()[0]
-            log.info("Job %s is finished: dev BLEU %.2f", job.job_id, result.return_value)
+            folder = absolute(result.cfg.run_dir or result.hydra_cfg.hydra.runtime.output_dir)
+            dev = read_results(Path(folder))["dev"]
+            metric = dev.get("best_metric", "bleu")
+            log.info("Job %s is finished: dev %s %.2f", job.job_id, metric, dev[metric])
             return result
     path = ranks[0].paths.stdout
     lines = path.read_text(errors="replace").splitlines() if path.exists() else []

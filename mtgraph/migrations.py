@@ -4,20 +4,21 @@ Each stored description, record, config, result and tensor file passes through o
 and leaves it as today's code would have written it. Its `format_version` stays.
 """
 
+import json
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from copy import deepcopy
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import safetensors
 import yaml
 
 from mtgraph import storage
+from mtgraph.families.bart import IMPOSSIBLE
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
 
 # Each config key that came after format 1, with the value that does what was done before it came.
 # These are history: add a line with each new key, and never change one.
@@ -100,6 +101,8 @@ def description(stored: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     if "seed" not in filled:  # Only a user's layer needs it, and then only its run knows it.
         is_needed = filled["model"]["encoder_layer"] or filled["model"]["decoder_layer"]
         filled["seed"] = _run_config(folder).get("seed") if is_needed else None
+    if filled["origin"] and "family" not in filled["origin"]:
+        _add_family(filled, folder)
     return filled
 
 
@@ -118,11 +121,16 @@ def results(stored: Mapping[str, Any]) -> dict[str, Any]:
     return config({"test_files": {}, "test_document_starts": {}, **stored}, "decoding")
 
 
-def tensors(stored: dict[str, T], description: Mapping[str, Any]) -> dict[str, T]:
+def tensors(stored: dict[str, Any], description: Mapping[str, Any]) -> dict[str, Any]:
     """The weights, frozen weights or training state of the model that has this description.
 
     A name in the training state ends in its weight's, as in optimizer/mean/NAME. None has changed.
     """
+    if "impossible_ids" in description and "output_bias" in stored:
+        stored["output_bias"] = stored["output_bias"].clone()  # It may map the file.
+        stored["output_bias"][description["impossible_ids"]] = IMPOSSIBLE
+    if description.get("has_stale_head"):
+        stored.pop("output_embedding", None)
     return stored
 
 
@@ -145,6 +153,37 @@ def warn_of_misread_pairs(record: Mapping[str, Any], turned: int) -> None:
 def place_in_data(epoch: int, step: int, steps_in_epoch: int) -> tuple[int, int]:
     """A corpus that an earlier release misread may have lost a few pairs, and so a step."""
     return (epoch + 1, 0) if step >= steps_in_epoch else (epoch, step)
+
+
+def _add_family(filled: dict[str, Any], folder: Path) -> None:
+    """An origin did not name its family at first, and Marian's imports had two faults."""
+    subwords = storage.read_json(folder / "subwords.json", 2)
+    model, origin = filled["model"], filled["origin"]
+    # After finetune.new_vocabulary, only the shape tells. The rest of BART's kin is tuned alike.
+    family = subwords.get("family", "t5" if model["relative"] == "buckets" else "bart")
+    filled["origin"] = {**origin, "family": family}
+    if family != "marian" or (folder / "training.json").exists():  # A run goes on as it began.
+        return
+    filled["impossible_ids"] = [*subwords["banned"], subwords["start"]]  # It starts with <pad>.
+    tie = {"inputs": "all", "none": "target"}.get(model["tie"])
+    if tie and not _run_config(folder) and not _is_untied(origin):
+        model["tie"], filled["has_stale_head"] = tie, True
+        log.warning(
+            f"{folder} was imported with an lm_head that Marian ties to the embedding, so the "
+            "embedding is used. Import it again to be rid of this warning."
+        )
+
+
+def _is_untied(origin: Mapping[str, Any]) -> bool:
+    """Whether the config.json that a model came from is at hand, and says so."""
+    with suppress(ImportError, OSError, TypeError, ValueError):
+        path: Any = Path(origin["name"]) / "config.json"
+        if origin["revision"]:
+            from huggingface_hub import try_to_load_from_cache
+
+            path = try_to_load_from_cache(origin["name"], path.name, revision=origin["revision"])
+        return json.loads(Path(path).read_bytes()).get("tie_word_embeddings") is False
+    return False
 
 
 def _readable_size(file: Path) -> int | None:

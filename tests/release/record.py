@@ -45,7 +45,7 @@ FORMAT_2 = HERE / "format-2"
 BRIEF = [
     *("trainer.batch_tokens=192", "trainer.micro_batch_tokens=96", "trainer.max_steps=12"),
     *("trainer.log_every=1", "trainer.eval_every=6", "trainer.save_every=4", "decoding.beam=3"),
-    *("dataset.name=custom", "wandb.mode=disabled"),
+    *("trainer.average_last=2", "dataset.name=custom", "wandb.mode=disabled"),
 ]
 TUNED = ["dataset.path=corpus", "optimizer.peak_rate=0.001", "optimizer.warmup_steps=2"]
 T5, BART = (["init_from=" + name, *TUNED] for name in ("t5", "bart"))
@@ -206,10 +206,15 @@ def record_format_2(folder):
     write(FORMAT_2 / "outcomes.json", outcomes)
     for case in STOPPED_2:
         shutil.rmtree(case)
-        stop(folder, case, 4)
-        for earlier in sorted((folder / case / "checkpoints").glob("step-*"))[:-1]:
-            shutil.rmtree(earlier)
-        copy_portably(folder, case)
+        record_stopped(folder, case)
+
+
+def record_stopped(folder, case):
+    """With the last checkpoint and the best one, which is that of step 0."""
+    stop(folder, case, 4)
+    for between in sorted((folder / case / "checkpoints").glob("step-*"))[1:-1]:
+        shutil.rmtree(between)
+    copy_portably(folder, case)
 
 
 def copy_portably(folder, name):

@@ -109,7 +109,7 @@ trainer:
   best_metric: bleu
   save_every: 4
   save_minutes: 15.0
-  average_last: 5
+  average_last: 2
   keep_last: null
   nproc: null
   precision: fp32

@@ -110,11 +110,11 @@ def _prepare_all(
     if not given:
         _report_vocabulary(subwords, config)
     each = {}
-    for (direction, own), own_kinds in zip(sources.items(), kinds, strict=True):
+    for number, (direction, own) in enumerate(sources.items()):
         # The vocabulary of a single direction follows from its files and settings.
         key = _key(own, cache_dir, subwords if given or len(sources) > 1 else None)
         key = cache.digest([key, _annotation_key(own, cache_dir)]) if annotated else key
-        each[direction] = _load(folder / str(len(each)), key, own, cache_dir, subwords, own_kinds)
+        each[direction] = _load(folder / str(number), key, own, cache_dir, subwords, kinds[number])
         _report(each[direction], config, f"{direction}: " * (len(sources) > 1))
     _check_documents(each, config)
 

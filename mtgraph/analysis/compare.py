@@ -3,7 +3,7 @@
 import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
@@ -13,7 +13,7 @@ import numpy as np
 from mtgraph.analysis.runs import Run
 from mtgraph.config.model import WITHOUT_SPANS
 from mtgraph.config.roles import Role
-from mtgraph.config.run import RunConfig, dotted, role_of
+from mtgraph.config.run import dotted, role_of
 from mtgraph.errors import UserError
 from mtgraph.evaluation.kept import Kept
 from mtgraph.evaluation.metrics import document_bleu
@@ -284,9 +284,7 @@ def _differing_keys(runs: list[dict[str, str]]) -> list[str]:
 
 
 def _shown_settings(run: Run) -> dict[str, str]:
-    # A run that is older than a key counts as having its default. A graph has its own keys.
-    defaults = dotted(asdict(RunConfig()) | {"graph": {}}) if run.settings else {}
-    settings = defaults | run.settings
+    settings = dict(run.settings)
     if settings.get("graph._target_") == "mtgraph.graphs.union":  # As typed: graph=bpt+repeats.
         settings["graph._target_"] = "+".join(settings.pop("graph.of"))
         for key in [key for key in settings if key.startswith("graph.")]:

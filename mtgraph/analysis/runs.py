@@ -10,9 +10,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import yaml
-
-from mtgraph import storage
 from mtgraph.config.directions import parse_direction
 from mtgraph.config.run import dotted
 from mtgraph.errors import UserError
@@ -59,7 +56,9 @@ class Run:
             return self.new_outputs
         outputs = {}
         for direction, scores in run_sets.test_scores(self.results).items():
-            test = run_sets.read_own_set(self.folder, self.results, direction)
+            test = run_sets.read_own_set(
+                self.folder, self.results, direction, may_read_corpus=False
+            )
             lines = run_sets.read_test_file(
                 self.folder, self.results, stored.TEST_HYPOTHESES, direction
             )
@@ -112,14 +111,9 @@ def find_runs(paths: list[Path]) -> list[Run]:
 
 
 def read_run(folder: Path) -> Run:
-    path, results = folder / stored.RUN_CONFIG, {}
-    try:
-        settings = dotted(yaml.safe_load(path.read_bytes())) if path.is_file() else {}
-    except (yaml.YAMLError, AttributeError):
-        raise UserError(f"{path} is damaged. Restore it, or leave this run out.") from None
-    if (folder / stored.RESULTS).is_file():
+    settings = dotted(stored.read_config(folder)) if (folder / stored.RUN_CONFIG).is_file() else {}
+    if results := run_sets.results_of(folder):
         status = "finished"
-        results = storage.read_json(folder / stored.RESULTS, stored.FORMAT_VERSION)
     elif _is_locked(folder / stored.LOCK):
         status = "running"
     else:

@@ -9,7 +9,6 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from mtgraph import storage
 from mtgraph.cli import flags as model_flags
 from mtgraph.cli.flags import output_file
 from mtgraph.cli.outputs import output_lines
@@ -269,12 +268,12 @@ def _score_own_sets(flags: argparse.Namespace) -> dict[str, Any]:
     from mtgraph.training.validation import mean_scores
 
     run = run_sets.run_of(flags.runs[0])
-    results = storage.read_json(run / stored.RESULTS, 2) if (run / stored.RESULTS).is_file() else {}
+    results = run_sets.results_of(run)
     if not run_sets.test_scores(results):
         raise UserError(
             f"{flags.runs[0]} is no finished run with a test set. Give --source and --reference."
         )
-    description = storage.read_json(stored.find_model(run) / stored.CONFIG, 2)
+    description = stored.read_description(stored.find_model(run))
     own_pair = description["source_lang"], description["target_lang"]
     pairs = {name: parse_direction(name) or own_pair for name in run_sets.test_scores(results)}
     wanted, known = (flags.source_lang, flags.target_lang), ", ".join(map("-".join, pairs.values()))
@@ -288,8 +287,7 @@ def _score_own_sets(flags: argparse.Namespace) -> dict[str, Any]:
     for name, (source_lang, target_lang) in chosen.items():
         conditions = _conditions(flags, source_lang=source_lang, target_lang=target_lang)
         translators = [model.translator for model, _ in conditions.values()]
-        test = run_sets.read_own_set(run, results, name)
-        test.document_starts = run_sets.own_documents(run, results, name, may_read_corpus=True)
+        test = run_sets.read_own_set(run, results, name, may_read_corpus=True)
         if translators[0].annotator:
             test.sources = run_sets.read_prepared_test(run, results, name, annotated=True).sources
         test.document_starts = [0] if flags.one_document else test.document_starts

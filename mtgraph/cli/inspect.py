@@ -19,7 +19,7 @@ def main(arguments: list[str]) -> None:
     parser = Parser("inspect", __doc__, ["mtgraph inspect runs/news"])
     parser.add_argument("run", type=Path, metavar="RUN", help="a run, checkpoint or model folder")
     folder = stored.find_model(parser.parse_args(arguments).run)
-    description = storage.read_json(folder / stored.CONFIG, stored.FORMAT_VERSION)
+    description = stored.read_description(folder)
     try:
         weights = safetensors.safe_open(folder / stored.WEIGHTS, "numpy")
     except (safetensors.SafetensorError, FileNotFoundError) as error:
@@ -45,7 +45,7 @@ def _scores(folder: Path) -> dict:
         progress = storage.read_json(folder / stored.TRAINING_RECORD, stored.FORMAT_VERSION)
         return {key: progress["progress"][key] for key in ("step", "latest_dev", "best_dev")}
     if folder.name == "model" and (folder.parent / stored.RESULTS).is_file():
-        results = storage.read_json(folder.parent / stored.RESULTS, stored.FORMAT_VERSION)
+        results = stored.read_results(folder.parent)
         return {key: results[key] for key in ("steps", "model_steps", "dev", "test")}
     return {}
 

@@ -155,7 +155,7 @@ def _files_of(path: Path) -> list[Path]:
     path = path.parent if path.name == stored.WEIGHTS else path
     if not os.path.isdir(path):  # noqa: PTH112
         return [path, *path.parents]  # One of them may be an archive.
-    patterns = "*", "model/*", "checkpoints/*/*"
+    patterns = "*", "model/*", "checkpoints/*/*", f"{stored.CODE}/**/*"
     return [file for pattern in patterns for file in path.glob(pattern) if _is_stored(file)]
 
 
@@ -163,11 +163,12 @@ def _is_stored(path: Path) -> bool:
     """Whether it has the name and the place of a file that mtgraph stores."""
     if any(map(path.match, MODEL_FILES)) and path.with_name("subwords.json").exists():
         return True
-    marks = stored.PROVENANCE, stored.METRICS
-    return (
-        any(map(path.match, RUN_FILES))
-        and path.with_name(stored.RUN_CONFIG).exists()
-        and any(path.with_name(name).exists() for name in marks)
+    copied = (own.parent for own in path.parents if own.name == stored.CODE)
+    runs = [*copied, *[path.parent] * any(map(path.match, RUN_FILES))]
+    return any(
+        (run / stored.RUN_CONFIG).exists() and (run / name).exists()
+        for run in runs
+        for name in (stored.PROVENANCE, stored.METRICS)
     )
 
 

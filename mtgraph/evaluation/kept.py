@@ -17,7 +17,7 @@ from mtgraph.data import cache
 from mtgraph.data.annotations import AnnotatedLine
 from mtgraph.data.parser import parser_version
 from mtgraph.errors import UserError
-from mtgraph.model.folder import CONFIG, WEIGHTS, find_model
+from mtgraph.model.folder import CONFIG, CONSTANTS, WEIGHTS, find_model, read_description
 from mtgraph.tokenizers.subwords import DESCRIPTION
 
 T = TypeVar("T")
@@ -72,10 +72,10 @@ class ModelFiles:
         for path in self._stamps:
             key.append(cache.checksum(path, cache_dir) if cache_dir else path)
             if path.name == CONFIG:
-                text = json.dumps(description := storage.read_json(path, 2), ensure_ascii=False)
+                text = json.dumps(description := read_description(path.parent), ensure_ascii=False)
                 # A model is loaded only if all of its outside code is trusted.
                 key.append(user_code.checksum(name for name in self.trust if f'"{name}"' in text))
-                if parser := self.parser or description.get("parser"):
+                if parser := self.parser or description["parser"]:
                     with suppress(UserError):  # It is missed only where it is needed.
                         key.append([parser, parser_version(parser)])
         digest = _digest(key)
@@ -85,7 +85,8 @@ class ModelFiles:
     def _files(self) -> dict[Path, tuple[int, int]]:
         """The descriptions hold the checksums of the tokenizer and of any frozen weights."""
         folders = [find_model(run.expanduser()) for run in self.runs]
-        paths = [folder / name for folder in folders for name in (CONFIG, DESCRIPTION, WEIGHTS)]
+        names = CONFIG, DESCRIPTION, WEIGHTS, CONSTANTS
+        paths = [folder / name for folder in folders for name in names]
         return {p: (s.st_ino, s.st_ctime_ns) for p in paths if p.is_file() for s in [p.stat()]}
 
 

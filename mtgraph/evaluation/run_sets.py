@@ -6,14 +6,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from mtgraph import storage
 from mtgraph.config.dataset import DatasetConfig
 from mtgraph.config.directions import parse_direction
 from mtgraph.errors import UserError
 from mtgraph.evaluation.test_sets import TestSet
 from mtgraph.model import folder as stored
+from mtgraph.redaction import restored
 
 Results = dict[str, Any]
 
@@ -24,12 +23,17 @@ def run_of(path: Path) -> Path:
     return folder.parents[1] if folder.parent.name == "checkpoints" else folder.parent
 
 
+def results_of(run: Path) -> Results:
+    """Empty unless it is finished."""
+    return stored.read_results(run) if (run / stored.RESULTS).is_file() else {}
+
+
 def test_scores(results: Results) -> dict[str, dict[str, Any]]:
     """By direction. A run of one direction has them under ""."""
     return test.get("directions", {"": test}) if (test := results.get("test")) else {}
 
 
-def read_own_set(run: Path, results: Results, direction: str) -> TestSet:
+def read_own_set(run: Path, results: Results, direction: str, may_read_corpus: bool) -> TestSet:
     def references(scores: dict[str, Any]) -> int:
         return int(re.findall(r"nrefs:(\d+)", scores["signature"])[0])
 
@@ -39,7 +43,7 @@ def read_own_set(run: Path, results: Results, direction: str) -> TestSet:
         read_test_file(run, results, name, direction)
         for name in (stored.TEST_SOURCES, *(f"{stored.TEST_REFERENCES}{n}" for n in numbers))
     )
-    starts = results.get("test_document_starts", {}).get(direction)
+    starts = own_documents(run, results, direction, may_read_corpus)
     test, first = TestSet(sources, streams, [], starts), 0
     for name, scores in whole.get("parts", {}).items():
         own = slice(first, first := first + scores["sentences"])
@@ -56,7 +60,7 @@ def read_own_set(run: Path, results: Results, direction: str) -> TestSet:
 def read_test_file(run: Path, results: Results, name: str, direction: str) -> list[str]:
     path = run / stored.test_file(name, direction)
     text = path.read_bytes().decode(errors="replace") if path.is_file() else ""
-    checksum = results.get("test_files", {}).get(path.name)  # Format 1 has none.
+    checksum = results["test_files"].get(path.name)
     is_changed = checksum not in (None, storage.text_checksum(text))
     if is_changed or text.count("\n") != test_scores(results)[direction]["sentences"]:
         raise UserError(
@@ -71,21 +75,20 @@ def find_test_source(
 ) -> Iterable[tuple[Path, Results, str]]:
     """Each run and direction whose test.src has these `count` lines."""
     for run in dict.fromkeys(runs):
-        with suppress(UserError):  # It is no run, or an unfinished one.
-            results = storage.read_json(run / stored.RESULTS, stored.FORMAT_VERSION)
-            for direction, scores in test_scores(results).items():
-                name = stored.test_file(stored.TEST_SOURCES, direction)
-                if scores["sentences"] == count and results.get("test_files", {}).get(name) == (
-                    storage.text_checksum("".join(f"{line}\n" for line in lines()))
-                ):
-                    yield run, results, direction
+        with suppress(UserError, OSError):  # It is no run, or has lost its files.
+            for direction, scores in test_scores(results := results_of(run)).items():
+                if scores["sentences"] == count:
+                    name = stored.test_file(stored.TEST_SOURCES, direction)
+                    checksum = results["test_files"].get(name) or storage.file_checksum(run / name)
+                    if checksum == storage.text_checksum("".join(f"{s}\n" for s in lines())):
+                        yield run, results, direction
 
 
 def own_documents(
     run: Path, results: Results, direction: str, may_read_corpus: bool
 ) -> list[int] | None:
     """Where the documents of a run's test set start. If it did not record them, its corpus does."""
-    starts = results.get("test_document_starts", {}).get(direction)
+    starts = results["test_document_starts"].get(direction)
     if starts or not may_read_corpus or "document_bleu" not in test_scores(results)[direction]:
         return starts
     return read_prepared_test(run, results, direction).document_starts
@@ -109,15 +112,20 @@ def read_prepared(run: Path, split: str, direction: str, annotated: bool) -> Tes
     from mtgraph.tokenizers.subwords import Subwords
 
     remedy = "Give --source and --reference."
+    if not (run / stored.RUN_CONFIG).is_file():
+        raise UserError(f"{run} has no run's {stored.RUN_CONFIG} to name a {split} set. {remedy}")
+    config = stored.read_config(run)
     try:
-        config = yaml.safe_load((run / stored.RUN_CONFIG).read_bytes())
-        dataset, cache_dir = DatasetConfig(**config["dataset"]), Path(config["cache_dir"])
-    except (FileNotFoundError, yaml.YAMLError, KeyError, TypeError):
-        raise UserError(
-            f"{run} has no run's {stored.RUN_CONFIG} to name a {split} set. {remedy}"
-        ) from None
+        dataset = DatasetConfig(**restored(config["dataset"]))
+        cache_dir = Path(restored(config["cache_dir"]))
+    except (KeyError, TypeError):
+        raise UserError(f"{run / stored.RUN_CONFIG} is damaged. {remedy}") from None
     subwords = Subwords.load(stored.find_model(run)) if config.get("init_from") else None
-    own = getattr(prepare(dataset, cache_dir, subwords, annotated), split)
+    data = prepare(dataset, cache_dir, subwords, annotated)
+    checksums = results_of(run).get("checksums", data.checksums)
+    if set(checksums.values()) != set(data.checksums.values()):
+        raise UserError(f"The corpus of {run} has changed since it was trained. {remedy}")
+    own = getattr(data, split)
     if own and own.by_direction:
         own = own.by_direction.get(parse_direction(direction))
     if not own:

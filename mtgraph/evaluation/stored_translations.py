@@ -7,11 +7,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mtgraph import storage
 from mtgraph.evaluation import kept
 from mtgraph.evaluation.documents import say_context, translate_in_context
 from mtgraph.evaluation.test_sets import ScoredSet
-from mtgraph.model.folder import CONFIG, find_model
+from mtgraph.model.folder import find_model, read_description
 
 if TYPE_CHECKING:
     from mtgraph.translation.translator import Translator
@@ -32,7 +31,7 @@ class StoredTranslations:
         starts, sources = test.document_starts if use_context else None, list(test.sources)
         if use_context:
             path = self.files.runs[0]
-            tokens = storage.read_json(find_model(path) / CONFIG, 2)["context"]
+            tokens = read_description(find_model(path))["context"]
             say_context(tokens, None, starts and len(starts), f"{path}: ")
         key = [test.languages, starts, bool(test.source_file), sources]
         if (lines := kept.read(self._kept().path(key))) is not None:

@@ -220,10 +220,20 @@ def test_the_page_starts_with_the_sentence_that_differs_most(add_run, tmp_path):
     assert page.count(">reference<") == 2 * page.count(">source, line")
 
 
-def test_a_key_that_only_one_run_has_makes_a_row_unless_it_is_the_default(add_run, tmp_path):
+def test_a_run_that_is_older_than_a_key_does_not_count_as_having_todays_default(add_run, tmp_path):
+    add_run("old", 0.1, 1)
+    add_run("new", 0.1, 2, finetune={"add_characters": True})
+    rows = compare(find_runs([tmp_path]))[0].rows
+    assert {row.runs[0].folder.name: row.name for row in rows} == {
+        "old": "finetune.add_characters=false",
+        "new": "finetune.add_characters=true",
+    }
+
+
+def test_a_key_that_only_one_run_has_makes_a_row_unless_it_has_its_former_value(add_run, tmp_path):
     graph = {"_target_": "own.graph"}
     add_run("a", 0.1, 1, graph=graph)
-    add_run("b", 0.1, 2, graph=graph, decoding={"beam": 5})
+    add_run("b", 0.1, 2, graph=graph, trainer={"best_metric": "bleu"})
     add_run("c", 0.1, 3, graph=graph | {"reach": 3})
     rows = compare(find_runs([tmp_path]))[0].rows
     assert {len(row.runs): row.settings for row in rows} == {
@@ -316,7 +326,8 @@ def test_a_latex_table_has_a_label_and_a_caption_about_its_own_columns(contrasti
         (["--columns=bleu"], ["bootstrap", "test sentences"]),
         (["--columns=contrastive,interval"], ["interval", "McNemar"]),
     ]:
-        assert [word for word in words if word in caption(*flags)] == expected
+        text = caption(*flags)
+        assert [word for word in words if word in text] == expected
 
 
 def test_a_sweeps_jobs_that_never_started_are_named(add_run, tmp_path, capfd):

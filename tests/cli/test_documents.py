@@ -124,3 +124,18 @@ def test_a_runs_test_files_and_their_copies_keep_their_documents(run, capfd, tmp
         printed = call(capfd, "translate", model, "-i", source, *flags)
         assert printed.out == (run / "test.en-de.hyp").read_text("utf-8")
         assert "from 7 documents" in printed.err
+
+
+def test_a_run_that_did_not_record_its_documents_takes_them_from_its_corpus(run, capfd, tmp_path):
+    older = shutil.copytree(run, tmp_path / "older")
+    results = json.loads((older / "results.json").read_text())
+    for key in ("test_files", "test_document_starts", "crc32"):
+        del results[key]
+    (older / "results.json").write_text(json.dumps(results))
+    command = ["evaluate", older, "--target-lang=de", "--json"]
+    files = ["--source", older / "test.en-de.src", "--reference", older / "test.en-de.ref"]
+    expected = results["test"]["directions"]["en-de"]
+    assert figures(json.loads(call(capfd, *command).out)) == expected
+    assert figures(json.loads(call(capfd, *command, *files).out)).items() <= expected.items()
+    (older / "results.json").write_text(json.dumps(results | {"checksums": {"train.en": "0"}}))
+    assert "has changed since" in call(capfd, *command, expect=1).err

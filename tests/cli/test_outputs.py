@@ -31,6 +31,8 @@ def folder(tmp_path, monkeypatch):
         Path(name).mkdir(parents=True)
         save_model(Path(name), saved_model(graph, beam=1))
     shutil.copytree("sweep/0/model", "sweep/0/checkpoints/step-00000001")
+    Path("sweep/0/code/1f").mkdir(parents=True)
+    Path("sweep/0/code/1f/layer.py").write_text(OWN_CODE)
     Path("sweep/0/config.yaml").write_text("seed: 1\n")
     Path("sweep/0/metrics.jsonl").write_text("{}\n")
     for name in ("a.en", "a.de", "sweep/0/test.hyp"):
@@ -73,6 +75,7 @@ def redirected(descriptor, name, mode):
         "translate sweep/0 -i a.en -o sweep/0/checkpoints/step-00000001/config.json",
         "translate sweep/0/model -i a.en -o sweep/0/test.hyp",
         "translate sweep/0 -i a.en -o weights",
+        "translate sweep/0 -i a.en -o sweep/0/code/1f/layer.py",
         "translate sweep/0 -i a.en -o hard",
         "translate sweep/0 -i a.en --attention link.svg",
         "translate sweep/0 -i a.zip/a.en -o a.zip",

@@ -16,6 +16,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 MAIN = ("__main__", "__mp_main__")
+PLACE = ("__module__", "__firstlineno__")  # Where a class stands says nothing of what it does.
 INSTALLED = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
 # The file of each imported module, as first seen. A reload gives the module a new spec.
 _first_seen: dict[str, tuple[ModuleSpec, bytes]] = {}
@@ -30,10 +31,12 @@ class UserCode:
     """The targets' modules, the user's modules that they import, and what `__main__` defines.
 
     files: a copy of that code, by relative path.
+    stale: the files that were edited after this process imported them.
     """
 
     def __init__(self, targets: Iterable[str]) -> None:
         self.files: dict[str, bytes] = {}
+        self.stale: list[Path] = []
         self._modules: dict[str, list[bytes]] = {}
         self._seen: dict[int, Any] = {}
         defined = []
@@ -45,7 +48,6 @@ class UserCode:
                 defined.append(self._describe(value))
         content = repr([sorted(self._modules.items()), defined]).encode()
         self.checksum = hashlib.sha256(content).hexdigest()[:16] if self._modules or defined else ""
-        self._seen.clear()  # A run's other processes get this object, and need only the above.
 
     def _add_module(self, name: str, is_target: bool = False) -> None:
         """Of an installed library, only the file of a target counts."""
@@ -63,6 +65,7 @@ class UserCode:
             _first_seen[name] = spec, source
         running = _first_seen[name][1] if name in sys.modules else source
         self._modules[name] = [source, running]
+        self.stale += [path] * (source != running)
         if not is_installed and path.suffix == ".py":
             is_package = spec.submodule_search_locations is not None
             self.files[name.replace(".", "/") + "/__init__" * is_package + ".py"] = running
@@ -113,7 +116,7 @@ def _parts(value: Any) -> Iterable[Any]:
     if isinstance(value, property):
         return [value.fget]
     if isinstance(value, type):
-        return value.__bases__, {k: v for k, v in vars(value).items() if k != "__firstlineno__"}
+        return value.__bases__, {k: v for k, v in vars(value).items() if k not in PLACE}
     if hasattr(value, "tolist"):  # An array or a tensor.
         return [repr(value.tolist())]
     return type(value), getattr(value, "__dict__", None)

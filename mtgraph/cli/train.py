@@ -47,7 +47,7 @@ from mtgraph.model.folder import RESULTS, list_checkpoints
 from mtgraph.redaction import in_messages, redact, redacted
 from mtgraph.runs.folder import last_start
 from mtgraph.storage import absolute
-from mtgraph.user_code import UserCode, checksum
+from mtgraph.user_code import UserCode
 
 log = logging.getLogger(__name__)
 ONLY_PRINTING = ("--help", "-h", "--hydra-help", "--cfg", "-c", "--info", "-i", "-sc")
@@ -74,9 +74,14 @@ def run_jobs(arguments: list[str]) -> Path:
     sweeper = composed[0].hydra.runtime.choices["hydra/sweeper"]
     is_many = is_sweep(flags) and (len(jobs) > 1 or sweeper != "basic")
     command = shlex.join(redacted(["python", "-m", "mtgraph", *arguments]))
-    name = default_folder(overrides, is_sweep(flags))
+    name, code = default_folder(overrides, is_sweep(flags)), UserCode(configs[0].targets)
+    if code.stale:
+        raise UserError(
+            f"{code.stale[0]} was edited after Python imported it, so its old code would be "
+            "trained. Call importlib.reload on the module, or restart Python."
+        )
     if not is_sweep(flags):
-        name = _for_this_code(name, command, checksum(configs[0].targets))
+        name = _for_this_code(name, command, code.checksum)
     overrides, folder = _with_folder(overrides, flags, configs, submits, is_many, name)
     configs = _check_jobs(composed, configs, None if is_sweep(flags) else folder)
     former = {}
@@ -146,8 +151,7 @@ def run_job(
         log.info(f"This began under earlier defaults, and keeps {shown}")
     config = with_values(config, kept)
     config.run_dir = str(run_dir)
-    code = UserCode(config.targets)
-    return launch(config, Job(overrides, command, sweep_dir, name, inherited, sorted(chosen), code))
+    return launch(config, Job(overrides, command, sweep_dir, name, inherited, sorted(chosen)))
 
 
 def _for_this_code(folder: str, command: str, code: str) -> str:

@@ -15,7 +15,6 @@ from mtgraph.config.training import (
     TrainerConfig,
     WandbConfig,
 )
-from mtgraph.user_code import UserCode
 
 HUB_PREFIX = "hf:"
 # A user's parts, other than a graph. Each is None while unused.
@@ -90,7 +89,6 @@ class Job:
     inherited: dict[str, Any] = field(default_factory=dict)
     # The keys that the command and the user's own config files set.
     chosen: list[str] = field(default_factory=list)
-    code: UserCode = field(default_factory=lambda: UserCode([]))
 
 
 def role_of(key: str) -> Role:

@@ -14,6 +14,7 @@ import torch
 
 from mtgraph import __version__, storage
 from mtgraph.model.folder import CODE, PROVENANCE
+from mtgraph.user_code import UserCode
 
 FORMAT_VERSION = 1
 PACKAGES = ("dgl", "numba", "numpy", "hydra-core", "sacrebleu", "sentencepiece", "wandb")
@@ -35,10 +36,10 @@ def record(run_dir: Path, **facts: Any) -> None:
     storage.write_text(path, f"{earlier}{json.dumps(entry)}\n")
 
 
-def copy_code(run_dir: Path, checksum: str, files: dict[str, bytes]) -> None:
-    if files and not (run_dir / CODE / checksum).exists():
-        with storage.atomic_folder(run_dir / CODE / checksum) as folder:
-            for name, content in files.items():
+def copy_code(run_dir: Path, code: UserCode) -> None:
+    if code.files and not (run_dir / CODE / code.checksum).exists():
+        with storage.atomic_folder(run_dir / CODE / code.checksum) as folder:
+            for name, content in code.files.items():
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (folder / name).write_bytes(content)
 

@@ -44,6 +44,13 @@ def identity_of(config: RunConfig, data: PreparedData) -> dict[str, Any]:
     return _weight_settings(json.loads(json.dumps(dotted(asdict(config))))) | content
 
 
+def hidden_settings(config: RunConfig) -> dict[str, str]:
+    """Those that config.yaml does not show in full, as texts that tell two runs apart."""
+    settings = json.loads(json.dumps(dotted(asdict(config))))
+    shown = redacted(settings)
+    return {key: text for key, text in _weight_settings(settings).items() if text != shown[key]}
+
+
 def has_same_sources(stored: dict[str, Any], wanted: dict[str, Any]) -> bool:
     """Whether the same files were prepared with the same settings, whatever came of it."""
     stored = _weight_settings(stored)
@@ -78,13 +85,13 @@ def check_resumable(run_dir: Path, stored: dict[str, Any], wanted: dict[str, Any
         )
 
 
-def check_code(run_dir: Path, checksum: str, is_finished: bool) -> None:
+def check_code(run_dir: Path, checksum: str, is_over: bool) -> None:
     """Results are never passed off as those of other code. Training may go on with it."""
     earlier = last_start(run_dir).get("code")
     if not earlier or earlier == checksum:
         return
     copy = run_dir / CODE / earlier
-    if is_finished:
+    if is_over and (run_dir / RESULTS).exists():
         raise UserError(
             f"{run_dir} is finished, and your code has changed since. Set another run_dir to train "
             f"with the new code. The run's own is in {copy}."

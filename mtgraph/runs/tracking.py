@@ -9,7 +9,10 @@ import threading
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
+from ssl import SSLError
 from typing import Any
+from urllib.error import HTTPError, URLError
+from urllib.request import urlopen
 
 from mtgraph.config.run import RunConfig
 from mtgraph.errors import UserError
@@ -18,7 +21,7 @@ from mtgraph.model.folder import METRICS
 from mtgraph.redaction import redact, redacted
 
 log = logging.getLogger(__name__)
-START_SECONDS, UPLOAD_SECONDS = 20, 100
+PROBE_SECONDS, UPLOAD_SECONDS = 10, 100
 
 
 class WandbTracker:
@@ -155,6 +158,7 @@ def _is_logged_in() -> bool:
 def _start(config: RunConfig, mode: str, **names: Any) -> Any:
     if mode == "online":
         try:
+            _probe(_own_settings().base_url)
             return _init(config, mode, **names)
         except Exception as error:
             log.warning(
@@ -164,11 +168,24 @@ def _start(config: RunConfig, mode: str, **names: Any) -> Any:
     return _init(config, "offline", **names)
 
 
+def _probe(url: str) -> None:
+    """Raise if there is no way to the server.
+
+    Not `wandb.init` with a timeout: its id then stays in use, and the run cannot go offline.
+    """
+    try:
+        urlopen(url, timeout=PROBE_SECONDS).close()
+    except URLError as error:
+        # Any answer will do, and certificates are wandb's to judge.
+        if not isinstance(error, HTTPError) and not isinstance(error.reason, SSLError):
+            raise
+
+
 def _init(config: RunConfig, mode: Any, **names: Any) -> Any:
     own = _own_settings()
     import wandb
 
-    settings: dict[str, Any] = {"silent": True, "console": "off", "init_timeout": START_SECONDS}
+    settings: dict[str, Any] = {"silent": True, "console": "off"}
     settings["x_disable_meta"] = True  # That would be the command line, as it was typed.
     if getattr(own, "finish_timeout", None) == 0:  # Else a lost network holds the job for ever.
         settings["finish_timeout"] = UPLOAD_SECONDS

@@ -18,7 +18,7 @@ from mtgraph.model import folder as files
 from mtgraph.model import lora
 from mtgraph.model.stored import average_weights, outside_targets
 from mtgraph.redaction import redact, redacted
-from mtgraph.runs import checkpoints
+from mtgraph.runs import checkpoints, resume
 from mtgraph.runs.metrics_log import describe
 from mtgraph.runs.progress import selection_key
 from mtgraph.training.stability import DivergedError
@@ -32,7 +32,7 @@ PRINTED_SAMPLES, TRACKED_SAMPLES = 3, 20
 DIVERGED_LOSS = 10
 
 
-def final_evaluation(trainer: Trainer, job: Job) -> dict[str, Any]:
+def final_evaluation(trainer: Trainer, job: Job, code: str) -> dict[str, Any]:
     """Write model/, the test files and results.json. Earlier ones stay until all are ready."""
     world, progress, data, model = trainer.world, trainer.progress, trainer.data, trainer.eval_model
     steps, dev = _choose_model(trainer)
@@ -61,7 +61,8 @@ def final_evaluation(trainer: Trainer, job: Job) -> dict[str, Any]:
         translator = Translator(model.directed(model.source_lang, model.target_lang))
         results["contrastive"] = world.on_rank_zero(lambda: evaluate_contrastive(translator, path))
     results["peak_memory_bytes"] = int(world.max([memory.peak_memory()[world.device.type]])[0])
-    results |= {"command": job.command, "overrides": job.overrides, "code": job.code.checksum}
+    results |= {"command": job.command, "overrides": job.overrides, "code": code}
+    results["hidden"] = resume.hidden_settings(trainer.config)
     results["checksums"] = file_checksums(trainer)
     results |= {
         "decoding": asdict(model.decoding),

@@ -20,7 +20,7 @@ from mtgraph.kernels.tf32 import float32_products
 from mtgraph.model import folder as files
 from mtgraph.model.stored import read_constants, read_weights
 from mtgraph.runs import folder as run_folder
-from mtgraph.runs import provenance
+from mtgraph.runs import provenance, resume
 from mtgraph.runs.progress import selection_score
 from mtgraph.runs.tracking import WandbTracker, tensorboard_writer
 from mtgraph.tokenizers.subwords import Subwords
@@ -35,6 +35,7 @@ from mtgraph.training.final_evaluation import (
 )
 from mtgraph.training.setup import set_up
 from mtgraph.training.trainer import Trainer
+from mtgraph.user_code import UserCode
 
 log = logging.getLogger(__name__)
 BUSY_SHARE = 0.9  # A run whose ranks compute for less of a step is warned.
@@ -57,7 +58,10 @@ def run_rank(config: RunConfig, job: Job, me: Rank, signals: Signals) -> float:
             stack.enter_context(run_folder.own(run_dir))
         else:
             logging.getLogger("mtgraph").setLevel(logging.WARNING)
+        code = UserCode(config.targets)  # Now, as it may be edited while the data is prepared.
         trainer = set_up(config, world, signals, job)
+        is_over = bool(trainer.limit_reached())
+        world.on_rank_zero(lambda: resume.check_code(run_dir, code.checksum, is_over))
         results = world.on_rank_zero(lambda: _finished_results(trainer))
         if results:
             log.info(
@@ -65,19 +69,19 @@ def run_rank(config: RunConfig, job: Job, me: Rank, signals: Signals) -> float:
                 *(run_dir, trainer.limit_reached(), results["steps"]),
             )
         else:
-            results = _train(trainer, job)
+            results = _train(trainer, job, code)
         announce(results, trainer)
         return selection_score(results["dev"])
 
 
-def _train(trainer: Trainer, job: Job) -> dict[str, Any]:
+def _train(trainer: Trainer, job: Job, code: UserCode) -> dict[str, Any]:
     _introduce(trainer)
-    trainer.world.on_rank_zero(lambda: _open_folder(trainer, job))
+    trainer.world.on_rank_zero(lambda: _open_folder(trainer, job, code))
     tracker, exit_code = trainer.metrics.tracker, 1
     try:
         trainer.train()
         log.info("Reached %s at step %d.", trainer.limit_reached(), trainer.progress.step)
-        results = final_evaluation(trainer, job)
+        results = final_evaluation(trainer, job, code.checksum)
         if tracker:
             tracker.summarise(results)
         exit_code = 0
@@ -119,11 +123,11 @@ def _mend_model(trainer: Trainer, steps: list[int]) -> bool:
     return True
 
 
-def _open_folder(trainer: Trainer, job: Job) -> None:
+def _open_folder(trainer: Trainer, job: Job, code: UserCode) -> None:
     config, run_dir, progress = trainer.config, trainer.run_dir, trainer.progress
     if config.trainer.tensorboard:
         trainer.metrics.board = tensorboard_writer(run_dir, progress.step)
-    provenance.copy_code(run_dir, job.code.checksum, job.code.files)
+    provenance.copy_code(run_dir, code)
     provenance.record(
         run_dir,
         step=progress.step,
@@ -132,7 +136,7 @@ def _open_folder(trainer: Trainer, job: Job) -> None:
         processes=trainer.world.size,
         checksums=file_checksums(trainer),
         chosen=job.chosen,
-        code=job.code.checksum,
+        code=code.checksum,
     )
     (run_dir / files.ERROR).unlink(missing_ok=True)
     # A finished run that only has to be tested again keeps its results until the new are ready.

@@ -19,7 +19,7 @@ from mtgraph.errors import UserError
 from mtgraph.graphs.dgl_import import import_dgl
 from mtgraph.graphs.topology import Topology
 from mtgraph.model import stored, weights
-from mtgraph.model.folder import RESULTS, find_model, read_description
+from mtgraph.model.folder import find_model, read_description
 from mtgraph.model.transformer import Transformer
 from mtgraph.redaction import redacted
 from mtgraph.runs import checkpoints, resume
@@ -91,9 +91,6 @@ def set_up(config: RunConfig, world: World, signals: Signals, job: Job | None = 
     if progress.step_in_epoch:
         place = progress.epoch, progress.step_in_epoch, len(loader.plan.epoch(progress.epoch))
         progress.epoch, progress.step_in_epoch = migrations.place_in_data(*place)
-    if checkpoint:
-        is_finished = bool(result.limit_reached()) and (run_dir / RESULTS).exists()
-        world.on_rank_zero(lambda: resume.check_code(run_dir, job.code.checksum, is_finished))
     result.load_eval_weights()
     world.on_rank_zero(lambda: checkpoints.set_aside_after(run_dir, checkpoint))
     return result

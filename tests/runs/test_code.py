@@ -38,6 +38,8 @@ def test_a_resume_says_that_the_code_changed_and_keeps_both(tmp_path, cache, cap
     for steps, power, is_changed in (1, 1, False), (2, 1, False), (3, 1.5, True):
         (tmp_path / "edited.py").write_text(LOSS.format(power))
         printed = call(capfd, *typed, f"trainer.max_steps={steps}").err
+        (tmp_path / "edited.py").write_text(LOSS.format(0.25))
+        assert "importlib.reload" in call(capfd, *typed, expect=1).err
         del sys.modules["edited"]
         assert ("code has changed" in printed) == is_changed
         copy = tmp_path / "run/code" / results(tmp_path / "run")["code"] / "edited.py"

@@ -36,13 +36,13 @@ def folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def address(tmp_path, cache):
+def address(tmp_path, cache, monkeypatch):
+    monkeypatch.setattr(SimpleHTTPRequestHandler, "log_message", lambda *_: None)
     sides = ((cache / f"corpus/train.{lang}").read_text().splitlines() for lang in ("en", "de"))
     (tmp_path / TOKEN).mkdir()
     (tmp_path / TOKEN / "train.tsv").write_text("".join(map("{}\t{}\n".format, *sides)))
     handler = functools.partial(SimpleHTTPRequestHandler, directory=tmp_path)
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        server.RequestHandlerClass.func.log_message = lambda *_: None
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}"
         server.shutdown()
@@ -88,6 +88,7 @@ def test_a_folder_and_a_setting_from_the_environment_keep_working(
     printed = [call(capfd, *small(cache, typed), f"trainer.max_steps={n}") for n in (1, 2)]
     printed.append(call(capfd, "--config-dir", "run", "run_dir=again"))
     assert results(Path("run"))["steps"] == 2 and losses(Path("again")) == losses(Path("run"))
+    assert list(results(Path("run"))["hidden"]) == ["model.encoder_layer"]
     assert "seed: 1234" in Path("run/config.yaml").read_text()
     assert_no_secret(*printed)
 

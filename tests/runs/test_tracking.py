@@ -2,6 +2,7 @@ import json
 import os
 import socket
 import struct
+from urllib.request import urlopen
 
 import pytest
 from command_line import call
@@ -72,19 +73,13 @@ def test_after_wandb_offline_a_resumed_run_uploads_nothing_and_syncs_whole(tmp_p
 def test_a_start_without_network_is_kept_and_the_next_uploads_it(
     tmp_path, cache, server, monkeypatch, messages
 ):
-    import wandb
-
     run_dir = tmp_path / "run"
     train(run_dir, cache, max_steps=2, wandb__mode="auto")
     with socket.socket() as closed, monkeypatch.context() as outage:
         closed.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{closed.getsockname()[1]}"
-        outage.setenv("WANDB_BASE_URL", url)
-        outage.setenv("WANDB_API_KEY", "0" * 40)
-        outage.setattr(tracking, "START_SECONDS", 2)
-        wandb.teardown()
+        outage.setattr(tracking, "urlopen", lambda _url, timeout: urlopen(url, timeout=timeout))
         train(run_dir, cache, max_steps=4, wandb__mode="auto")
-    wandb.teardown()
     assert "wandb sync" in messages.text and len(logged(server.rows(), "train/loss")) == 2
     assert logged(read_back(run_dir)[1], "train/loss") == list(enumerate(losses(run_dir), 1))
     train(run_dir, cache, max_steps=6, wandb__mode="auto")

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from mtgraph import storage
 from mtgraph.analysis.runs import Output, Run, read_run, run_folders
 from mtgraph.config.directions import Direction, parse_directions
-from mtgraph.data.formats.readers import Text, read_outputs, system_names, warn_if_tokenised
+from mtgraph.data.formats.readers import Text, read_outputs, warn_if_tokenised
 from mtgraph.data.languages import similarity
 from mtgraph.errors import UserError
 from mtgraph.evaluation.stored_translations import StoredTranslations
@@ -113,7 +114,11 @@ def find_systems(arguments: Sequence[str]) -> list[System]:
 
 def _systems_in(run: Run, files: list[Path | None]) -> list[System]:
     """One, unless a file holds the outputs of several, as WMT's XML may."""
-    names = dict.fromkeys(name for path in files if path for name in system_names(path))
+    names: dict[str, Text] = {}
+    for path in files:
+        with suppress(UserError):  # Faults are reported once the test set's languages are known.
+            if path and path.is_file() and len(found := read_outputs(path, None)) > 1:
+                names |= found
     prefix = run.label or run.named_as
     systems = [System(replace(run, label=f"{prefix}:{name}"), files, name) for name in names]
     return systems or [System(run, files)]

@@ -31,6 +31,7 @@ def write_corpus(folder, trees=True):
 def trainer(tmp_path_factory, cache):
     folder = tmp_path_factory.mktemp("trees")
     settings = {"dataset__path": str(write_corpus(folder / "corpus")), "subword_sampling": 0.5}
+    settings["dataset__exclude_held_out"] = False
     return trainer_for(folder, cache, "graph=dependency", **settings)
 
 

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
-from typing import IO
 
 from mtgraph import storage
 from mtgraph.data import cache
@@ -54,13 +53,14 @@ def members(archive: Path, cache_dir: Path) -> dict[str, int]:
 def extract(archive: Path, member: str, cache_dir: Path) -> Path:
     """Unpack one member. Its place is ours to choose, so no name can lead out of the cache."""
     listing = members(archive, cache_dir)
-    base = posixpath.basename(member)
-    matches = [member] if member in listing else [n for n in listing if _ends_alike(n, member)]
+    # Repacking adds or drops leading folders.
+    alike = [n for n in listing if n.endswith("/" + member) or member.endswith("/" + n)]
+    matches = [member] if member in listing else alike
     if len(matches) != 1:
         hint = suggest(member, islice(matches or listing, 200))
         raise UserError(f"{archive} has no file {member}. {hint}")
-    position = listing[matches[0]]
-    path = _folder(archive, cache_dir) / str(position) / (base.strip(".") or "member")
+    position, name = listing[matches[0]], posixpath.basename(member).strip(".") or "member"
+    path = _folder(archive, cache_dir) / str(position) / name
     if not _is_whole(path, cache_dir):
         with cache.sole_writer(path.parent):
             if not _is_whole(path, cache_dir):
@@ -78,19 +78,16 @@ def _is_whole(path: Path, cache_dir: Path) -> bool:
     return False
 
 
-def _ends_alike(name: str, member: str) -> bool:
-    """Repacking adds or drops leading folders."""
-    return name.endswith("/" + member) or member.endswith("/" + name)
-
-
 def _unpack(archive: Path, position: int, path: Path) -> None:
-    with (
-        storage.atomic_file(path) as partial,
-        partial.open("wb") as file,
-        _explained(archive),
-        _open_member(archive, position) as content,
-    ):
-        shutil.copyfileobj(content, file, 2**20)
+    with storage.atomic_file(path) as partial, partial.open("wb") as file, _explained(archive):
+        if _is_zip(archive):
+            with zipfile.ZipFile(archive) as opened:
+                shutil.copyfileobj(opened.open(opened.infolist()[position]), file, 2**20)
+        else:
+            with tarfile.open(archive) as tar:
+                content = tar.extractfile(next(islice(tar, position, None)))
+                assert content is not None
+                shutil.copyfileobj(content, file, 2**20)
 
 
 def _folder(archive: Path, cache_dir: Path) -> Path:
@@ -138,18 +135,6 @@ def _check_size(archive: Path, size: int, count: int) -> None:
             "files you need yourself."
         )
     check_expansion(archive, size, archive.stat().st_size)
-
-
-@contextmanager
-def _open_member(archive: Path, position: int) -> Iterator[IO[bytes]]:
-    if _is_zip(archive):
-        with zipfile.ZipFile(archive) as opened, opened.open(opened.infolist()[position]) as file:
-            yield file
-    else:
-        with tarfile.open(archive) as tar:
-            content = tar.extractfile(next(islice(tar, position, None)))
-            assert content is not None
-            yield content
 
 
 @contextmanager

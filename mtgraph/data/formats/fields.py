@@ -233,11 +233,9 @@ def _opposite(role: str | None) -> str:
 
 def _languages(source: str, target: str, pair: str) -> list[str | None]:
     """The two languages that a row's fields name, as far as they do."""
-    source, target = (
-        lang.partition("(")[0].strip() for lang in (source, target)
-    )  # Thai (Thailand)
     if is_code(source) or is_code(target):
-        return [lang if is_code(lang) else None for lang in (source, target)]
+        names = (lang.partition("(")[0] for lang in (source, target))  # Thai (Thailand)
+        return [lang if is_code(lang) else None for lang in names]
     one = rf"([^\W\d_]+(?:{SUBTAG})*|[a-z]+[-_][a-z]{{2}})"
     found = re.fullmatch(rf"{one}(?:[ _-]to[ _-]|[\W_2]+){one}", pair[:80])
     return list(found.groups()) if found and all(map(is_code, found.groups())) else [None, None]

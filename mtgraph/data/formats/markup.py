@@ -1,17 +1,15 @@
 """The markup of WMT and WIT3, which is too often not well-formed for an XML parser."""
 
 import html
-import logging
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import chain
 from pathlib import Path
 
 from mtgraph.data.formats.lines import MAX_LINE, read_chunks, read_lines
 from mtgraph.data.formats.memories import entities_refused, too_long
 from mtgraph.data.formats.names import language_match
-from mtgraph.data.formats.rows import NO_REFERENCE, Layout, Row
+from mtgraph.data.formats.rows import Layout, Row, counting_left_out
 from mtgraph.errors import UserError
 
 MAX_SEGMENT_FILE = 2**30  # characters; such files are test sets, and are read whole
@@ -29,13 +27,13 @@ _TALK_METADATA = re.compile(
 )
 
 
-@dataclass
+@dataclass(eq=False)
 class _Version:
     """A document's source, or one translation of it. Each segment is its line, id and text."""
 
     kind: str  # src, ref or hyp; "" in a file of one language
     lang: str = ""
-    translator: str = ""
+    translator: str = ""  # or the system
     segments: list[tuple[int, str, str]] = field(default_factory=list)
 
 
@@ -46,7 +44,6 @@ class _Document:
     label: str | None
     id: str = ""
     is_test_suite: bool = False
-    is_reference: bool = False
     versions: list[_Version] = field(default_factory=list)
 
 
@@ -63,79 +60,67 @@ def tags_rows(path: Path, layout: Layout) -> Iterator[Row]:
 
 def segment_rows(path: Path, layout: Layout) -> Iterator[Row]:
     """WMT's SGML and WIT3's XML, or one language of WMT's newer XML, which holds several."""
-    documents, lang = _documents(path), layout.langs[0]
-    if layout.purpose == "output":
-        yield from _output_rows(documents, path, layout)
-        return
-    has_sets = _join_sets(documents, lang, "ref")
-    versions = [version for document in documents for version in document.versions]
-    if not any(version.kind for version in versions):
-        for document in documents:
-            for version in document.versions:
-                yield from ((line, (text,), document.label) for line, _, text in version.segments)
-        return
-    sources, references = ([v for v in versions if v.kind == kind] for kind in ("src", "ref"))
-    as_source, as_reference = (
-        max((language_match(version.lang, lang) for version in found), default=0)
-        for found in (sources, references)
-    )
-    if not as_source and not as_reference:
-        langs = ", ".join(sorted({version.lang for version in sources + references}))
-        raise UserError(f"{path} has no source or reference in {lang}. Its languages: {langs}.")
-    if reads_references := as_reference > as_source - layout.has_target:
-        references = [v for v in references if language_match(v.lang, lang) == as_reference]
-    # What is translated needs no reference, and a file of sources alone has none.
-    needs_reference = reads_references or (layout.has_target and bool(references))
-    names = _translators(references, path, layout, has_sets) if needs_reference else []
-    usable, left_out, total = set(map(id, references)), 0, 0
-    for document in documents:
-        found = [v for v in reversed(document.versions) if id(v) in usable]
-        source = next((v for v in document.versions if v.kind == "src"), None)
-        if not (base := source or next(iter(found), None)):
-            continue
-        if not reads_references and not language_match(base.lang, lang):
-            raise UserError(f"{path}: document {document.label} has no {lang} side.")
-        by_name = {version.translator: version for version in found}
-        streams = [_aligned(by_name.get(name), base, path) for name in names]
-        for (line, _, text), *translations in zip(base.segments, *streams, strict=True):
-            total += 1
-            if needs_reference and (document.is_test_suite or not any(translations)):
-                left_out += 1
-                yield line, (), document.label
-            else:
-                yield line, tuple(translations) if reads_references else (text,), document.label
-    if left_out:
-        layout.count(NO_REFERENCE, left_out)
-        layout.notice(
-            f"{path}: leaving out {left_out:,} of {total:,} sentences, which are in test suites or "
-            f"have no reference{' by ' + ' or '.join(names) if any(names) else ''}.",
-            logging.WARNING,
-        )
+    is_output = layout.purpose == "output"
+    documents = _documents(path, marks_references=is_output)
+    has_sets = _join_sets(documents, layout.langs[0], "hyp" if is_output else "ref")
+    if _of_kind(documents, "") and not _of_kind(documents, "src", "hyp" if is_output else "ref"):
+        parts = ((d.label, v) for d in documents for v in d.versions if not v.kind)
+        return ((line, (text,), label) for label, v in parts for line, _, text in v.segments)
+    if is_output:
+        return _output_rows(documents, path, layout)
+    return counting_left_out(_test_set_rows(documents, has_sets, path, layout), path, layout)
 
 
 def _output_rows(documents: list[_Document], path: Path, layout: Layout) -> Iterator[Row]:
-    """A text for each system: WMT's <hyp> elements, or the documents of each sysid in SGML."""
-    lang, systems = layout.langs[0], {}
-    documents = [document for document in documents if not document.is_reference]
-    _join_sets(documents, lang, "hyp")
-    for version in (version for document in documents for version in document.versions):
-        is_ours = lang == "und" or not version.lang or language_match(version.lang, lang)
-        version.translator = version.translator if version.kind else ""
-        if version.kind in ("hyp", "") and is_ours:
-            systems[id(version)] = version.translator
-    if not systems:
+    lang, found = layout.langs[0], _of_kind(documents, "hyp")
+    if not (found := [v for v in found if lang == "und" or language_match(v.lang or lang, lang)]):
         raise UserError(
             f"{path} holds no system's output in {lang}, and a reference is none. Give a file with "
             "<hyp> elements or a <tstset>, or plain text."
         )
-    layout.findings.references[:] = names = list(dict.fromkeys(systems.values()))
+    layout.findings.references[:] = names = list(dict.fromkeys(v.translator for v in found))
+    for document, line, _, texts in _side_by_side(documents, found, names, path):
+        yield line, texts, document.label
+
+
+def _test_set_rows(
+    documents: list[_Document], has_sets: bool, path: Path, layout: Layout
+) -> Iterator[Row]:
+    lang, sources, found = layout.langs[0], _of_kind(documents, "src"), _of_kind(documents, "ref")
+    as_source, as_reference = (
+        max((language_match(version.lang, lang) for version in own), default=0)
+        for own in (sources, found)
+    )
+    if not as_source and not as_reference:
+        langs = ", ".join(sorted({version.lang for version in sources + found}))
+        raise UserError(f"{path} has no source or reference in {lang}. Its languages: {langs}.")
+    if reads_references := as_reference > as_source - layout.has_target:
+        found = [v for v in found if language_match(v.lang, lang) == as_reference]
+    elif other := next((v for v in sources if not language_match(v.lang, lang)), None):
+        raise UserError(f"{path} also has sources in {other.lang}. Keep those in {lang} only.")
+    # What is translated needs no reference, and a file of sources alone has none.
+    needs_reference = reads_references or (layout.has_target and bool(found))
+    names = _translators(found, path, layout, has_sets) if needs_reference else []
+    for document, line, source, texts in _side_by_side(documents, found, names, path):
+        is_left_out = needs_reference and (document.is_test_suite or not any(texts))
+        yield line, () if is_left_out else texts if reads_references else (source,), document.label
+
+
+def _of_kind(documents: list[_Document], *kinds: str) -> list[_Version]:
+    return [v for document in documents for v in document.versions if v.kind in kinds]
+
+
+def _side_by_side(
+    documents: list[_Document], translations: list[_Version], names: list[str], path: Path
+) -> Iterator[tuple[_Document, int, str, tuple[str, ...]]]:
+    """Each segment's document, line and source, and its translations by these `names`."""
+    wanted = set(translations)
     for document in documents:
-        found = {v.translator: v for v in document.versions if id(v) in systems}
-        sources = (version for version in document.versions if version.kind == "src")
-        if base := next(chain(sources, found.values()), None):
+        found = {v.translator: v for v in reversed(document.versions) if v in wanted}
+        for base in (_of_kind([document], "src") or list(found.values()))[:1]:
             streams = [_aligned(found.get(name), base, path) for name in names]
-            for (line, _, _), *texts in zip(base.segments, *streams, strict=True):
-                yield line, tuple(texts), document.label
+            for (line, _, source), *texts in zip(base.segments, *streams, strict=True):
+                yield document, line, source, tuple(texts)
 
 
 def _translators(
@@ -197,8 +182,13 @@ def _join_sets(documents: list[_Document], lang: str, kind: str) -> bool:
     return True
 
 
-def _documents(path: Path) -> list[_Document]:
-    text = _read_whole(path)
+def _documents(path: Path, marks_references: bool) -> list[_Document]:
+    """With `marks_references`, the text in a <refset> is of the kind ref."""
+    text = ""
+    for chunk in read_chunks(path):
+        text += chunk
+        if len(text) > MAX_SEGMENT_FILE:
+            raise UserError(f"{path} has over {MAX_SEGMENT_FILE:,} characters. Split it.")
     documents, count, at, line = [_Document(None)], 0, 0, 1
     is_open, in_references, translator, set_name = False, False, "", ""
     while tag := _TAG.search(text, at):
@@ -215,11 +205,12 @@ def _documents(path: Path) -> list[_Document]:
         elif name == "doc":
             is_open, count = not tag[1], count + (not tag[1])
             own_id, suite = (_attribute(key, attributes) for key in ("(?:doc)?id", "testsuite"))
-            documents.append(_Document(f"{count} ({own_id})", own_id, bool(suite), in_references))
+            documents.append(_Document(f"{count} ({own_id})", own_id, bool(suite)))
             translator = set_name or _attribute("sysid", attributes)
         elif name == "seg":
             body, at = _segment(text, tag, f"{path}, line {line}")
-            versions += [] if versions else [_Version("", translator=translator)]
+            kind = "ref" if in_references and marks_references else ""
+            versions += [] if versions else [_Version(kind, translator=translator)]
             versions[-1].segments.append((line, _attribute("id", attributes), body))
         elif not tag[1]:
             lang, by = (
@@ -236,16 +227,6 @@ def _documents(path: Path) -> list[_Document]:
             "elements. Give TMX, XLIFF, WMT's or WIT3's markup, or plain text."
         )
     return documents
-
-
-def _read_whole(path: Path) -> str:
-    chunks, length = [], 0
-    for chunk in read_chunks(path):
-        chunks.append(chunk)
-        length += len(chunk)
-        if length > MAX_SEGMENT_FILE:
-            raise UserError(f"{path} has over {MAX_SEGMENT_FILE:,} characters. Split it.")
-    return "".join(chunks)
 
 
 def _segment(text: str, tag: re.Match[str], where: str) -> tuple[str, int]:

@@ -1,6 +1,5 @@
 """The files of translation tools: TMX, TBX, and XLIFF 1.2 and 2."""
 
-import logging
 import re
 from collections.abc import Iterator
 from itertools import chain
@@ -12,7 +11,7 @@ from lxml import etree
 from mtgraph.data.formats.lines import MAX_LINE, read_chunks
 from mtgraph.data.formats.names import best_matches
 from mtgraph.data.formats.records import record_rows
-from mtgraph.data.formats.rows import NO_REFERENCE, Layout, Row
+from mtgraph.data.formats.rows import Layout, Row, counting_left_out
 from mtgraph.data.languages import is_unspaced, similarity
 from mtgraph.errors import UserError
 
@@ -80,22 +79,11 @@ def xliff_rows(path: Path, layout: Layout) -> Iterator[Row]:
     """A row for each segment. One without a finished translation is no part of a test set."""
     is_scored = layout.purpose in ("corpus", "references") and layout.has_target
     is_scored &= not layout.is_training
-    total = left_out = 0
-    for line, texts, _ in record_rows(_xliff_records(path, layout, is_scored), path, layout):
-        is_left_out = is_scored and not any(texts)
-        total, left_out = total + 1, left_out + is_left_out
-        yield line, () if is_left_out else texts, None
-    if not total:
-        raise UserError(f"{path} has no XLIFF units. Give XLIFF 1.2 or 2, or rename the file.")
-    if left_out == total:
-        raise UserError(f"{path} holds no finished translations. Name a file with references.")
-    if left_out:
-        layout.count(NO_REFERENCE, left_out)
-        layout.notice(
-            f"{path}: leaving out {left_out:,} of {total:,} segments, which have no finished "
-            "translation.",
-            logging.WARNING,
-        )
+    rows = record_rows(_xliff_records(path, layout, is_scored), path, layout)
+    if is_scored:
+        rows = ((line, texts if any(texts) else (), None) for line, texts, _ in rows)
+        return counting_left_out(rows, path, layout)
+    return rows
 
 
 def too_long(where: str) -> UserError:
@@ -110,13 +98,10 @@ def _xliff_records(path: Path, layout: Layout, is_scored: bool) -> Iterator[tupl
     for unit in _units(path, "trans-unit", "segment"):
         source, target = unit.find("source"), unit.find("target")
         langs = [
-            (side is not None and _attributes(side).get("lang")) or _inherited(unit, *names)
-            for side, *names in (
-                (source, "source-language", "srclang"),
-                (target, "target-language", "trglang"),
-            )
+            _attributes(source).get("lang") or _inherited(unit, "source-language", "srclang"),
+            _attributes(target).get("lang") or _inherited(unit, "target-language", "trglang"),
         ]
-        state = _inherited(unit if target is None else target, "state")
+        state = (_attributes(unit) | _attributes(target)).get("state")
         is_finished = state not in _UNFINISHED and _inherited(unit, "translate") != "no"
         # A system's output is a draft, and is often marked so.
         target = target if is_finished or layout.purpose == "output" else None
@@ -172,7 +157,7 @@ def _units(path: Path, *tags: str) -> Iterator[Element]:
     parser = etree.XMLPullParser(
         ("start", "end"), encoding="utf-8", remove_comments=True, remove_pis=True, huge_tree=True
     )
-    chunks, depth = read_chunks(path), 0
+    chunks, depth, is_empty = read_chunks(path), 0, True
     try:
         for chunk in chain([next(chunks, "").lstrip()], chunks):
             parser.feed(chunk.encode())
@@ -183,6 +168,7 @@ def _units(path: Path, *tags: str) -> Iterator[Element]:
                 element.tag, depth = _local(element.tag), depth - 1
                 if element.tag in tags:
                     yield element
+                    is_empty = False
                     for done in (element, *element.iterancestors()):
                         while done.getprevious() is not None:
                             del done.getparent()[0]
@@ -196,6 +182,8 @@ def _units(path: Path, *tags: str) -> Iterator[Element]:
         raise UserError(
             f"{path}, line {error.lineno}: not valid XML ({reason}). {remedy}."
         ) from None
+    if is_empty:
+        raise UserError(f"{path} has no <{'> or <'.join(tags)}> elements. Check its format.")
 
 
 def _check(element: Element, depth: int, path: Path) -> None:
@@ -216,7 +204,7 @@ def _inherited(element: Element, *names: str) -> str:
 
 
 def _attributes(element: Element) -> dict[str, str]:
-    return {_local(name): value for name, value in element.items()}
+    return {} if element is None else {_local(name): value for name, value in element.items()}
 
 
 def _local(name: str) -> str:

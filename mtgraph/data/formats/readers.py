@@ -5,7 +5,7 @@ import re
 import tempfile
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count, repeat, zip_longest
@@ -30,40 +30,21 @@ from mtgraph.data.formats.tables import table_rows
 from mtgraph.data.formats.trees import conllu_rows, has_trees, with_trees
 from mtgraph.errors import UserError
 
-SUFFIXES = {
-    ".tsv": "tsv",
-    ".csv": "csv",
-    ".json": "json",
-    ".jsonl": "json",
-    ".ndjson": "json",
-    ".parquet": "parquet",
-    ".tmx": "tmx",
-    **dict.fromkeys([".xlf", ".xliff", ".sdlxliff", ".mxliff", ".mqxliff"], "xliff"),
-    ".sgm": "segments",
-    ".sgml": "segments",
-    ".xml": "segments",
-    ".conllu": "conllu",
-}
-_READERS: dict[str, Callable[[Path, Layout], Iterator[Row]]] = {
-    "tsv": partial(table_rows, is_csv=False),
-    "csv": partial(table_rows, is_csv=True),
-    "json": json_rows,
-    "parquet": parquet_rows,
-    "tmx": tmx_rows,
-    "tbx": tbx_rows,
-    "xliff": xliff_rows,
-    "segments": segment_rows,
-    "tags": tags_rows,
-    "conllu": conllu_rows,
-}
 _PROLOG = r"(<!--(?:(?!-->).)*-->\s*|<(?!!--)[?!][^>]*>\s*)*"
-_OPENINGS = {
-    "tmx": _PROLOG + r"<tmx\b",
-    "tbx": _PROLOG + r"<(martif|tbx)\b",
-    "xliff": _PROLOG + r"<(\w+:)?xliff\b",
-    "tags": r"(<doc\b[^>]*>\s*)?<(url|talkid|keywords|speaker)>(?!.*<seg\b)",
-    "segments": _PROLOG + r"<(mteval|srcset|refset|tstset|dataset|doc)\b.*<seg\b",
+# Each format's reader, its suffixes, and the opening by which markup is known under any name.
+_FORMATS: dict[str, tuple[Callable[[Path, Layout], Iterator[Row]], str, str | None]] = {
+    "tsv": (partial(table_rows, is_csv=False), ".tsv", None),
+    "csv": (partial(table_rows, is_csv=True), ".csv", None),
+    "json": (json_rows, ".json .jsonl .ndjson", None),
+    "parquet": (parquet_rows, ".parquet", None),
+    "conllu": (conllu_rows, ".conllu", None),
+    "tmx": (tmx_rows, ".tmx", _PROLOG + r"<tmx\b"),
+    "tbx": (tbx_rows, "", _PROLOG + r"<(martif|tbx)\b"),
+    "xliff": (xliff_rows, ".xlf .xliff .sdlxliff .mxliff .mqxliff", _PROLOG + r"<(\w+:)?xliff\b"),
+    "tags": (tags_rows, "", r"(<doc\b[^>]*>\s*)?<(url|talkid|keywords|speaker)>(?!.*<seg\b)"),
+    "segments": (segment_rows, ".sgm .sgml .xml", _PROLOG + r"<(mteval|\w+set|doc)\b.*<seg\b"),
 }
+SUFFIXES = {suffix: kind for kind, (_, own, _) in _FORMATS.items() for suffix in own.split()}
 # What sacreBLEU does not undo, and the share of lines above which it is no accident.
 _TOKENISED = {
     "holds subword marks": (re.compile(r"\w@@( |$)|▁\w|\w ##\w|￭"), 0.02),
@@ -126,9 +107,10 @@ class SideFile:
     """
 
     def __init__(self, path: Path, layout: Layout, annotations: Sequence[Path] = ()) -> None:
-        self._read = partial(_sentences, path, replace(layout, purpose="text"), annotations)
+        self._path, self._layout = path, replace(layout, purpose="text")
+        self._rows = partial(_annotated_rows, path, self._layout, annotations)
         if any(p.exists() and not p.is_file() for p in (path, *annotations)):  # Such as a pipe.
-            self._read = partial(iter, list(self._read()))  # type: ignore[assignment]
+            self._rows = partial(iter, list(self._rows()))  # type: ignore[assignment]
         self.lines = openings = 0
         for _, opens in self:
             self.lines += 1
@@ -137,7 +119,8 @@ class SideFile:
 
     def __iter__(self) -> Iterator[tuple[str, bool]]:
         """Each sentence, and whether it opens a document."""
-        return self._read()
+        sentences = with_documents(self._rows(), self._layout, self._path)
+        return ((texts[0], opens) for texts, opens in sentences)
 
 
 def read_references(
@@ -153,21 +136,15 @@ def read_references(
     return found
 
 
-def read_outputs(path: Path, lang: str, other: str | None = None) -> dict[str, Text]:
-    """The translations in a file, by their system's name. A reference is never among them."""
-    layout = Layout((lang,), ("target",), other_lang=other, purpose="output", turns=False)
-    found = _read_streams(path, layout)
+def read_outputs(path: Path, lang: str | None, other: str | None = None) -> dict[str, Text]:
+    """The translations in a file, by their system's name. A reference is never among them.
+
+    Without `lang` this is a first look, which logs nothing.
+    """
+    layout = Layout((lang or "und",), ("target",), other_lang=other, purpose="output")
+    found = _read_streams(path, replace(layout, turns=False, is_silent=not lang))
     texts = (Text(lines, found.document_starts) for lines in found.streams)
     return dict(zip(found.names, texts, strict=True))
-
-
-def system_names(path: Path) -> list[str]:
-    """The systems in a file that holds several, before its languages are known."""
-    layout = Layout(("und",), ("target",), purpose="output", is_silent=True)
-    with suppress(UserError):  # Faults are reported when the file is read.
-        if path.is_file() and len(names := _read_streams(path, layout).names) > 1:
-            return names
-    return []
 
 
 def warn_if_tokenised(name: object, lines: Sequence[str]) -> None:
@@ -193,36 +170,23 @@ def reference_streams(
 
 
 def _read_streams(path: Path, layout: Layout, annotations: Sequence[Path] = ()) -> References:
-    with _unpacked(path) as file:
-        rows = list(with_annotations(read_rows(file, layout), file, annotations, layout))
-    sentences = list(with_documents(rows, layout, file))
+    rows = list(_annotated_rows(path, layout, annotations))
+    sentences = list(with_documents(rows, layout, path))
     starts = [index for index, (_, opens) in enumerate(sentences) if opens]
     streams, names = reference_streams([row[0] for row in sentences], layout.findings.references)
     left_out = [index for index, (_, texts, _) in enumerate(rows) if not texts]
     return References(streams, names, starts if len(starts) < len(sentences) else None, left_out)
 
 
-def _sentences(
-    path: Path, layout: Layout, annotations: Sequence[Path]
-) -> Iterator[tuple[str, bool]]:
-    with _unpacked(path) as file:
-        rows = with_annotations(read_rows(file, layout), file, annotations, layout)
-        for texts, opens in with_documents(rows, layout, file):
-            yield texts[0], opens
-
-
-@contextmanager
-def _unpacked(path: Path) -> Iterator[Path]:
-    """The file itself, or a copy if it is an archive's member."""
+def _annotated_rows(path: Path, layout: Layout, annotations: Sequence[Path]) -> Iterator[Row]:
+    """Of the file itself, or of a copy if it is an archive's member."""
     archive, member = archives.split_name(str(path))
     if archive and Path(archive).is_file():
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            _unpacked(archives.extract(Path(archive), member, Path(folder))) as file,
-        ):
-            yield file
+        with tempfile.TemporaryDirectory() as folder:
+            copy = archives.extract(Path(archive), member, Path(folder))
+            yield from _annotated_rows(copy, layout, annotations)
     else:
-        yield path
+        yield from with_annotations(read_rows(path, layout), path, annotations, layout)
 
 
 def is_plain_text(path: Path) -> bool:
@@ -241,8 +205,8 @@ def file_format(path: Path, sides: int = 1) -> str:
         if _is_parquet(path):
             return "parquet"
         head = next(read_chunks(path), "").lstrip()
-        for kind, opening in _OPENINGS.items():
-            if re.match(opening, head, re.IGNORECASE | re.DOTALL):
+        for kind, (_, _, opening) in _FORMATS.items():
+            if opening and re.match(opening, head, re.IGNORECASE | re.DOTALL):
                 return kind
         if XML_OPENING.match(head):
             return "segments"  # whose reader refuses XML of other kinds
@@ -263,7 +227,7 @@ def read_rows(path: Path, layout: Layout) -> Iterator[Row]:
         return zip(count(1), zip(plain_text(read_lines(path), path)), repeat(None))
     if kind in ("tsv", "csv") and path.is_fifo():
         raise UserError(f"{path} is a pipe, but a table is read twice. Save it as a file.")
-    return on_one_line(_READERS[kind](path, layout), path, layout)
+    return on_one_line(_FORMATS[kind][0](path, layout), path, layout)
 
 
 def annotation_stem(source: Path, lang: str) -> str:

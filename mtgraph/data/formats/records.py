@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -82,7 +83,7 @@ def json_values(path: Path) -> Iterator[tuple[int, Any]]:
     the unescaped tabs of scraped corpora.
     """
     chunks, decoder = read_chunks(path), json.JSONDecoder(strict=False)
-    text, at, line, in_array = "", 0, 1, False
+    text, at, line, in_array, wanted = "", 0, 1, False, 1
     while True:
         start = _SEPARATORS.match(text, at).end()  # type: ignore[union-attr]
         line, at = line + text.count("\n", at, start), start
@@ -92,8 +93,9 @@ def json_values(path: Path) -> Iterator[tuple[int, Any]]:
         try:
             value, end = decoder.raw_decode(text, at)
         except (ValueError, RecursionError) as error:
-            if len(text) - at < MAX_RECORD and (more := _more(chunks, len(text) - at)):
-                text, at = text[at:] + more, 0
+            # Reading ever more chunks keeps the retries on a long record linear.
+            if len(text) - at < MAX_RECORD and (more := list(islice(chunks, wanted))):
+                text, at, wanted = "".join([text[at:], *more]), 0, 2 * wanted
                 continue
             if at == len(text) and not in_array:
                 return
@@ -105,16 +107,7 @@ def json_values(path: Path) -> Iterator[tuple[int, Any]]:
                 f"{limit if len(text) - at >= MAX_RECORD else ''}. Mend the file."
             ) from None
         yield line, value
-        line, at = line + text.count("\n", at, end), end
-
-
-def _more(chunks: Iterator[str], length: int) -> str:
-    """Over `length` more characters. Doubling keeps the retries on a long record linear."""
-    parts = []
-    while length >= 0 and (chunk := next(chunks, None)) is not None:
-        parts.append(chunk)
-        length -= len(chunk)
-    return "".join(parts)
+        line, at, wanted = line + text.count("\n", at, end), end, 1
 
 
 def _unwrapped(value: Any) -> list[Any]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from mtgraph.data.formats.names import language_match, named_direction
+from mtgraph.errors import UserError
 
 # The line in the file, the texts, and the document (None if unknown). There is a text for each side
 # asked for, and then any further references. A row that is left out has none: it stays in the
@@ -22,6 +23,9 @@ TURNED = "turned"
 ODD_ROW = "dropped: odd row"
 OTHER_LANGUAGE = "dropped: other language"
 NO_REFERENCE = "dropped: no reference"
+
+# The look-behind keeps a long run of spaces from being tried at each of them.
+_LINE_BREAK = re.compile(r"(?<![ \t])[ \t]*\r?\n\s*")
 
 log = logging.getLogger(__name__)
 
@@ -107,12 +111,29 @@ class Layout:
         )
 
 
+def counting_left_out(rows: Iterable[Row], path: Path, layout: Layout) -> Iterator[Row]:
+    """The same rows, of a format that leaves out those without a reference."""
+    total = left_out = 0
+    for row in rows:
+        total, left_out = total + 1, left_out + (not row[1])
+        yield row
+    if left_out and left_out == total:
+        raise UserError(f"{path} holds no finished translations. Name a file with references.")
+    if left_out:
+        layout.count(NO_REFERENCE, left_out)
+        layout.notice(
+            f"{path}: leaving out {left_out:,} of {total:,} sentences, which are in test suites or "
+            "have no finished reference.",
+            logging.WARNING,
+        )
+
+
 def on_one_line(rows: Iterable[Row], path: Path, layout: Layout) -> Iterator[Row]:
     """Turn line breaks inside a field into spaces, since a translation is one line."""
     changed = []
     for line, texts, document in rows:
         if any("\n" in text for text in texts):
-            texts = tuple(map(_joined, texts))
+            texts = tuple(_LINE_BREAK.sub(" ", text).strip(" ") for text in texts)
             changed.append(line)
         yield line, texts, document
     if changed:
@@ -121,8 +142,3 @@ def on_one_line(rows: Iterable[Row], path: Path, layout: Layout) -> Iterator[Row
             f"{changed[0]}.",
             logging.WARNING,
         )
-
-
-def _joined(text: str) -> str:
-    # The look-behind keeps a long run of spaces from being tried at each of them.
-    return re.sub(r"(?<![ \t])[ \t]*\r?\n\s*", " ", text).strip(" ")

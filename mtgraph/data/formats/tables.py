@@ -41,20 +41,10 @@ def table_rows(path: Path, layout: Layout, is_csv: bool) -> Iterator[Row]:
     rows = [record for record in rows if len(record[1]) > 1] or rows
     if not header and not rows:
         return
-    widths, is_glossary = Counter(len(cells) for _, cells in rows), layout.purpose == "glossary"
+    widths = Counter(len(cells) for _, cells in rows)
     first, usual = header or max(rows, key=lambda row: widths[len(row[1])])
     names = [cell.strip() if header else "" for cell in usual]
-    filled = [cells for _, cells in rows[:_SAMPLE] if is_glossary or len(cells) <= len(usual)]
-    # A glossary's first row may be a header that we do not know.
-    codes = _language_codes(filled[is_glossary and len(filled) > 2 :], layout)
-    names += [""] * (max(widths, default=0) - len(names)) if is_glossary else []
-    if codes is not None and (not header or (is_glossary and "lang" not in str(names).lower())):
-        names[codes : codes + 2] = "source_language", "target_language"
-    if not header and codes is not None:
-        names[2 - codes : 4 - codes] = "source", "target"
-    elif not header and not layout.columns:
-        layout = replace(layout, columns=_unnamed_columns(filled, len(names), first, path, layout))
-    fields = Fields(names, first, Directions(path, layout))
+    fields = _fields(names, [cells for _, cells in rows[:_SAMPLE]], first, path, layout)
     width = len(usual)
     needed = max(fields.width, *(index + 1 for index, cell in enumerate(usual) if cell))
     label, total, odd, first_odd = None, 0, 0, ""
@@ -66,7 +56,7 @@ def table_rows(path: Path, layout: Layout, is_csv: bool) -> Iterator[Row]:
         total += 1
         if header and cells == usual:
             layout.notice(f"{path}: skipping repeats of the header.")
-        elif is_glossary:  # whose rows may have a note, or no translation yet
+        elif layout.purpose == "glossary":  # whose rows may have a note, or no translation yet
             cells += [""] * fields.width
             yield line, tuple([cells[place] for place in fields.in_row(cells, line)]), None
         elif len(cells) < needed or any(cells[width:]):
@@ -203,13 +193,13 @@ def _header(rows: list[list[str]], candidates: list[int], layout: Layout) -> int
         if _language_codes(rows[at : at + _SAMPLE], layout) is not None:
             break
         if named == len(sides) and (named > 1 or is_header(cells)) and not _is_metadata(cells):
-            below = next(iter(rows[at + 1 :]), [])  # Source and Target may head German and English.
-            is_grouped = _filled(below) == 2 and is_header(below) and below != cells
-            has_data = any(
-                _filled(row) >= _filled(cells) and not _is_metadata(row) for row in rows[:at]
-            )
+            above = (row for row in rows[:at] if _filled(row) and not _is_metadata(row))
+            has_data = any(_filled(row) >= _filled(cells) for row in above)
             if is_glossary or not has_data or not _filled(rows[at - 1]):
-                return at + (is_grouped and all(map(title_role, filter(None, cells))))
+                # Source and Target may stand over German and English.
+                below = next(iter(rows[at + 1 :]), [])
+                has_langs = named_sides(below, [(lang, None) for lang in layout.langs]) == named
+                return at + (has_langs and _filled(below) == 2 and is_header(below))
         elif at == first and not layout.columns:
             # In a corpus, one known title among single words is a header that lacks a side.
             is_terse = not is_glossary and all(len(cell.split()) < 2 for cell in cells)
@@ -219,6 +209,25 @@ def _header(rows: list[list[str]], candidates: list[int], layout: Layout) -> int
 
 def _is_metadata(cells: list[str]) -> bool:
     return cells[0].rstrip().endswith(":")
+
+
+def _fields(
+    names: list[str], rows: list[list[str]], line: int, path: Path, layout: Layout
+) -> Fields:
+    """`names` are all empty if there is no header."""
+    has_header, is_glossary = any(names), layout.purpose == "glossary"
+    if is_glossary:
+        names = names + [""] * (max(map(len, rows), default=0) - len(names))
+    rows = [cells for cells in rows if len(cells) <= len(names)]
+    # A glossary's first row may be a header that we do not know.
+    at = _language_codes(rows[is_glossary and len(rows) > 2 :], layout)
+    if at is not None and (not has_header or (is_glossary and "lang" not in names[at].lower())):
+        names[at : at + 2] = "source_language", "target_language"
+        if not has_header:
+            names[2 - at : 4 - at] = "source", "target"
+    elif not has_header and not layout.columns:
+        layout = replace(layout, columns=_unnamed_columns(rows, len(names), line, path, layout))
+    return Fields(names, line, Directions(path, layout))
 
 
 def _language_codes(rows: list[list[str]], layout: Layout) -> int | None:

@@ -136,7 +136,7 @@ class FinetuneConfig:
     lora_targets: list[str] = field(default_factory=lambda: ["*"])
     add_tokens: list[str] = field(default_factory=list)
     # Those of the corpus that a pretrained vocabulary would lose.
-    add_characters: bool = False
+    add_characters: bool = True
     new_vocabulary: bool = False
 
     def __post_init__(self) -> None:

@@ -2,15 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from mtgraph.config.model import ModelConfig
 from mtgraph.graphs.topology import Topology
 from mtgraph.model.stored import TranslationModel
 from mtgraph.model.transformer import Transformer
 from mtgraph.model.weights import uninitialized
-from mtgraph.tokenizers.subwords import NewRows
+from mtgraph.tokenizers.subwords import NewRows, Subwords
 
 # The weights that have a row for each token, and whose tokens those are.
 TOKEN_TABLES = {
@@ -25,12 +27,18 @@ def add_tokens(model: TranslationModel, tokens: Sequence[str]) -> TranslationMod
     """A copy of `model` whose tokenizers and tables also have `tokens`."""
     subwords, rows = model.subwords.with_tokens(tokens)
     weights = grow_tables(model.network.state_dict(), rows)
-    sizes = len(subwords.source), len(subwords.target)
-    topology = Topology(model.network.topology.config, subwords.source)
-    with uninitialized():
-        network = Transformer(model.network.config, topology, *sizes).eval()
-    network.load_state_dict(weights)
+    network = network_with(weights, model.network.config, model.network.topology.config, subwords)
     return replace(model, network=network, subwords=subwords)
+
+
+def network_with(
+    weights: Mapping[str, Tensor], config: ModelConfig, graph: dict[str, Any], subwords: Subwords
+) -> Transformer:
+    sizes = len(subwords.source), len(subwords.target)
+    with uninitialized():
+        network = Transformer(config, Topology(graph, subwords.source), *sizes).eval()
+    network.load_state_dict(weights)
+    return network
 
 
 def grow_tables(weights: Mapping[str, Tensor], rows: Sequence[NewRows]) -> dict[str, Tensor]:

@@ -211,7 +211,7 @@ def _new_rows(old: Tokenizer, new: Tokenizer) -> NewRows:
         if isinstance(old, ImportedTokenizer) and len(token) == 1 and old.loses(token):
             # The model has learnt to read and to write <unk> in this character's place. Later ones
             # start farther off, or thousands together would multiply the probability of <unk>.
-            shares[row] = _shares([old.unknown] * 9 * len(spelling) + spelling, 100 / (100 + rank))
+            shares[row] = _shares([old.unknown] * 4 * len(spelling) + spelling, 100 / (100 + rank))
         else:
             shares[row] = _shares(spelling, 0.5)
     return shares

@@ -1,11 +1,9 @@
 """Starting from another model: its weights and vocabulary, and which weights then learn."""
 
 import logging
-from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from mtgraph.config.model import ModelConfig
 from mtgraph.config.run import HUB_PREFIX, RunConfig
 from mtgraph.config.training import FinetuneConfig
 from mtgraph.convert.importing import import_model
-from mtgraph.convert.tokens import TOKEN_TABLES, grow_tables
-from mtgraph.data.corpus import read_pairs
+from mtgraph.convert.tokens import TOKEN_TABLES, grow_tables, network_with
 from mtgraph.data.prepare import prepare
-from mtgraph.data.sources.directions import sources_by_direction
 from mtgraph.data.vocabulary import for_dataset
 from mtgraph.errors import UserError
 from mtgraph.graphs.parts import outside_functions, targets_of
@@ -27,14 +24,13 @@ from mtgraph.graphs.topology import Topology
 from mtgraph.model import lora
 from mtgraph.model.folder import find_model
 from mtgraph.model.positions import matching_types
-from mtgraph.model.stored import describe, read_description, read_weights
+from mtgraph.model.stored import describe, outside_targets, read_description, read_weights
 from mtgraph.model.transformer import Transformer
-from mtgraph.tokenizers.coverage import measure_coverage
 from mtgraph.tokenizers.protocol import SPACE_MARK
 from mtgraph.tokenizers.subwords import NewRows, Subwords
+from mtgraph.training import new_characters
 
 log = logging.getLogger(__name__)
-COVERAGE_SAMPLE = 100_000  # pairs, if nothing is added
 # A text with this share of new characters is in a new script. For fewer, the layers learn to use
 # the new rows as they are, and LoRA need not train the tables.
 NEW_SCRIPT_SHARE = 0.2
@@ -81,10 +77,7 @@ def read_initial_model(config: RunConfig) -> InitialModel:
     _grow(initial, *for_dataset(initial.subwords, config.dataset), "tags")
     if tokens := config.finetune.add_tokens:
         _grow(initial, *initial.subwords.with_tokens(tokens), "tokens")
-    characters, share = _lost_characters(initial.subwords, config)
-    if characters:
-        must_learn = share > NEW_SCRIPT_SHARE
-        _grow(initial, *initial.subwords.with_tokens(characters), "characters", must_learn)
+    _add_characters(initial, config)
     return initial
 
 
@@ -197,33 +190,23 @@ def _matching(key: str, patterns: list[str], names: Collection[str]) -> list[str
     return [name for name in names if any(matches(name, pattern) for pattern in patterns)]
 
 
-def _lost_characters(subwords: Subwords, config: RunConfig) -> tuple[list[str], float]:
-    """Those of the corpus to add, commonest first, and their larger share of a side's text."""
-    if not subwords.pretrained:
-        return [], 0  # Our own vocabularies spell any character in bytes.
-    is_asked, tokenizers = config.finetune.add_characters, subwords.pretrained.tokenizers
-    directions = sources_by_direction(config.dataset, Path(config.cache_dir)).values()
-    limit = None if is_asked else COVERAGE_SAMPLE // len(directions)
-
-    def lines(side: int) -> Iterator[str]:
-        for sources in directions:
-            pairs = chain.from_iterable(map(read_pairs, sources.corpora["train"]))
-            yield from (pair[side] for pair in islice(pairs, limit))  # type: ignore[misc]
-
-    lost: Counter[str] = Counter()
-    shares = [0.0]
-    for side, name in enumerate(["source", "target"]):
-        coverage = measure_coverage(tokenizers[side], lines(side))
-        # A model that spells a character in bytes has learnt that spelling, and keeps it.
-        if own := {c: n for c, n in coverage.missing.items() if tokenizers[side].loses(c)}:
-            lost.update(own)
-            shares.append(coverage.share)
-            if is_asked:
-                log.info("In the training %s, %s.", name, coverage)
-            else:
-                log.warning("In the training %s, %s. They are trained as <unk>.", name, coverage)
-    usable = [c for c in lost if c.isprintable() and all(t.normalize(c) == c for t in tokenizers)]
-    return sorted(usable, key=lambda c: (-lost[c], c)) if is_asked else [], max(shares)
+def _add_characters(initial: InitialModel, config: RunConfig) -> None:
+    if not (vocabulary := initial.subwords.pretrained):
+        return  # Our own vocabularies spell any character in bytes.
+    characters, share = new_characters.lost_characters(vocabulary, config)
+    if not characters:
+        return
+    first, is_new_script = len(initial.subwords.target), share > NEW_SCRIPT_SHARE
+    _grow(initial, *initial.subwords.with_tokens(characters), "characters", is_new_script)
+    shape, graph = ModelConfig(**initial.description["model"]), initial.description["graph"]
+    # A model that needs its own code, or annotations, is not run here.
+    if outside_targets(shape, graph) or initial.description.get("annotations"):
+        return
+    written = initial.subwords.target.pieces(range(first, len(initial.subwords.target)))
+    if written and (examples := new_characters.examples_of(written, initial.subwords, config)):
+        network = network_with(initial.weights, shape, graph, initial.subwords)
+        new_characters.aim_rows(network, examples, first, vocabulary.tokenizers[1].unknown)
+        initial.weights = network.state_dict()
 
 
 def _replace_vocabulary(initial: InitialModel, new: Subwords) -> None:

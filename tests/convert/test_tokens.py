@@ -39,8 +39,9 @@ def test_new_characters_start_as_unk_and_can_be_written_without_training_their_r
     assert torch.cdist(grown[new[1:]], table).argmin(1).tolist() == [old.target.unknown] * 3
     # A state that aims at an old token still gets it, and each new one has a state that gets it.
     assert (table @ grown.T).argmax(1).tolist() == [*range(len(table))]
-    states = torch.linalg.pinv(grown).T[new]
-    assert torch.allclose(states @ grown.T, torch.eye(len(grown))[new], atol=1e-3)
+    states = grown[new] - grown[new] @ torch.linalg.pinv(table) @ table
+    assert (states @ grown.T).argmax(1).tolist() == [*new]
+    assert (states.norm(dim=1) > 1).all()
 
 
 @pytest.mark.parametrize(

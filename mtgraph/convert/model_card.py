@@ -1,16 +1,15 @@
 """The README.md of an export: its origin, its use, its recipe and its scores."""
 
-import json
 import re
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from mtgraph import __version__, storage
+from mtgraph import __version__
 from mtgraph.config.run import HUB_PREFIX
-from mtgraph.model.folder import RESULTS, RUN_CONFIG
-from mtgraph.model.stored import TranslationModel, read_description
+from mtgraph.model.folder import RESULTS, RUN_CONFIG, read_config, read_description, read_results
+from mtgraph.model.stored import TranslationModel
 from mtgraph.redaction import redact
 
 # These say where a run took place, and not what it was.
@@ -42,11 +41,11 @@ def model_card(model: TranslationModel, library: str, usage: str, source: Path |
     run = source and _run_of(source.resolve())
     # The run's scores are those of its model/, and not of each checkpoint.
     if run and source and source.name == "model" and (run / RESULTS).is_file():
-        results = _read(run / RESULTS, json.loads)
+        results = read_results(run)
         if scores := _scores(results, "-".join(languages), read_description(source)):
             parts += ["## Scores", "By sacreBLEU, with mtgraph's own search.", _yaml_block(scores)]
     if run:
-        config = _read(run / RUN_CONFIG, yaml.safe_load)
+        config = read_config(run)
         recipe = {key: _public(value) for key, value in config.items() if key not in NOT_THE_RECIPE}
         if (hub := f"{HUB_PREFIX}{header.get('base_model')}") == config.get("init_from"):
             recipe["init_from"] = hub
@@ -88,15 +87,6 @@ def _run_of(folder: Path) -> Path | None:
     run = folder.parent.parent if folder.parent.name == "checkpoints" else folder.parent
     is_part = folder.name == "model" or folder.parent.name == "checkpoints"
     return run if is_part and (run / RUN_CONFIG).is_file() else None
-
-
-def _read(path: Path, parse: Any) -> dict[str, Any]:
-    try:
-        return {**parse(path.read_bytes())}
-    except (ValueError, TypeError, yaml.YAMLError) as error:
-        raise storage.DamagedError(
-            f"{path} is damaged. Restore it, or export a copy of the model folder alone."
-        ) from error
 
 
 def _yaml_block(content: dict[str, Any]) -> str:

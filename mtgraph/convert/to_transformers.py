@@ -165,6 +165,8 @@ def _settings(subwords: Subwords, vocabulary: PretrainedVocabulary) -> dict[str,
     stored = json.loads(vocabulary.files.get(SETTINGS, b"{}"))
     # Even a null there would hide the file of that kind from transformers 4.
     settings = {key: value for key, value in stored.items() if not key.endswith(PATH_KEYS)}
+    if isinstance(settings.get("extra_special_tokens"), list):  # Only transformers 5 reads that.
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
     settings["tokenizer_class"] = vocabulary.spec.class_name
     settings["clean_up_tokenization_spaces"] = False
     # In transformers 4, the plain class adds token_type_ids, which `generate` refuses.
@@ -172,7 +174,7 @@ def _settings(subwords: Subwords, vocabulary: PretrainedVocabulary) -> dict[str,
     if vocabulary.spec.tags_source:
         codes = [find_tag(language, vocabulary.tags).strip("_") for language in subwords.languages]
         settings |= dict(zip(["src_lang", "tgt_lang"], codes, strict=True))
-        if not any(settings.get(f"{key}_special_tokens") for key in ("additional", "extra")):
+        if not settings.get("additional_special_tokens"):
             # Or a translation would show one.
             settings["additional_special_tokens"] = list(vocabulary.tags)
     elif "source_lang" in settings:

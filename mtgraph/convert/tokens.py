@@ -20,7 +20,7 @@ TOKEN_TABLES = {
     **dict.fromkeys(["target_embedding", "output_embedding", "output_bias"], "target"),
 }
 # Of a new row's own random direction, as a share of the spread of the old rows.
-OWN_DIRECTION = 0.4
+OWN_DIRECTION = 0.3
 
 
 def add_tokens(model: TranslationModel, tokens: Sequence[str]) -> TranslationModel:

@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 SAMPLE = 100_000  # pairs that are read for a report, or in search of examples
 EXAMPLES, EXAMPLES_EACH, EXAMPLE_TOKENS = 256, 64, 128
 PENALTY = 0.003  # on the square of a row's change, for states of length 1
+# The longest change, as a share of the rows' spread. It bounds the harm where examples are few.
+MAX_CHANGE = 0.25
 
 
 def lost_characters(vocabulary: PretrainedVocabulary, config: RunConfig) -> tuple[list[str], float]:
@@ -83,7 +85,8 @@ def aim_rows(network: Transformer, examples: list[Window], first: int, unknown: 
     classes = (labels[:, None] == rows).int().argmax(1)  # Any other label counts as <unk>.
     length = states.norm(dim=1).mean()
     changes = _regression(states / length, logits, classes) / length
-    network.output_matrix.data[rows[1:]] += changes
+    table = network.output_matrix.data
+    table[rows[1:]] += changes.renorm(2, 0, MAX_CHANGE * table.std(0).norm().item())
 
 
 def _regression(states: Tensor, logits: Tensor, classes: Tensor) -> Tensor:

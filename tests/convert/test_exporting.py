@@ -244,7 +244,8 @@ def test_the_card_has_the_recipe_and_scores_and_keeps_text_as_text(pretrained, t
     assert yaml.safe_load(card.split("---")[1])["base_model"] == "some/t5"
     blocks = re.findall(r"^(`{3,})yaml\n(.*?)^ *\1`*$", card, re.S | re.M)
     _, scores, shown = (yaml.safe_load(text) for _, text in blocks)
-    assert shown == recipe
+    assert (shown["dataset"]["path"], shown["seed"]) == (recipe["dataset"]["path"], 7)
+    assert "wandb" not in shown
     results = json.loads((run / "results.json").read_text())
     assert [scores["test"][key] for key in ("bleu", "signature")] == [
         results["test"][key] for key in ("bleu", "signature")

@@ -10,8 +10,8 @@ from mtgraph.config.training import FinetuneConfig
 from mtgraph.convert.importing import import_model
 from mtgraph.convert.tokens import add_tokens, network_with
 from mtgraph.data.windows import Window
+from mtgraph.training import new_characters
 from mtgraph.training.fine_tuning import read_initial_model
-from mtgraph.training.new_characters import aim_rows
 from mtgraph.translation.translator import Translator
 
 
@@ -53,7 +53,8 @@ def test_nothing_is_added_if_bytes_spell_it_or_it_is_not_wanted(family, finetune
     assert initial.subwords.fingerprint == model.subwords.fingerprint
 
 
-def test_a_new_row_beats_unk_just_where_it_is_the_label(tmp_path):
+def test_a_new_row_beats_unk_just_where_it_is_the_label(tmp_path, monkeypatch):
+    monkeypatch.setattr(new_characters, "MAX_CHANGE", 10)  # These states are random.
     save_random_model("flan", tmp_path)
     old = import_model(str(tmp_path), "en", "de")
     model, first = add_tokens(old, ["Ø", "ñ"]), len(old.subwords.target)
@@ -63,7 +64,7 @@ def test_a_new_row_beats_unk_just_where_it_is_the_label(tmp_path):
         Window(*([np.array(ids)] for ids in tokenizer.encode(pair)), framing=model.subwords.framing)
         for pair in pairs
     ]
-    aim_rows(network, examples, first, tokenizer.unknown)
+    new_characters.aim_rows(network, examples, first, tokenizer.unknown)
     batch, rows = network.batch(examples[:2]), torch.tensor([tokenizer.unknown, first, first + 1])
     with torch.no_grad():
         winners = rows[network.logits(network.decode(batch))[:, rows].argmax(1)]

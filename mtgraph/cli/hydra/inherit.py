@@ -14,11 +14,13 @@ from typing import Any
 import yaml
 from omegaconf import DictConfig
 
+from mtgraph import storage
 from mtgraph.cli.hydra.overrides import key_of
 from mtgraph.config.model import WITHOUT_SPANS, ModelConfig
 from mtgraph.config.run import HUB_PREFIX, RunConfig, dotted
 from mtgraph.errors import UserError
 from mtgraph.families import family_of
+from mtgraph.model.folder import CONFIG, find_model, read_description
 
 log = logging.getLogger(__name__)
 # Of the rate at which the same model would be trained from scratch (Bao et al. 2021).
@@ -72,11 +74,8 @@ def describe_start(init_from: str) -> dict[str, Any]:
             "decoding": asdict(decoding),
             "origin": origin,
         }
-    from mtgraph import storage
-    from mtgraph.model import folder as files
-
-    path = files.find_model(Path(init_from)) / files.CONFIG
-    start = storage.read_json(path, files.FORMAT_VERSION)
+    folder = find_model(Path(init_from))
+    start, path = read_description(folder), folder / CONFIG
     try:
         return start | {"model": asdict(ModelConfig(**start["model"])), "graph": {**start["graph"]}}
     except (KeyError, TypeError):

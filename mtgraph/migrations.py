@@ -166,7 +166,7 @@ def _add_family(filled: dict[str, Any], folder: Path) -> None:
         return
     filled["impossible_ids"] = [*subwords["banned"], subwords["start"]]  # It starts with <pad>.
     tie = {"inputs": "all", "none": "target"}.get(model["tie"])
-    if tie and not _run_config(folder) and not _is_untied(origin):
+    if tie and not _run_config(folder) and _has_stale_head(folder, origin, subwords["start"]):
         model["tie"], filled["has_stale_head"] = tie, True
         log.warning(
             f"{folder} was imported with an lm_head that Marian ties to the embedding, so the "
@@ -174,15 +174,22 @@ def _add_family(filled: dict[str, Any], folder: Path) -> None:
         )
 
 
-def _is_untied(origin: Mapping[str, Any]) -> bool:
-    """Whether the config.json that a model came from is at hand, and says so."""
-    with suppress(ImportError, OSError, TypeError, ValueError):
+def _has_stale_head(folder: Path, origin: Mapping[str, Any], pad: int) -> bool:
+    """Whether it is still the import of a tied config. Training would have moved <pad>'s bias."""
+    # As the converter from Marian writes them, unless the files of the origin are at hand.
+    is_tied, first_bias = True, 0.0
+    with suppress(ImportError, OSError, TypeError, ValueError, safetensors.SafetensorError):
         path: Any = Path(origin["name"]) / "config.json"
         if origin["revision"]:
             from huggingface_hub import try_to_load_from_cache
 
             path = try_to_load_from_cache(origin["name"], path.name, revision=origin["revision"])
-        return json.loads(Path(path).read_bytes()).get("tie_word_embeddings") is False
+        is_tied = json.loads(Path(path).read_bytes()).get("tie_word_embeddings", True)
+        theirs = safetensors.safe_open(Path(path).with_name("model.safetensors"), "numpy")
+        first_bias = theirs.get_tensor("final_logits_bias")[0, pad]
+    with suppress(OSError, safetensors.SafetensorError):
+        ours = safetensors.safe_open(folder / "model.safetensors", "numpy")
+        return is_tied and ours.get_tensor("output_bias")[pad] == first_bias
     return False
 
 

@@ -31,18 +31,19 @@ def test_the_family_is_known(pretrained, name, family, tmp_path):
     assert family_of(load_model(tmp_path / "old").origin) is FAMILIES[family]
 
 
-@pytest.mark.parametrize("case", ["stale", "untied", "trained"])
+@pytest.mark.parametrize("case", ["stale", "untied", "in a run", "trained"])
 def test_marian_loses_its_pad_and_a_head_that_is_stale(pretrained, case, tmp_path):
     source = shutil.copytree(pretrained("marian")[0], tmp_path / "hf")
     model, folder = import_model(str(source), "en", "de"), tmp_path / "run" / "model"
     weights = model.network.state_dict()
-    bias = weights["output_bias"].where(weights["output_bias"] > -100, 5)
+    bias = pretrained("marian")[1].model.final_logits_bias[0].clone()
+    bias[model.subwords.framing.start] += case == "trained"
     head = torch.randn(weights["target_embedding"].shape, generator=torch.manual_seed(0))
     save_as_then(model, folder, output_bias=bias, output_embedding=head)
     if case == "untied":
         config = json.loads((source / "config.json").read_text())
         (source / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": False}))
-    elif case == "trained":
+    elif case == "in a run":
         (folder.parent / "config.yaml").write_text("seed: 1")
     opened = mtgraph.load(folder)
     assert torch.equal(opened.model.network.state_dict()["output_bias"], weights["output_bias"])

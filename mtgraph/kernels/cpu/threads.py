@@ -21,6 +21,7 @@ import numpy as np
 import torch
 from llvmlite import ir
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic, register_jitable
 from torch import Tensor
 
@@ -102,15 +103,16 @@ def parallel_loop() -> Any:
 def compiled(
     function: Any, name: str, source: str, jit: Any, signature: Any, **options: Any
 ) -> Any:
-    # Numba's cache notices edits to one file only, and can mix up the signatures that two
-    # processes write at once. It names its files after the function, so each kernel
-    # gets a name of its own, with a checksum of all the files that it uses.
+    # Numba's cache notices edits to one file only, and can mix up the code that two processes
+    # write at once, even for different processors. It names its files after the function, so
+    # each kernel gets a name of its own, with a checksum of all that its machine code depends on.
     sources = (
         Path(source),
         *map(Path(__file__).with_name, ["simd.py", "matmul.py"]),
         Path(__file__).parents[1] / "dropout_mask.py",
     )
-    checksum = zlib.crc32(b"".join(path.read_bytes() for path in sources))
+    target = numba.__version__, cpu_target.target_context.codegen().magic_tuple()
+    checksum = zlib.crc32(b"".join([repr(target).encode(), *map(Path.read_bytes, sources)]))
     function.__qualname__ = f"{name}_{function.__name__}_{checksum:08x}"
     with suppress(RuntimeError, OSError):  # There is no folder to write to, or no room in it.
         return jit(signature, cache=True, **options)(function)

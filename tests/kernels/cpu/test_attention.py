@@ -5,12 +5,14 @@ import subprocess
 import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from threading import local
 
 import numba
 import numpy as np
 import pytest
 import torch
 from attention import cases
+from numba.core.registry import cpu_target
 
 from mtgraph.attention import attend
 from mtgraph.graphs.dgl_import import REFERENCE
@@ -26,8 +28,11 @@ def test_any_head_size_equals_dgl(heads, size):
 
 
 def test_results_are_bit_identical_at_any_thread_count(monkeypatch):
+    # The work is then divided as for that many threads, however few cores there are.
+    monkeypatch.setattr(numba, "set_num_threads", lambda _: None)
+    monkeypatch.setattr(cpu, "_pool", local())
     edges, runs = cases.packed("bpt", [300, 20, 64, 7] * 3).edges, []
-    for threads in 1, min(2, numba.config.NUMBA_NUM_THREADS), numba.config.NUMBA_NUM_THREADS:
+    for threads in 1, 2, 7:
         monkeypatch.setattr(cpu, "thread_count", lambda _, threads=threads: threads)
         runs.append(cases.results("numba", edges, dropout=0.2, heads=8))
     assert all(torch.equal(a, b) for run in runs for a, b in zip(run, runs[0], strict=True))
@@ -119,6 +124,19 @@ def run_script(**variables):
 def test_kernels_compile_once_and_leave_torchs_thread_count_alone(tmp_path):
     assert run_script(NUMBA_CACHE_DIR=str(tmp_path)) == ["1", "compiled"]
     assert run_script(NUMBA_CACHE_DIR=str(tmp_path)) == ["1", "loaded"]
+
+
+def test_code_for_another_processor_never_shares_a_file_of_the_cache(monkeypatch):
+    """Two first writers of one name both take its first file, and loading checks nothing."""
+    codegen = type(cpu_target.target_context.codegen())
+
+    def name_on(processor, features):
+        monkeypatch.setattr(codegen, "magic_tuple", lambda _: ("x86_64", processor, features))
+        named = cpu.compiled(lambda: 0, "kernel", __file__, lambda *_, **__: lambda f: f, None)
+        return named.__qualname__
+
+    nodes = [("znver3", "+avx2"), ("znver4", "+avx2"), ("znver4", "+avx2,+avx512f")]
+    assert len({name_on(*node) for node in nodes * 2}) == 3
 
 
 @pytest.mark.slow

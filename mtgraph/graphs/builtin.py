@@ -5,32 +5,15 @@ spans. An edge u -> v lets v attend to u, and has a type.
 """
 
 from collections.abc import Callable
-from functools import wraps
 from itertools import count
-from typing import Any, ParamSpec
 
 import numpy as np
 
-from mtgraph.graphs.dgl_import import HAS_DGL
 from mtgraph.graphs.edge_list import EdgeList
 from mtgraph.graphs.edges import bounds, distance_types, ranges
 from mtgraph.graphs.limits import check_edges, check_settings, check_tokens
 
-P = ParamSpec("P")
 
-
-def _as_dgl_graph(function: Callable[P, EdgeList]) -> Callable[P, Any]:
-    """Users get a DGL graph wherever DGL is installed. `Topology` calls the plain function."""
-
-    @wraps(function)
-    def public(*arguments: P.args, **settings: P.kwargs) -> Any:
-        graph = function(*arguments, **settings)
-        return graph.to_dgl() if HAS_DGL else graph
-
-    return public
-
-
-@_as_dgl_graph
 def bpt(length: int, causal: bool, k: int = 4, clip: int = 2) -> EdgeList:
     """The binary-partition graph of Ye et al. (2019).
 
@@ -71,20 +54,17 @@ def bpt(length: int, causal: bool, k: int = 4, clip: int = 2) -> EdgeList:
     return EdgeList(sources, destinations, types, level_starts[-1], (2 * k + 1) * (clip + 1))
 
 
-@_as_dgl_graph
 def dense(length: int, causal: bool, max_distance: int = 16) -> EdgeList:
     """Every pair of tokens: the ordinary Transformer."""
     return by_distance(length, causal, max_distance, lambda distance: distance >= 0)
 
 
-@_as_dgl_graph
 def window(length: int, causal: bool, size: int = 8, max_distance: int = 16) -> EdgeList:
     """Tokens at most `size` apart."""
     check_settings(size=size)
     return by_distance(length, causal, max_distance, lambda distance: distance <= size)
 
 
-@_as_dgl_graph
 def strided(
     length: int, causal: bool, size: int = 8, stride: int = 8, max_distance: int = 16
 ) -> EdgeList:

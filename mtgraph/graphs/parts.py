@@ -1,11 +1,11 @@
 """The graph functions that a config names: one, or the several of a union."""
 
-import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from mtgraph import graphs
 from mtgraph.errors import UserError, suggest
 from mtgraph.graphs import builtin, linked
 from mtgraph.graphs.dgl_import import WHERE_IT_EXISTS
@@ -19,6 +19,8 @@ BUILT_IN = {
     for name in ("bpt", "dense", "window", "strided", "dependency", "repeats")
 }
 UNION = "mtgraph.graphs.union"
+# A config names the public functions, whose DGL graphs only users need.
+PLAIN = {getattr(graphs, n): getattr(builtin, n) for n in ("bpt", "dense", "window", "strided")}
 
 
 class Part:
@@ -30,10 +32,8 @@ class Part:
     def __init__(self, key: str, config: Mapping[str, Any]) -> None:
         self.key, self.function = key, _import_function(key, config)
         self.is_built_in = self.function.name in BUILT_IN.values()
-        plain = self.function.function
-        self._links = linked.LINKS.get(plain)
-        if self.is_built_in or plain is builtin.dense:  # Without the DGL graph around it.
-            self.function.function = inspect.unwrap(plain)
+        self.function.function = PLAIN.get(self.function.function, self.function.function)
+        self._links = linked.LINKS.get(self.function.function)
         self.arguments = self.function.takes & {*TEXT_ARGUMENTS}
         self.reads = self.arguments | ({self._links.reads} if self._links else set())
 
@@ -60,7 +60,7 @@ class Part:
             raise
         except Exception as error:
             raise InvalidGraphError(locate(error)) from None
-        return read_edges(result, length)
+        return result if self.is_built_in else read_edges(result, length)
 
     def links(self, text: SourceText) -> np.ndarray | None:
         """[3, links]: sources, destinations and types, in the rows of `text`."""
@@ -123,11 +123,11 @@ def union_config(parts: Sequence[Part]) -> dict[str, Any]:
     return config
 
 
-def union(graphs: Sequence[EdgeList], length: int, type_bounds: Sequence[int]) -> EdgeList:
-    """All edges of `graphs`, which share their tokens. Each keeps its spans and types apart."""
-    check_edges(sum(graph.num_edges() for graph in graphs), length)
+def union(parts: Sequence[EdgeList], length: int, type_bounds: Sequence[int]) -> EdgeList:
+    """All edges of `parts`, which share their tokens. Each keeps its spans and types apart."""
+    check_edges(sum(graph.num_edges() for graph in parts), length)
     edges, spans = [], 0
-    for graph, first_type in zip(graphs, type_bounds, strict=False):
+    for graph, first_type in zip(parts, type_bounds, strict=False):
         own = graph.as_array()
         own[:2][own[:2] >= length] += spans
         own[2] += first_type

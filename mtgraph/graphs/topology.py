@@ -1,6 +1,5 @@
 """The rule that gives each sequence its graph: imported, checked and cached."""
 
-import inspect
 import json
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -47,7 +46,7 @@ class Topology:
         self.target, self.is_union = str(config["_target_"]), config["_target_"] == UNION
         first = self.parts[0].function
         self.settings = {} if self.is_union else first.settings
-        self.is_complete = not self.is_union and inspect.unwrap(builtin.dense) is first.function
+        self.is_complete = not self.is_union and first.function is builtin.dense
         self.reads_sentences = any("sentence_starts" in p.function.takes for p in self.parts)
         reads = {name for part in self.parts for name in part.reads}
         self.reads_text, self.reads_annotations = bool(reads), "annotations" in reads

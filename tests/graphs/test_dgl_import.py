@@ -12,7 +12,7 @@ import torch
 from small_models import GRAPHS, sentence_nodes
 
 from mtgraph.errors import UserError
-from mtgraph.graphs import bpt, builtin, dense, dgl_import, strided, window
+from mtgraph.graphs import bpt, dense, dgl_import, strided, window
 from mtgraph.graphs.dgl_import import HAS_DGL, import_dgl
 from mtgraph.graphs.topology import Topology
 
@@ -39,7 +39,7 @@ def test_a_built_in_graph_reads_alike_with_and_without_dgl(function, monkeypatch
         return *graph.edges(), graph.edata, graph.num_nodes(), graph.num_edges(), graph.type_count
 
     with_dgl = function(40, False)
-    monkeypatch.setattr(builtin, "HAS_DGL", False)
+    monkeypatch.setattr("mtgraph.graphs.HAS_DGL", False)
     without = function(40, False)
     assert [isinstance(x, import_dgl().DGLGraph) for x in (with_dgl, without)] == [True, False]
     torch.testing.assert_close(read(without), read(with_dgl))
@@ -52,7 +52,7 @@ def test_a_users_graph_may_change_a_built_in_one(has_dgl, monkeypatch):
         graph.edata["type"], graph.type_count = torch.zeros_like(graph.edata["type"]), 1
         return graph
 
-    monkeypatch.setattr(builtin, "HAS_DGL", has_dgl)
+    monkeypatch.setattr("mtgraph.graphs.HAS_DGL", has_dgl)
     topology = topology_of(untyped, monkeypatch)
     assert (topology.type_count, topology.graph(3, True).types.tolist()) == (1, [0] * 5)
 

@@ -139,9 +139,10 @@ def test_a_function_runs_once_for_all_sentence_starts_and_nearby_decoder_lengths
 
 
 @pytest.mark.parametrize("name", GRAPHS)
-def test_every_decoder_graph_only_grows(name, monkeypatch):
-    monkeypatch.setattr(topology_module, "BUILT_IN", {})  # So that they get the whole check.
+def test_every_decoder_graph_only_grows(name):
     topology = Topology(GRAPHS[name])
+    for part in topology.parts:
+        part.is_built_in = False  # So that it gets the whole check, and not only two lengths.
     topology.check()
     part, whole = (
         topology.decoding_order([0, 5], 13),

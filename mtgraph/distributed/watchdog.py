@@ -20,13 +20,12 @@ from contextlib import contextmanager, suppress
 
 from mtgraph.distributed.ranks import LOOPBACK, NEWS_SECONDS, Rank
 from mtgraph.distributed.signals import Stopped
-from mtgraph.distributed.world import World
+from mtgraph.distributed.world import CONNECT_SECONDS, World
 from mtgraph.errors import UserError
 
 log = logging.getLogger(__name__)
 # A silent machine counts as gone after 15 + 5 * 5 seconds.
 KEEP_ALIVE = {"TCP_KEEPIDLE": 15, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 5}
-CONNECT_SECONDS = 60
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The processes of one run, and the few ways in which they talk."""
+"""The processes of one run, how they meet, and the few ways in which they talk."""
 
 import atexit
 import functools
@@ -11,14 +11,15 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
+from ipaddress import ip_address
 from typing import Any, TypeVar
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mtgraph.distributed import affinity as placement
-from mtgraph.distributed import devices, network
+from mtgraph.distributed import affinity, devices
 from mtgraph.distributed.ranks import LOOPBACK, Rank
 from mtgraph.errors import UserError
 
@@ -27,6 +28,7 @@ MEETING_TIMEOUT = timedelta(minutes=10)
 STEP_TIMEOUT = timedelta(minutes=30)
 # The others wait while rank 0 downloads and encodes a corpus. Deaths are noticed elsewhere.
 WAITING_TIMEOUT = timedelta(days=1)
+CONNECT_SECONDS = 60
 LINGER_SECONDS = 0.5
 _meetings = itertools.count()
 
@@ -106,6 +108,30 @@ class World:
             dist.destroy_process_group()
 
 
+class Agreement:
+    """The maximum over the ranks of a few numbers, such as the clock. They never pass a GPU."""
+
+    def __init__(self, world: World) -> None:
+        self.world = world
+        self.latest: tuple[Tensor, dist.Work] | None = None
+
+    def max(self, values: list[float], may_lag: bool = False) -> list[float]:
+        """With `may_lag`, the result is that of the call before, which has had time to arrive."""
+        if self.world.size == 1:
+            return values
+        tensor, earlier = torch.tensor(values, dtype=torch.float64), self.latest
+        transfer = dist.all_reduce(
+            tensor, dist.ReduceOp.MAX, group=self.world.message_group, async_op=True
+        )
+        self.latest = tensor, transfer
+        if earlier:
+            earlier[1].wait()
+            if may_lag:
+                return earlier[0].tolist()
+        transfer.wait()
+        return tensor.tolist()
+
+
 @contextmanager
 def join(me: Rank) -> Iterator[World]:
     """Meet the other ranks, and take a device and a share of the cores."""
@@ -138,8 +164,8 @@ def _meet(me: Rank) -> Any:
         # The store outlives the jobs of a sweep and torchrun's restarts, so each has its own keys.
         attempt = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_meetings)}"
         store = dist.PrefixStore(attempt, _store(me))
-        address = LOOPBACK if me.on_one_machine else network.own_address(store, me)
-        if interface := network.interface_with(address):
+        address = LOOPBACK if me.on_one_machine else _own_address(store, me)
+        if interface := _interface_with(address):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             if me.on_one_machine:  # Between machines, NCCL knows better which network is fast.
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
@@ -167,9 +193,34 @@ def _store(me: Rank) -> dist.Store:
     return next(dist.rendezvous(me.meeting_url, me.number, me.size, timeout=MEETING_TIMEOUT))[0]
 
 
+def _own_address(store: dist.Store, me: Rank) -> str:
+    """The address at which the other ranks can reach this one. Every rank must call this.
+
+    Left to itself, gloo offers whatever the host's name resolves to, and Debian makes that
+    127.0.1.1. So each rank goes by its connection to the meeting point, which is known to work.
+    """
+    with socket.create_connection((me.host, me.port), CONNECT_SECONDS) as probe:
+        ours, theirs = probe.getsockname()[0], probe.getpeername()[0]
+    # The meeting point's own machine learns its address from a rank that came from outside.
+    is_outside = ours != theirs and not ip_address(theirs).is_loopback
+    if is_outside:
+        store.compare_set("reached_at", "", theirs)
+    if store.add("probed", 1) == me.size:
+        store.compare_set("reached_at", "", LOOPBACK)
+    return ours if is_outside else store.get("reached_at").decode()
+
+
+def _interface_with(address: str) -> str | None:
+    """None if no interface has it, as behind a router that translates addresses."""
+    for name, entries in psutil.net_if_addrs().items():
+        if address.partition("%")[0] in (entry.address.partition("%")[0] for entry in entries):
+            return name
+    return None
+
+
 def _take_cores(seats: list[devices.Seat], rank: int) -> None:
     """Ranks that were given the same cores of one machine divide them."""
     host, cpus, _ = seats[rank]
     sharers = [n for n, seat in enumerate(seats) if (seat.host, seat.cpus) == (host, cpus)]
-    cores = placement.share(placement.cores_of(cpus), sharers.index(rank), len(sharers))
-    torch.set_num_threads(placement.bind(cores))
+    cores = affinity.share(affinity.cores_of(cpus), sharers.index(rank), len(sharers))
+    torch.set_num_threads(affinity.bind(cores))

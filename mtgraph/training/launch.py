@@ -16,7 +16,7 @@ PROCESS_BYTES = 200 * 2**20
 
 
 def launch(config: RunConfig, job: Job) -> float | None:
-    """Train or go on training, then score the test set. Returns the model's dev BLEU."""
+    """Train or go on training, then score the test set. Returns what `run_rank` does."""
     me, run_dir = given_rank(), Path(config.run_dir)
     # Without torch where possible: until its import is done, a signal has no handler.
     count = 1 if config.trainer.nproc == 1 else process_count(config)
@@ -24,10 +24,7 @@ def launch(config: RunConfig, job: Job) -> float | None:
     if me or (count == 1 and not job.name):
         return _run_rank(config, job, me or Rank())
     starts = count_starts(run_dir)
-    parts = config.graph, config.loss, config.schedule, config.optimizer.custom
-    targets = [*config.model.targets, *(part.get("_target_", "") for part in parts if part)]
-    targets += map(str, config.graph.get("of") or [])  # The graphs of a union.
-    needs_main = any(target.startswith("__main__.") for target in targets)
+    needs_main = any(target.startswith("__main__.") for target in config.targets)
     try:
         return supervise(partial(_run_rank, config, job), count, needs_main)
     except Exception as error:

@@ -1,5 +1,6 @@
 import os
 import signal
+import socket
 import subprocess
 import sys
 from functools import partial
@@ -127,14 +128,33 @@ def test_two_processes_under_torchrun_train_the_same_model_in_each_job(tmp_path,
     assert_same_run(tmp_path / "1", alone)
 
 
-def test_run_stopped_on_two_processes_is_finished_on_one(tmp_path, cache, alone):
-    process = start(tmp_path, cache, *STEPS, "trainer.nproc=2", start_new_session=True)
-    wait_for(lambda: len(rows(tmp_path)) >= 5)
+def test_tasks_of_one_srun_step_meet_and_train_the_same_model(tmp_path, cache, alone):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        step = os.environ | {"MASTER_PORT": str(free.getsockname()[1]), "SLURM_JOB_ID": "7"}
+    step |= {"SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "localhost"}
+    tasks = [
+        start(tmp_path, cache, *STEPS, env=step | {"SLURM_PROCID": n, "SLURM_LOCALID": n})
+        for n in "01"
+    ]
+    try:
+        for code, messages in map(end, tasks):
+            assert code == 0, messages
+    finally:
+        tasks[1].kill()  # It would wait ten minutes for a rank 0 that failed.
+    assert results(tmp_path)["processes"] == 2
+    assert_same_run(tmp_path, alone)
+
+
+def test_run_stopped_on_two_processes_is_finished_on_one(tmp_path, cache, alone, hold):
+    overrides = *STEPS, *hold.overrides
+    process = start(tmp_path, cache, *overrides, "trainer.nproc=2", start_new_session=True)
+    hold.wait()
     os.killpg(process.pid, signal.SIGINT)  # As Ctrl-C does.
     code, messages = end(process)
     assert code == 130 and "Traceback" not in messages, messages
     assert saved_steps(tmp_path)[-1] == len(rows(tmp_path)) < 50
-    train(tmp_path, cache, max_steps=50, eval_every=20)
+    code, messages = end(start(tmp_path, cache, *overrides))
+    assert code == 0, messages
     assert_same_run(tmp_path, alone)
 
 

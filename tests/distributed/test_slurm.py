@@ -109,9 +109,9 @@ def test_sweep_gives_each_job_its_own_nodes(tmp_path, cache, alone):
         assert losses(folder) == pytest.approx(losses(alone), rel=1e-4)
 
 
-def test_preempted_job_is_requeued_and_matches_the_uninterrupted_one(tmp_path, cache, alone):
-    process = submit(tmp_path, cache, "cluster.nodes=2", "trainer.nproc=2")
-    wait_for(lambda: rows(tmp_path))
+def test_preempted_job_is_requeued_and_matches_the_uninterrupted_one(tmp_path, cache, alone, hold):
+    process = submit(tmp_path, cache, "cluster.nodes=2", "trainer.nproc=2", *hold.overrides)
+    hold.wait()
     slurm("srun", "--partition=high", "--nodes=2", "--exclusive", "true")
     code, messages = end(process, timeout=240)
     assert code == 0, messages
@@ -124,10 +124,7 @@ def test_preempted_job_is_requeued_and_matches_the_uninterrupted_one(tmp_path, c
 def test_failing_rank_fails_the_job(tmp_path, cache):
     env = os.environ | {"FAULT_AFTER": str(tmp_path / "metrics.jsonl")}
     overrides = "cluster.nodes=2", "graph._target_=faulty_graph.window"
-    process = submit(
-        tmp_path, cache, *overrides, env=env | {"PYTHONPATH": str(Path(__file__).parent)}
-    )
-    code, messages = end(process)
+    code, messages = end(submit(tmp_path, cache, *overrides, env=env))
     assert code == 1 and "Rank 1 on" in messages and "the fault on rank 1" in messages, messages
     assert "JobState=FAILED" in slurm("scontrol", "show", "job", job_of(tmp_path))
 
@@ -140,16 +137,16 @@ def test_cancelled_job_saves_and_is_not_requeued(tmp_path, cache):
     assert code == 1 and f"goes on from step {len(rows(tmp_path))}" in messages, messages
 
 
-def test_job_in_a_container_is_requeued_from_outside(tmp_path, cache):
+def test_job_in_a_container_is_requeued_from_outside(tmp_path, cache, hold):
     """The stand-in for Apptainer notes its arguments, and has no SLURM commands inside."""
     inside = (
         f'printf "%s\\n" "$@" >{tmp_path}/called; shift 5; PATH=/nowhere exec {sys.executable} "$@"'
     )
     (tmp_path / "apptainer").write_text(f"#!/bin/sh\n{inside}\n")
     (tmp_path / "apptainer").chmod(0o755)
-    overrides = "cluster.container=image.sif", "trainer.max_steps=200"
+    overrides = "cluster.container=image.sif", *hold.overrides
     process = submit(tmp_path, cache, *overrides, env=with_path(tmp_path))
-    wait_for(lambda: rows(tmp_path))
+    hold.wait()
     slurm("scancel", "--signal=USR2", job_of(tmp_path))
     code, messages = end(process)
     assert code == 0, messages
@@ -161,15 +158,15 @@ def test_job_in_a_container_is_requeued_from_outside(tmp_path, cache):
     assert "its batch script must" in log_of(tmp_path) and "Resuming from" in log_of(tmp_path)
 
 
-def test_time_warning_requeues_a_job_of_the_sbatch_template(tmp_path, cache, alone):
+def test_time_warning_requeues_a_job_of_the_sbatch_template(tmp_path, cache, alone, hold):
     lines = TEMPLATE.read_text().splitlines(keepends=True)
     (tmp_path / "job").write_text("".join(line for line in lines if "gpus" not in line))
     sbatch = ["sbatch", "--parsable", "--ntasks-per-node=1", "--cpus-per-task=1", "--output=log"]
-    overrides = small(cache, [f"run_dir={tmp_path}", f"trainer.max_steps={STEPS}"])
+    overrides = small(cache, [f"run_dir={tmp_path}", f"trainer.max_steps={STEPS}", *hold.overrides])
     job = slurm(
         *sbatch, "job", *overrides, cwd=tmp_path, env=with_path(Path(sys.executable).parent)
     )
-    wait_for(lambda: rows(tmp_path))
+    hold.wait()
     slurm("scancel", "--signal=USR2", job)
     wait_for((tmp_path / "results.json").exists)
     assert "Stopped by SIGUSR2" in (tmp_path / "log").read_text()

@@ -5,6 +5,7 @@ continued.json is the dev NLL that that release reached in two more steps. Never
 again: add the next.
 """
 
+import csv
 import json
 import shutil
 from pathlib import Path
@@ -33,9 +34,13 @@ def test_a_stored_model_gives_the_scores_and_translations_it_gave(stored):
 
 
 def test_a_stored_run_is_read_and_continued(stored, capfd):
-    assert "BLEU" in call(capfd, "compare", "run").out
-    assert "parameters" in call(capfd, "inspect", "run").out
     before = json.loads(Path("run/results.json").read_text())
+    table = call(capfd, "compare", "run", "--format", "csv", "--columns", "bleu,chrf").out
+    [row] = csv.DictReader(table.splitlines())
+    for heading in ("BLEU", "chrF"):
+        assert float(row[heading]) == pytest.approx(before["test"][heading.lower()], abs=0.005)
+    total = call(capfd, "inspect", "run").out.splitlines()[-1]
+    assert total.split() == ["parameters", f"{before['parameters']:,}"]
     more = f"trainer.max_steps={before['steps'] + 2}"
     assert "Resuming from step" in call(capfd, *before["overrides"], more).err
     after = json.loads(Path("run/results.json").read_text())

@@ -3,10 +3,14 @@
 It runs in a folder that holds a copy of tests/stored/format-1.
 """
 
+import csv
 import json
 import subprocess
 import sys
+from functools import reduce
 from pathlib import Path
+
+import yaml
 
 import mtgraph
 from mtgraph.errors import UserError
@@ -52,7 +56,8 @@ scores = json.loads(
 )
 stored = json.loads(Path("run/results.json").read_text())["test"]
 assert all(scores[key] == stored[key] for key in ("bleu", "chrf", "lowercased_bleu"))
-assert "BLEU" in command("compare run --format csv")
+[row] = csv.DictReader(command("compare run --format csv").splitlines())
+assert abs(float(row["BLEU"]) - stored["bleu"]) <= 0.005
 
 keys = """
 seed=2 run_dir=x cache_dir=y init_from=run model=tiny graph=bpt_k1 graph.clip=3 optimizer=muon
@@ -77,4 +82,14 @@ cluster.nodes=2 cluster.gpus_per_node=2 cluster.cpus_per_task=2 cluster.memory_g
 cluster.minutes=9 cluster.partition=p cluster.account=a cluster.container=c.sif
 wandb.mode=offline wandb.project=p wandb.entity=e wandb.log_model=true
 """
-assert "max_steps: 1000" in command(keys + " --cfg job")
+config = yaml.safe_load(command(keys + " --cfg job"))
+groups = {"model": None, "graph": ("k", 1), "optimizer": ("name", "muon")}
+groups |= {"dataset": ("name", "custom"), "cluster": ("name", "slurm")}
+for key, _, text in (setting.partition("=") for setting in keys.split()):
+    found = reduce(dict.__getitem__, key.split("."), config)
+    if key in groups:  # Every key that model=tiny brings is overridden.
+        assert not groups[key] or groups[key] in found.items(), key
+    elif isinstance(found, str):
+        assert text in (found, Path(found).name), (key, found)
+    else:
+        assert found == json.loads(text), (key, found)

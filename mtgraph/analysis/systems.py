@@ -4,10 +4,10 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from mtgraph import storage
 from mtgraph.analysis.runs import Output, Run, read_run, run_folders
 from mtgraph.config.directions import Direction, parse_directions
 from mtgraph.data.formats.readers import Text, read_outputs, warn_if_tokenised
@@ -34,10 +34,9 @@ class System:
     def has_model(self) -> bool:
         return self.files is None and self.run.status == "finished"
 
-    @property
+    @cached_property
     def description(self) -> dict[str, Any]:
-        path = stored.find_model(self.run.folder) / stored.CONFIG
-        return storage.read_json(path, stored.FORMAT_VERSION)
+        return stored.read_description(stored.find_model(self.run.folder))
 
     @property
     def pairs(self) -> list[Direction]:

@@ -14,7 +14,7 @@ from mtgraph.data.formats.fields import Directions, Fields
 from mtgraph.data.formats.lines import read_lines
 from mtgraph.data.formats.names import is_header, named_sides, title_role, titles_for
 from mtgraph.data.formats.rows import ODD_ROW, Layout, Row
-from mtgraph.data.languages import SUBTAG, is_code, similarity
+from mtgraph.data.languages import SUBTAG, is_code, is_language, similarity
 from mtgraph.errors import UserError
 
 Record = tuple[int, list[str]]  # the line it starts on, and its cells
@@ -87,14 +87,16 @@ def _records(path: Path, layout: Layout, is_csv: bool) -> Iterator[Record]:
     fits = {mark: _regularity(sample, mark) for mark in "\t,;|"}
     delimiter = max(fits, key=fits.__getitem__)
     has_header, rows = fits[delimiter]
+    lines = [line for line in sample if line.strip()]
+    is_padded = all(f"{delimiter} " in line for line in lines if delimiter in line)
+    is_regular = rows == len(lines) > 1 and not is_padded
     if is_csv:
         delimiter = delimiter if rows else ","
-    elif "\t" in "".join(sample) or not (has_header or layout.purpose == "glossary"):
+    elif "\t" in "".join(sample) or not (has_header or is_regular or layout.purpose == "glossary"):
         delimiter = "\t"  # Any other may be the punctuation of plain text.
     if delimiter == "\t" and not _is_quoted_tsv(path):
         return enumerate((line.split("\t") for line in read_lines(path)), 1)
-    is_padded = delimiter != "\t" and all(f"{delimiter} " in s for s in sample if delimiter in s)
-    return _quoted_records(read_lines(path), delimiter, is_padded, path)
+    return _quoted_records(read_lines(path), delimiter, is_padded and delimiter != "\t", path)
 
 
 def _regularity(sample: list[str], delimiter: str) -> tuple[bool, int]:
@@ -190,7 +192,8 @@ def _header(rows: list[list[str]], candidates: list[int], layout: Layout) -> int
     is_glossary, found = layout.purpose == "glossary", None
     for at in candidates[:_MAX_PREAMBLE]:
         cells, named = rows[at], named_sides(titles_for(rows[at], layout.purpose), sides)
-        if _language_codes(rows[at : at + _SAMPLE], layout) is not None:
+        codes = _language_codes(rows[at : at + _SAMPLE], layout)
+        if codes is not None and all(map(_is_code, cells[codes : codes + 2] or [""])):
             break
         if named == len(sides) and (named > 1 or is_header(cells)) and not _is_metadata(cells):
             above = (row for row in rows[:at] if _filled(row) and not _is_metadata(row))
@@ -219,8 +222,7 @@ def _fields(
     if is_glossary:
         names = names + [""] * (max(map(len, rows), default=0) - len(names))
     rows = [cells for cells in rows if len(cells) <= len(names)]
-    # A glossary's first row may be a header that we do not know.
-    at = _language_codes(rows[is_glossary and len(rows) > 2 :], layout)
+    at = _language_codes(rows, layout)
     if at is not None and (not has_header or (is_glossary and "lang" not in names[at].lower())):
         names[at : at + 2] = "source_language", "target_language"
         if not has_header:
@@ -231,18 +233,24 @@ def _fields(
 
 
 def _language_codes(rows: list[list[str]], layout: Layout) -> int | None:
-    """Where each row has two codes: before its text (Tatoeba Challenge), or after it (DeepL)."""
-    rows = [cells for cells in rows if _filled(cells[2:4]) == 2]
+    """Where the rows have two codes: before their text (Tatoeba Challenge), or after it (DeepL)."""
     for at in (0, 2):
-        codes = [code.strip() for cells in rows for code in cells[at : at + 2]]
-        if all(_CODE.fullmatch(code) and is_code(code) and not title_role(code) for code in codes):
-            is_repeated = len(set(codes)) < len(codes)
-            if at == 0 and is_repeated and all(code[:2].islower() for code in codes):
-                return at
-            is_ours = any(similarity(code, lang) for code in codes for lang in layout.langs)
-            if at == 2 and is_ours and (is_repeated or layout.purpose == "glossary"):
-                return at
+        pairs = [cells[at : at + 2] for cells in rows if _filled(cells[2:4]) == 2]
+        coded = [pair for pair in pairs if all(map(_is_code, pair))]
+        ours = sum(
+            any(similarity(c, lang) for c in pair for lang in layout.langs) for pair in coded
+        )
+        # One row alone might be a header.
+        is_enough = len(coded) > 1 or (at == 2 and layout.purpose == "glossary")
+        is_repeated = len(set(map(tuple, coded))) < len(coded)
+        if is_enough and (2 * ours > len(pairs) or (coded == pairs and (ours or is_repeated))):
+            return at
     return None
+
+
+def _is_code(cell: str) -> bool:
+    is_tag = _CODE.fullmatch(cell.strip()) and is_code(cell) and not title_role(cell)
+    return bool(is_tag) or (cell.strip().isalpha() and is_language(cell))
 
 
 def _unnamed_columns(

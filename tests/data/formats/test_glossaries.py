@@ -23,6 +23,9 @@ FORMS = {
     "deepl-mixed.csv": "valve,Ventil\nball bearing,Kugellager,EN-GB,DE\npump,pompe,EN,FR\n",
     "deepl-opposite.csv": each("{1},{0},DE,EN"),
     "deepl-header.csv": "Source,Target,SL,TL\npump,pompe,EN,FR\n" + each("{},{},EN,DE"),
+    "deepl-names.csv": "pump,pompe,English,French\n" + each("{},{},English,German"),
+    "deepl-typo.csv": each("{},{},EN,DE") + "pump,pompe,E.N,FR\n",
+    "codes-first.csv": "EN,FR,pump,pompe\n" + each("EN,DE,{},{}"),
     "fields.csv": "source,target,tgt_lang,src_lang\npump,pompe,fr,en\n" + each("{},{},de,en"),
     "omegat.txt": "# -*- coding: utf-8 -*-\nvalve\tVentil\n# parts\n"
     'ball bearing\tKugellager\tnot 5" ones\tsee p. 3\n',

@@ -15,6 +15,7 @@ FORMS = {
     "french.csv": "Allemand;Anglais\n" + each("{1};{0}"),
     "tagged.tsv": "German (de-DE)\tEnglish (en-US)\n" + each("{1}\t{0}"),
     "semicolons.tsv": "de;en\n" + each("{1};{0}"),
+    "bare.tsv": each("{};{}"),
     "metadata.csv": "Exported:,May\nLanguages:,English,German\nde,en\n" + each("{1},{0}"),
     "apart.csv": "Client,Acme\n,\nde,en\n" + each("{1},{0}"),
     "comments.tsv": "# Exported in May\n# By hand\n" + each("{}\t{}"),

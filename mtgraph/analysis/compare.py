@@ -164,6 +164,12 @@ def _rows(runs: list[Run]) -> list[Row]:
         # Runs on different data get different rows, even if their settings are equal.
         for run, own in zip(runs, shown, strict=True):
             own |= {"corpus": _corpus(run)} if own else {}
+    codes = defaultdict(set)
+    for run, own in zip(runs, shown, strict=True):
+        codes[frozenset(own.items())] |= {run.results["code"]} if "code" in run.results else set()
+    if any(len(own) > 1 for own in codes.values()):  # And so do runs with other code of the user's.
+        for run, own in zip(runs, shown, strict=True):
+            own |= {"code": run.results.get("code", "?")[:6]} if own else {}
     differing = _differing_keys(shown)
     rows: dict[tuple[str, ...], Row] = {}
     for run, own in zip(runs, shown, strict=True):
@@ -284,7 +290,7 @@ def _differing_keys(runs: list[dict[str, str]]) -> list[str]:
 
 
 def _shown_settings(run: Run) -> dict[str, str]:
-    settings = dict(run.settings)
+    settings = run.settings | run.results.get("hidden", {})
     if settings.get("graph._target_") == "mtgraph.graphs.union":  # As typed: graph=bpt+repeats.
         settings["graph._target_"] = "+".join(settings.pop("graph.of"))
         for key in [key for key in settings if key.startswith("graph.")]:

@@ -11,6 +11,7 @@ from importlib import import_module
 from mtgraph import __version__
 from mtgraph.cli import outputs
 from mtgraph.errors import UserError, explain, suggest
+from mtgraph.redaction import in_messages
 
 COMMANDS = (
     "prepare",
@@ -41,7 +42,7 @@ def main() -> int:
     try:
         command = _take_command(arguments)
         # Training guards its own folder, and rewrites the files there that it has read.
-        with nullcontext() if command == "train" else outputs.watched():
+        with in_messages(), nullcontext() if command == "train" else outputs.watched():
             import_module(f"mtgraph.cli.{command}").main(arguments)
         sys.stdout.flush()
     except UserError as error:

@@ -65,8 +65,9 @@ def check(inputs: Iterable[Path], outputs: Iterable[Path]) -> None:
             raise UserError(f"{path} is a folder. Name a file to write.")
         if _is_stored(Path(os.path.realpath(path))):
             raise UserError(f"{path} is an input: a file of a run or model. Name another output.")
+    written: list[Place] = [STDOUT, *named]
     read: list[Place] = [STDIN, *(file for path in inputs for file in _files_of(path))]
-    if existing := list(filter(_identity, [STDOUT, *named])):
+    if existing := [place for place in written if _identity(place)]:
         modules = [getattr(module, "__dict__", {}) for module in sys.modules.copy().values()]
         for file in [*read, *(module.get("__file__") or "" for module in modules)]:
             _refuse_any(existing, file)

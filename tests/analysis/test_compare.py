@@ -343,3 +343,12 @@ def test_a_sweeps_jobs_that_never_started_are_named(add_run, tmp_path, capfd):
     assert note in call(capfd, "compare", tmp_path).out
     assert note in call(capfd, "compare", tmp_path, "--format=csv").err
     assert "never" not in call(capfd, "compare", tmp_path / "0").out
+
+
+@pytest.mark.parametrize("fact", [lambda x: {"code": x}, lambda x: {"hidden": {"init_from": x}}])
+def test_runs_with_other_code_or_other_hidden_settings_are_not_seeds(add_run, tmp_path, fact):
+    for seed, value in enumerate(["1a", "1a", "2b"]):
+        add_run(str(seed), 0.1, seed, init_from="${oc.env:BASE}")
+        change_results(tmp_path / str(seed), lambda _, value=value: fact(value))
+    rows = compare(find_runs([tmp_path]))[0].rows
+    assert {row.name[-2:]: len(row.runs) for row in rows} == {"1a": 2, "2b": 1}

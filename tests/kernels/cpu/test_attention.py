@@ -29,7 +29,8 @@ def test_any_head_size_equals_dgl(heads, size):
 
 def test_results_are_bit_identical_at_any_thread_count(monkeypatch):
     # The work is then divided as for that many threads, however few cores there are.
-    monkeypatch.setattr(numba, "set_num_threads", lambda _: None)
+    most, set_threads = numba.config.NUMBA_NUM_THREADS, numba.set_num_threads
+    monkeypatch.setattr(numba, "set_num_threads", lambda count: set_threads(min(count, most)))
     monkeypatch.setattr(cpu, "_pool", local())
     edges, runs = cases.packed("bpt", [300, 20, 64, 7] * 3).edges, []
     for threads in 1, 2, 7:

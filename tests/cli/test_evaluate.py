@@ -9,6 +9,7 @@ import yaml
 from annotated_text import chain_tree
 from command_line import call
 from small_models import GRAPHS, LINES, saved_model
+from small_runs import train
 
 import mtgraph
 from mtgraph.evaluation.significance import mcnemar
@@ -127,3 +128,14 @@ def test_a_test_set_is_translated_under_each_condition(capfd):
 def test_bad_input_is_named(capfd, arguments, message):
     assert message in call(capfd, "evaluate", "run", *arguments.split(), expect=1).err
     assert not Path("new").exists()
+
+
+def test_a_graph_gets_the_trees_of_its_runs_test_set(capfd):
+    for split, lines in {"train": LINES[:2] * 4, "dev": LINES[2:3], "test": LINES[3:]}.items():
+        Path(f"{split}.en").write_text("\n".join(lines))
+        Path(f"{split}.de").write_text("\n".join(lines).lower())
+        Path(f"{split}.en.conllu").write_text("".join(chain_tree(line, []) for line in lines))
+    corpus = "dataset=custom", f"dataset.path={Path.cwd()}", "dataset.vocab_size=300"
+    keys = "graph=dependency", "dataset.train=train", "dataset.dev=dev", "dataset.test=test"
+    stored = train(Path.cwd() / "trees", Path.cwd() / "cache", *corpus, *keys, max_steps=2)
+    assert evaluate(capfd, "trees") == stored["test"]

@@ -46,7 +46,7 @@ class Target:
             if value is inspect.Parameter.empty:
                 raise UserError(
                     f"{self.name} needs a value for {name}. mtgraph can pass it only "
-                    f"{', '.join([*arguments, *optional])}. If {name} is a setting, add "
+                    f"{', '.join([*arguments, *optional])}. Is {name} a setting? Add "
                     f"{key}.{name}=VALUE."
                 )
 

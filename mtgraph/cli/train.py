@@ -99,7 +99,7 @@ def run_jobs(arguments: list[str]) -> Path:
     )
     failures: list[UserError] = []
     try:
-        _call_hydra(flags, overrides, partial(_noting, failures, job))
+        _call_hydra(flags, conceal_addresses(overrides), partial(_noting, failures, job))
     except UserError as error:  # From a launcher or a search, once their other jobs have ended.
         failures.append(error)
     finally:
@@ -163,7 +163,7 @@ def _for_this_code(folder: str, command: str, code: str) -> str:
 
 
 def _redact_sweep_file(folder: Path) -> None:
-    """Hydra writes the overrides there as they were typed."""
+    """Hydra writes the whole config there, also what the user's files hold."""
     path = folder / "multirun.yaml"
     with suppress(OSError, yaml.YAMLError):
         if redact(text := path.read_text("utf-8")) != text:
@@ -277,7 +277,6 @@ def _for_slurm(
             "line break."
         )
     slurm.register()
-    overrides = conceal_addresses(overrides)
     if is_sweep(flags):
         return flags, overrides
     return [*flags, "--multirun"], [*overrides, "hydra.sweep.subdir=."]

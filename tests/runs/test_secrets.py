@@ -1,7 +1,6 @@
 """Nothing that a run stores, logs or sends holds a secret."""
 
 import functools
-import os
 import shutil
 import threading
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -12,7 +11,6 @@ from command_line import call
 from small_runs import SMALL, losses, results, small
 
 import mtgraph
-from mtgraph.cli.hydra.overrides import conceal_addresses, reveal_addresses
 from mtgraph.errors import UserError
 from mtgraph.redaction import HIDDEN
 
@@ -110,9 +108,12 @@ def test_a_refusal_shows_no_secret(cache):
     assert TOKEN not in str(refusal.value)
 
 
-def test_slurm_gets_an_address_through_the_environment(monkeypatch):
-    monkeypatch.setattr(os, "environ", dict(os.environ))
-    typed = [f"dataset.urls=['https://ann:{TOKEN}@h/a.tsv?s={QUERY}']", "seed=1"]
-    concealed = conceal_addresses(typed)
-    assert TOKEN not in str(concealed) and QUERY not in str(concealed)
-    assert list(map(reveal_addresses, concealed)) == typed
+def test_a_crash_shows_no_secret(cache, capfd, monkeypatch):
+    def crash(config, _job):
+        raise RuntimeError(f"Cannot read {config.dataset.urls}")
+
+    monkeypatch.setattr("mtgraph.training.launch.launch", crash)
+    with pytest.raises(RuntimeError, match=r"https://host/a\.tsv'") as crashed:
+        mtgraph.train(*small(cache, [f"dataset.urls=[https://ann:{TOKEN}@host/a.tsv?s={QUERY}]"]))
+    shown = str(crashed.value) + capfd.readouterr().err
+    assert TOKEN not in shown and QUERY not in shown

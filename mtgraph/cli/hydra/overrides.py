@@ -78,7 +78,7 @@ def with_run_config(flags: list[str], overrides: list[str]) -> list[str]:
 def conceal_addresses(overrides: list[str]) -> list[str]:
     """Move each address's login and query into the environment, which sbatch passes on.
 
-    submitit stores a job's overrides in its files.
+    Hydra prints a failed job's overrides, and submitit stores them in its files.
     """
     numbers = count()
 

@@ -94,7 +94,8 @@ def _is_tag(lang: str) -> bool:
 @lru_cache(4096)
 def subtags(lang: str) -> tuple[str, ...]:
     """The words in lower case, with codes for names: German (Austria) gives de and at."""
-    words, found = _words(lang[:200]), []
+    words = _words(lang[:200])
+    found: list[str] = []
     while words:
         kinds = ("territory", "script") if found else ("language",)
         named = ((n, _named(" ".join(words[:n]), kind)) for n in (4, 3, 2, 1) for kind in kinds)

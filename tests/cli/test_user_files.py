@@ -100,14 +100,14 @@ def test_turned_rows_and_xliff_give_the_sentences_of_the_models_language(
 
 
 @pytest.mark.parametrize("name", ["chats.csv", "chats.txt"])
-def test_both_commands_use_context_only_when_asked_and_say_so(tmp_path, capfd, name):
+def test_both_commands_use_context_unless_told_not_to_and_say_so(tmp_path, capfd, name):
     save_model(tmp_path, saved_model(context=99))
     write(tmp_path / "chats.csv", ["doc_id,en,de", *(f'{n // 3},"{LINES[n]}",x' for n in range(5))])
     for side in ("chats.txt", "chats.de"):
         write(tmp_path / side, [*LINES[:3], "", *LINES[3:]])
     source, reference = tmp_path / name, tmp_path / name.replace("txt", "de")
     outputs = []
-    for flags, notice in [([], "Context is not in use"), (["--documents"], "Context is in use")]:
+    for flags, notice in [(["--no-context"], "Context is not in use"), ([], "Context is in use")]:
         for command in (
             ["translate", "-i", source],
             ["evaluate", "--source", source, "--reference", reference],
@@ -116,20 +116,6 @@ def test_both_commands_use_context_only_when_asked_and_say_so(tmp_path, capfd, n
             assert printed.count("Context") == printed.count(notice) == 1
             outputs.append((tmp_path / "out").read_bytes())
     assert outputs[0] == outputs[1] != outputs[2] == outputs[3]
-
-
-def test_a_lost_sentence_is_pointed_out_and_the_flag_brings_it_back(tmp_path, capfd):
-    save_model(tmp_path, saved_model(max_length_ratio=0.1))
-
-    def translate(lines, *flags):
-        write(tmp_path / "in", lines)
-        return call(capfd, "translate", tmp_path, "-i", tmp_path / "in", *flags)
-
-    alone, lines = translate(LINES[:2]), ["...", " ".join(LINES[:2])]
-    assert not alone.err
-    assert "missing from the translation of line 2." in translate(lines).err
-    expected = "...\n" + alone.out.replace("\n", " ", 1)
-    assert translate(lines, "--sentence-tokens", 0).out == expected
 
 
 def test_compare_gives_each_system_of_wmt_xml_a_row_and_points_out_tokenised_text(

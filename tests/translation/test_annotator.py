@@ -4,7 +4,7 @@ import json
 from importlib.util import find_spec
 
 import pytest
-from annotated_text import chain_tree, edge, spelt
+from annotated_text import chain_tree, edge, spelt, tree
 from command_line import call
 from small_runs import arguments, trainer_for
 
@@ -145,3 +145,10 @@ def test_a_model_remembers_its_parser(tmp_path, cache, capfd):
     assert "1 item" in call(capfd, "evaluate", run, "--contrastive", items).out
     (annotation,) = mtgraph.load(run).source_annotations(["The dog barks"])
     assert annotation.labels == ["det", "nsubj", "root"]
+
+
+def test_a_model_of_trees_refuses_a_taggers_conllu_by_its_sentence(model, tmp_path):
+    (tmp_path / "a.conllu").write_text(chain_tree(LINES[0]) + tree("Birds/_/_ sing/_/_"))
+    translator = mtgraph.load(model)
+    with pytest.raises(UserError, match="has none in sentence 2"):
+        translator.translate(translator.read(tmp_path / "a.conllu").lines)

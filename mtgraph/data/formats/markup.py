@@ -1,6 +1,7 @@
 """The markup of WMT and WIT3, which is too often not well-formed for an XML parser."""
 
 import html
+import logging
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -79,7 +80,12 @@ def _output_rows(documents: list[_Document], path: Path, layout: Layout) -> Iter
             "<hyp> elements or a <tstset>, or plain text."
         )
     layout.findings.references[:] = names = list(dict.fromkeys(v.translator for v in found))
+    wanted = set(found)
     for document, line, _, texts in _side_by_side(documents, found, names, path):
+        lacking = set(names) - {v.translator for v in document.versions if v in wanted}
+        if lacking and not document.is_test_suite:
+            message = f"{path}: {min(lacking) or 'the system'} has not translated every document."
+            layout.notice(f"{message} The missing sentences count as empty.", logging.WARNING)
         yield line, texts, document.label
 
 

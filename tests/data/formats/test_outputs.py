@@ -94,3 +94,10 @@ def test_tokenised_references_are_pointed_out(folder, caplog, line, fault):
 def test_ordinary_punctuation_is_not(caplog):
     warn_if_tokenised("a", ["Quoi ? Non !", "Well ...", "So . . . yes.", "A .txt file, a@b.org"])
     assert not caplog.text
+
+
+def test_a_document_that_a_system_left_out_is_pointed_out(folder, caplog):
+    both = wmt(segments("hyp", "system=S", OURS), segments("hyp", "system=T", "xy"))
+    found = read(folder, "a.xml", both + wmt(segments("hyp", "system=S", OURS)))
+    assert found == {"S": OURS * 2, "T": ["x", "y", "", ""]}
+    assert caplog.text.count("T has not translated every document") == 1

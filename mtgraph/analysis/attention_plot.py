@@ -1,6 +1,7 @@
 """Draws which tokens and spans each word of a translation attended to."""
 
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -100,17 +101,24 @@ def mean_weights(network: Transformer, batch: Batch) -> list[np.ndarray]:
 
 
 def _first_window(translator: Translator, document: list[str], options: dict[str, Any]) -> Window:
-    model = translator.model
+    """The ids that the search read and wrote. A line may have several pieces, or be copied."""
     lines = [line for line in document if line.strip()]
-    sources = translator.source_ids(lines)
-    lengths = np.array([len(ids) for ids in sources])
-    stop = window_spans(lengths, np.zeros(1), min(model.context, MAX_TOKENS))[0, 2]
-    translations = translator.translate_documents([lines[:stop]], **options)[0]
-    sides = sources[:stop], model.subwords.target.encode(translations)
-    source, target = ([np.array(ids[:MAX_TOKENS], dtype=int) for ids in side] for side in sides)
-    whole = translator.source_annotations(lines[:stop])
-    shown = whole and [replace(one, offsets=one.offsets[:MAX_TOKENS]) for one in whole]
-    return Window(source, target, annotations=shown)
+    translated = (
+        translator.translations([lines], **options)[0]
+        if translator.model.context
+        else (translator.translations([[line]], **options)[0][0] for line in lines)
+    )
+    pieces = (piece for line in translated for piece in line.pieces)
+    first = list(islice(pieces, MAX_TOKENS if translator.model.context else 1))
+    if not first:
+        raise UserError("The first lines have no words, so they were copied. Draw a sentence.")
+    sources, targets = [sentence.ids for sentence, _ in first], [ids for _, ids in first]
+    stop = translator.engine.windows([sources], list(map(len, targets)))[0][2]
+    stop = min(stop, window_spans(np.array(list(map(len, sources))), np.zeros(1), MAX_TOKENS)[0, 2])
+    source, target = ([np.array(ids[:MAX_TOKENS]) for ids in s[:stop]] for s in (sources, targets))
+    arcs = [sentence.annotation for sentence, _ in first[:stop]]
+    shown = [replace(one, offsets=one.offsets[:MAX_TOKENS]) for one in arcs if one]
+    return Window(source, target, annotations=shown or None)
 
 
 def _labels(side: Side, tokenizer: Tokenizer) -> list[str]:

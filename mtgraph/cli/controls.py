@@ -1,6 +1,7 @@
 """The flags of `translate` that steer its output: a prefix, a glossary and alignments."""
 
 import argparse
+import logging
 from collections.abc import Sequence
 from itertools import chain, islice
 from pathlib import Path
@@ -11,9 +12,14 @@ from mtgraph.data.formats.readers import SideFile
 from mtgraph.data.formats.rows import Layout
 from mtgraph.errors import UserError
 from mtgraph.translation.glossary import Glossary
+from mtgraph.translation.literals import Required
 
 if TYPE_CHECKING:
     from mtgraph.translation.translator import Translator
+
+log = logging.getLogger(__name__)
+# Of a pipe's lines, this many are kept, to tell why a glossary did not match.
+KEPT_LINES = 1000
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -35,6 +41,21 @@ def check_flags(flags: argparse.Namespace) -> None:
         raise UserError("--align takes one translation a line. Leave out --n-best.")
 
 
+class WatchedGlossary(Glossary):
+    """Notes whether any term matched, since a pipe's lines cannot be read twice."""
+
+    def __init__(self, path: Path, source_lang: str, target_lang: str) -> None:
+        super().__init__(path, source_lang, target_lang)
+        self.has_matched = False
+        self.first_lines: list[str] = []
+
+    def terms(self, line: str) -> list[Required]:
+        found = super().terms(line)
+        self.has_matched |= bool(found)
+        self.first_lines += [line] * (len(self.first_lines) < KEPT_LINES)
+        return found
+
+
 class Controls:
     """The files of those flags, read and checked. source: the input, if it is a file."""
 
@@ -43,18 +64,21 @@ class Controls:
     ) -> None:
         self.flags, self.translator, self.prefixes = flags, translator, None
         source_lang, target_lang = translator.model.source_lang, translator.model.target_lang
-        self.glossary = flags.glossary and Glossary(flags.glossary, source_lang, target_lang)
+        self.glossary = flags.glossary and WatchedGlossary(flags.glossary, source_lang, target_lang)
+        self._is_piped = source is None
+        if self.glossary and source and not any(self.glossary.terms(line) for line, _ in source):
+            log.warning(self.glossary.mismatch(line for line, _ in source))
         if not flags.prefixes:
             return
         layout = Layout((target_lang,), ("target",), other_lang=source_lang)
         self.prefixes = SideFile(flags.prefixes, layout)
-        self._unread, self._passed, self._is_piped = iter(self.prefixes), 0, source is None
+        self._unread, self._passed = iter(self.prefixes), 0
         if source:  # Now, and not after hours.
             self._check_count(source.lines)
             for number, ((line, _), (prefix, _)) in enumerate(
                 zip(source, self.prefixes, strict=True), 1
             ):
-                translator.speller.constraints(line, number, prefix, None)
+                translator.constraints.prefix(prefix, line, number)
 
     def options(self, numbers: range = range(0)) -> dict[str, Any]:
         """The translator's options for these lines, which count from 1 and never go back."""
@@ -67,7 +91,9 @@ class Controls:
         return {"prefix": [text for text, _ in own], "glossary": self.glossary}
 
     def check_all_used(self) -> None:
-        """Only at its end is it known how many lines a pipe had."""
+        """Only at its end is it known what lines a pipe had."""
+        if (glossary := self.glossary) and self._is_piped and not glossary.has_matched:
+            log.warning(glossary.mismatch(glossary.first_lines))
         if self.prefixes and self._is_piped:
             self._check_count(self._passed)
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import contextmanager, nullcontext
@@ -19,8 +20,7 @@ from mtgraph.data.sampler import budget_cuts
 from mtgraph.data.windows import Window, window_spans
 from mtgraph.decoding.decoder import Decoder
 from mtgraph.decoding.options import Options
-from mtgraph.decoding.search import Hypothesis, NaNError, Search, Task, Vocabulary
-from mtgraph.decoding.terms import Constraints
+from mtgraph.decoding.search import STRETCH, Hypothesis, NaNError, Search, Task, Vocabulary
 from mtgraph.errors import UserError, suggest
 from mtgraph.graphs.edges import bounds
 from mtgraph.graphs.upload import Parcel
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 Item, Result = TypeVar("Item"), TypeVar("Result")
 WindowBounds = tuple[int, int, int]  # Its first, start and stop sentence, as in `window_spans`.
-# Searches for the sentences in hand. It may be called again, with other constraints or options.
+# Searches for the sentences in hand. It may be called again, with other forced tokens or options.
 SearchFunction = Callable[[Sequence[Task], Options], list[list[Hypothesis]]]
 # Gives the hypotheses of the sentences in hand, which are also given by their numbers in the call.
 # The first of each becomes the context of what follows.
@@ -43,10 +43,13 @@ USUAL_WIDTH = 5
 
 
 class Sentence(NamedTuple):
-    """What is searched as one: a line's ids, or those of a part of a long line."""
+    """What is searched as one: a line's ids, or those of a part of a long line.
+
+    forced: as in a `Task`.
+    """
 
     ids: list[int]
-    constraints: Constraints = Constraints()
+    forced: Sequence[int] = ()
     annotation: Annotation | None = None
 
 
@@ -77,7 +80,7 @@ class Engine:
         policy = policy or (lambda search, tasks, _: search(tasks, options))
         translate = partial(self._translate, sentences, found, options, policy)
         with self.inference():
-            for wave in self._waves([[s.ids for s in document] for document in documents]):
+            for wave in self._waves(documents, options):
                 costs = [_cost(sentences[first:stop], options.width) for first, _, stop in wave]
                 for batch in cost_batches(costs, options.batch_tokens):
                     precision = _safely(translate, [wave[index] for index in batch], precision)
@@ -85,17 +88,79 @@ class Engine:
 
     def score(self, windows: Sequence[Window], batch_tokens: int) -> list[float]:
         """The log-probability of each window's own target sentences."""
+        return [float(own.sum()) for own in self.token_scores(windows, batch_tokens)]
+
+    def token_scores(self, windows: Sequence[Window], batch_tokens: int) -> list[np.ndarray]:
+        """For each of those sentences: [tokens + 1], of each token and of the end."""
         costs = [sum(map(len, window.source + window.target)) // 2 + 1 for window in windows]
         with self.inference():
-            scores = in_batches(self._score, windows, costs, batch_tokens)
-        return [float(score) for window in scores for score in window]
+            return list(chain(*in_batches(self._score, windows, costs, batch_tokens)))
 
-    def windows(self, documents: Sequence[Sequence[Sized]]) -> list[WindowBounds]:
-        """With the sentences numbered through all documents."""
-        lengths = np.array([len(ids) for document in documents for ids in document])
+    @property
+    def has_table(self) -> bool:
+        return any(network.config.absolute_positions == "learned" for network in self.networks)
+
+    @property
+    def room(self) -> tuple[int, int]:
+        """The most source and target tokens of a window that a learned table has positions for."""
+        configs, framing = [network.config for network in self.networks], self.framing
+        tables = [c.max_positions for c in configs if c.absolute_positions == "learned"]
+        rows = min(tables, default=sys.maxsize)
+        source = rows - len(framing.source_prefix) - len(framing.source_suffix)
+        return source, rows - len(framing.target_prefix) - 1
+
+    @property
+    def longest_translation(self) -> int:
+        """A sentence that is done takes up positions until the host next looks."""
+        return self.room[1] - STRETCH.get(self.networks[0].device.type, 1) + 1
+
+    def step_limit(self, sentence: Sentence, options: Options) -> int:
+        """The most steps that its translation may take, the end included."""
+        usual = options.step_limit(len(sentence.ids)) + len(sentence.forced)
+        return min(usual, self.longest_translation + 1)
+
+    def windows(
+        self, documents: Sequence[Sequence[Sized]], target_lengths: Sequence[int]
+    ) -> list[WindowBounds]:
+        """With the sentences numbered through all documents. No window outgrows the `room`."""
+        lengths = [len(ids) for document in documents for ids in document]
         starts = np.cumsum([0, *(len(document) for document in documents if document)])[:-1]
-        spans = window_spans(lengths, starts, self.context, self.overlap)
-        return [(first, start, stop) for first, start, stop in spans.tolist()]
+        spans = window_spans(np.array(lengths), starts, self.context, self.overlap)
+        config, framing, room = self.networks[0].config, self.framing, self.room
+        # The special tokens that each further sentence of a window brings, on either side.
+        more = len(framing.source_prefix + framing.source_suffix), len(framing.target_prefix) + 1
+        more = (0, 1) if config.running_text else more
+
+        def fits(first: int, stop: int) -> bool:
+            source, target, others = (
+                lengths[first:stop],
+                target_lengths[first:stop],
+                stop - first - 1,
+            )
+            written = sum(target) + others * more[1] if config.target_context else max(target)
+            return sum(source) + others * more[0] <= room[0] and written <= room[1]
+
+        found = []
+        for first, start, last in spans.tolist():
+            while start < last:
+                first = next((n for n in range(first, start + 1) if fits(n, start + 1)), -1)
+                if first < 0:
+                    raise UserError(
+                        f"A sentence is too long for this model, which has positions for {room[0]} "
+                        f"source and {room[1]} target tokens. Split it."
+                    )
+                stop = next(n for n in range(last, start, -1) if fits(first, n))
+                found.append((first, start, stop))
+                first, start = stop - bool(self.overlap), stop
+        return found
+
+    def search_windows(
+        self, documents: Sequence[Sequence[Sentence]], options: Options
+    ) -> list[WindowBounds]:
+        """Those of `generate`, which have room for the longest translations."""
+        spare = self.room[1] - self.longest_translation
+        longest = [self.step_limit(s, options) - 1 + spare for s in chain(*documents)]
+        return self.windows([[s.ids for s in document] for document in documents], longest)
 
     @contextmanager
     def inference(self) -> Iterator[None]:
@@ -117,10 +182,12 @@ class Engine:
             for network in in_training:
                 network.train()
 
-    def _waves(self, documents: Sequence[Sequence[Sized]]) -> list[list[WindowBounds]]:
+    def _waves(
+        self, documents: Sequence[Sequence[Sentence]], options: Options
+    ) -> list[list[WindowBounds]]:
         """A window that reads translations of the one before it comes a wave later."""
         waves, wave = defaultdict(list), 0
-        for window in self.windows(documents):
+        for window in self.search_windows(documents, options):
             waits = window[0] < window[1] and self.networks[0].config.target_context
             wave = wave + 1 if waits else 0
             waves[wave].append(window)
@@ -156,23 +223,23 @@ class Engine:
         while (active := np.flatnonzero(current < stops)).size:
             numbers, tasks = current[active].tolist(), []
             for window, number in zip(active.tolist(), numbers, strict=True):
-                source, constraints, _ = sentences[number]
-                limit = options.step_limit(len(source)) + len(constraints.prefix)
-                tasks.append(Task(window, source, limit, constraints))
+                sentence = sentences[number]
+                limit = self.step_limit(sentence, options)
+                tasks.append(Task(window, sentence.ids, limit, sentence.forced[:limit]))
             for number, hypotheses in zip(numbers, policy(search, tasks, numbers), strict=True):
                 found[number] = hypotheses
             if (goes_on := current + 1 < stops).any():
                 commit(goes_on)
             current = current + 1
 
-    def _score(self, windows: list[Window]) -> list[np.ndarray]:
+    def _score(self, windows: list[Window]) -> list[list[np.ndarray]]:
         members = []
         for network in self.networks:
             batch = network.batch(windows, self.framing)
             members.append(network.log_probs(Parcel(batch, network.device).upload()))
         of_tokens = torch.stack(members).double().logsumexp(0) - math.log(len(members))
-        of_sentences = np.add.reduceat(of_tokens.cpu().numpy(), bounds(batch.label_counts)[:-1])
-        return np.split(of_sentences, np.cumsum([len(w.target) - w.context for w in windows])[:-1])
+        of_sentences = iter(np.split(of_tokens.cpu().numpy(), bounds(batch.label_counts)[1:-1]))
+        return [[next(of_sentences) for _ in w.target[w.context :]] for w in windows]
 
 
 def search_precision(wish: str, device: torch.device, overflows_fp16: bool) -> str:

@@ -1,4 +1,4 @@
-"""Beam search and sampling, with a forced prefix and terms. The beams never leave the device.
+"""Beam search and sampling, with forced tokens. The beams never leave the device.
 
 Each sentence has a fixed number of lanes, with at most one hypothesis in each. The host looks at
 their choices, to collect finished translations and to stop computing what is over: after every step
@@ -14,17 +14,17 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from mtgraph.decoding.decoder import Decoder
 from mtgraph.decoding.options import Options
-from mtgraph.decoding.terms import FREE, WORD_END, Constraints, TermProgress, in_turns
 from mtgraph.errors import UserError
 from mtgraph.graphs.upload import Parcel
 from mtgraph.kernels.cpu.top_k import best_log_probs
 
 # Steps between two looks of the host. More would compute more for sentences that are done.
 STRETCH = {"cpu": 1, "cuda": 4}
+# In place of a forced token: any token, or any that does not carry on the word before it.
+FREE, WORD_END = -1, -2
 
 
 class NaNError(UserError):
@@ -47,12 +47,15 @@ class Vocabulary(Protocol):
 
 
 class Task(NamedTuple):
-    """A window's next sentence, and the most steps that its translation may take."""
+    """A window's next sentence, and the most steps that its translation may take.
+
+    forced: what its first steps must write: a token, FREE or WORD_END for each.
+    """
 
     window: int
     source: Sequence[int]
     limit: int
-    constraints: Constraints = Constraints()
+    forced: Sequence[int] = ()
 
 
 class Hypothesis(NamedTuple):
@@ -82,7 +85,7 @@ class Beams:
     rows: [width], the decoder's hypothesis that each lane continues.
     forced: [steps], the token that each step must write, or FREE, or WORD_END.
     open_lanes: [1]. A finished hypothesis keeps its lane, so that poor short ones cannot end the
-        search while the best is unfinished. With terms, it keeps none.
+        search while the best is unfinished.
     best: [n_best], their scores, falling. longest_penalty: [1], that of the longest translation.
     written: [width, steps so far], to block repeats. draws: [width, steps], for sampling.
     """
@@ -96,7 +99,6 @@ class Beams:
     longest_penalty: Tensor
     written: Tensor | None
     draws: Tensor | None
-    terms: TermProgress | None
 
     def __getitem__(self, rows: Tensor) -> "Beams":
         return replace(self, **{key: x[rows] for key, x in vars(self).items() if x is not None})
@@ -112,7 +114,7 @@ class Search:
         tasks: Sequence[Task],
         options: Options,
     ) -> None:
-        windows, sources, steps, constraints = zip(*tasks, strict=True)
+        windows, sources, steps, forced = zip(*tasks, strict=True)
         self.decoders, self.options, self.limits = decoders, options, np.array(steps)
         self.device, self.end = decoders[0].network.device, decoders[0].framing.end
         self.stretch, shape = STRETCH.get(self.device.type, 1), (len(tasks), options.width)
@@ -120,13 +122,12 @@ class Search:
             first_tokens = decoder.begin(windows, (self.limits + self.stretch - 1).tolist())
 
         self.forced = np.full((len(tasks), self.limits.max()), FREE)
-        for row, own in zip(self.forced, constraints, strict=True):
-            row[: len(own.prefix)] = own.prefix
+        for row, own in zip(self.forced, forced, strict=True):
+            row[: len(own)] = own
         self.forced[np.arange(len(tasks)), self.limits - 1] = self.end
         # What the host knows: the sentences that are not done, and the lanes that may be in use.
         self.sentences, self.in_use = np.arange(len(tasks)), np.full(shape, options.sample)
         self.in_use[:, 0] = True
-        terms = [own.terms for own in constraints]
         beams = Beams(
             torch.from_numpy(first_tokens[:, None].repeat(options.width, 1)),
             torch.from_numpy(np.where(self.in_use, 0.0, -np.inf)),
@@ -137,9 +138,8 @@ class Search:
             torch.as_tensor(options.penalty(self.limits[:, None])),
             torch.zeros(*shape, 1, dtype=torch.int64) - 1 if options.no_repeat_ngram else None,
             uniform_draws(sources, self.limits, options) if options.sample else None,
-            TermProgress.of(terms, options.width) if any(terms) else None,
         )
-        joins = vocabulary.joins if any(terms) or WORD_END in self.forced else torch.zeros(0)
+        joins = vocabulary.joins if WORD_END in self.forced else torch.zeros(0)
         given = beams, vocabulary.forbidden, joins, torch.arange(options.width)
         self.beams, self.forbidden, self.joins, self.lanes = Parcel(given, self.device).upload()
         self.written = np.zeros((*shape, 0), int)
@@ -212,30 +212,13 @@ class Search:
 
     def _best(self, logits: Tensor, banned: Tensor, rows: Tensor) -> Choice:
         """logits: [rows, vocabulary]. rows: [sentences, width], the one of each lane."""
-        beams, terms, width = self.beams, self.beams.terms, self.options.width
+        beams, width = self.beams, self.options.width
         best = best_log_probs(logits, min(width, logits.shape[1]), banned)
         log_probs, tokens = (part[rows] for part in best)
-        if terms:
-            # Each lane also offers its best token that ends a word, and what carries a term on.
-            word_end = best_log_probs(logits, 1, banned | self.joins)[1][rows]
-            more = torch.cat([word_end, terms.next_tokens()], 2)
-            every = logits.log_softmax(1, dtype=torch.float32).masked_fill_(banned, -torch.inf)
-            log_probs = torch.cat([log_probs, every[rows[..., None], more]], 2)
-            tokens, order = torch.cat([tokens, more], 2).sort(dim=2, stable=True)
-            is_repeat = functional.pad(tokens[..., 1:] == tokens[..., :-1], (1, 0))
-            log_probs = log_probs.gather(2, order).masked_fill(is_repeat, -torch.inf)
         before = beams.totals[..., None]
         totals = (before + log_probs).masked_fill_(before.isneginf(), -torch.inf).flatten(1)
-
-        if terms:
-            terms = terms.after(tokens, ~self.joins[tokens])
-            is_early = (tokens.flatten(1) == self.end) & ~terms.are_met.all(2)
-            totals = totals.masked_fill(is_early, -torch.inf)
-            order = in_turns(totals, terms.banks())[:, :width]
-            beams.terms, totals = terms.of_lanes(order), totals.gather(1, order)
-        else:
-            totals, order = totals.topk(width)
-            totals.masked_fill_(self.lanes >= beams.open_lanes, -torch.inf)
+        totals, order = totals.topk(width)
+        totals.masked_fill_(self.lanes >= beams.open_lanes, -torch.inf)
         return Choice(order // tokens.shape[2], tokens.flatten(1).gather(1, order), totals)
 
     def _can_win(self, choice: Choice, length: int) -> Tensor:

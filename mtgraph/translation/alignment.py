@@ -73,9 +73,13 @@ Pair = tuple[Tokens, Tokens]
 
 
 def paired_lines(
-    sources: Sequence[str], targets: Sequence[str], model: TranslationModel, options: Options
+    sources: Sequence[str],
+    targets: Sequence[str],
+    model: TranslationModel,
+    options: Options,
+    room: tuple[int, int],
 ) -> list[list[Pair]]:
-    """The pieces of each pair of lines. A pair with a blank side has none."""
+    """The pieces of each pair of lines. A pair with a blank side has none. room: the engine's."""
     reader, writer = model.subwords.source, model.subwords.target
     knows, found = familiarity(reader), []
     read_ids = reader.encode([in_known_characters(line, knows) for line in sources])
@@ -87,7 +91,7 @@ def paired_lines(
             offsets = token_offsets(source, ids, reader, knows), writer.offsets(target, written)
             one = Tokens.of(source, ids, offsets[0], model.source_lang)
             other = Tokens.of(target, written, offsets[1], model.target_lang)
-            pairs = _paired_pieces(one, other, options)
+            pairs = _paired_pieces(one, other, options, room)
         found.append(pairs)
     return found
 
@@ -98,7 +102,9 @@ def annotations(line: str, pairs: Sequence[Pair]) -> list[Annotation]:
     return Annotation.of(line, np.concatenate(offsets)).cut(list(map(len, offsets)))
 
 
-def _paired_pieces(source: Tokens, target: Tokens, options: Options) -> list[Pair]:
+def _paired_pieces(
+    source: Tokens, target: Tokens, options: Options, room: tuple[int, int]
+) -> list[Pair]:
     """A long line goes by sentences if both sides have as many, and else in equal shares."""
     sentences = pieces.for_model(source.line, len(source.ids), options.sentence_tokens)
     pairs = [(source, target)]
@@ -106,9 +112,10 @@ def _paired_pieces(source: Tokens, target: Tokens, options: Options) -> list[Pai
         cut = list(zip(source.by_sentence(sentences), target.by_sentence(theirs), strict=True))
         pairs = cut if all(len(side.ids) for pair in cut for side in pair) else pairs
     found: list[Pair] = []
-    longest = options.max_source_tokens
+    longest = min(options.max_source_tokens, room[0])
+    longest_target = min(options.step_limit(longest), room[1])
     for one, other in pairs:
-        parts = ceil(max(1, len(one.ids) / longest, len(other.ids) / options.step_limit(longest)))
+        parts = ceil(max(1, len(one.ids) / longest, len(other.ids) / longest_target))
         parts = min(parts, len(one.ids), len(other.ids))
         found += zip(one.evenly(parts), other.evenly(parts), strict=True)
     return found

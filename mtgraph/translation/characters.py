@@ -15,10 +15,17 @@ LOOKALIKES = ("'’‘‚‛ʼ′´`", '"“”„‟«»″', "-‐‑‒–—
 # Written plainly, 10² and 2½ would become other numbers.
 KEPT_FORMS = ("<super>", "<sub>", "<fraction>", "<circle>")
 INVISIBLE = ("Cf", "Cc")  # Unicode's categories of zero-width marks and control characters
+# For a regex's set: what Unicode may join to the character before it, such as accents and jamo.
+MARKS = "\u0300-\u036f\u1160-\u11ff\u3099\u309a\uff9e\uff9f"
 
 
 def has_letters(line: str) -> bool:
     return any(map(str.isalpha, line))
+
+
+def is_in_word(character: str) -> bool:
+    """Unlike `isalnum`, this holds for accents and for the vowel signs of Indian scripts."""
+    return bool(character) and unicodedata.category(character)[0] in "LMN"
 
 
 def familiarity(tokenizer: Tokenizer) -> Callable[[str], bool]:

@@ -1,6 +1,5 @@
-"""What a translation must start with and hold, in the tokens of the target language."""
+"""What a search may write, and the prefix that it must write, in the target's tokens."""
 
-import logging
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -11,13 +10,10 @@ from torch import Tensor
 
 from mtgraph.data.annotations import letters_of
 from mtgraph.data.languages import is_unspaced
-from mtgraph.decoding.terms import WORD_END, Constraints, Term
+from mtgraph.decoding.search import WORD_END
 from mtgraph.errors import UserError
 from mtgraph.tokenizers.protocol import SPACE_MARK, Tokenizer
-from mtgraph.translation.glossary import Glossary, is_in_word, word_bounds
-from mtgraph.translation.pieces import sentences
-
-log = logging.getLogger(__name__)
+from mtgraph.translation.characters import is_in_word
 
 # One text for all lines, or one for each, which may be grouped by document.
 Prefix = str | Sequence[str | Sequence[str] | None] | None
@@ -37,14 +33,13 @@ def each_prefix(prefix: Prefix, lines: Sequence[str]) -> list[str]:
     return found
 
 
-class Speller:
+class ConstraintEncoder:
     """What a model can write, and with which tokens."""
 
     def __init__(self, tokenizer: Tokenizer, lang: str, end: int) -> None:
         self.tokenizer, self.is_spaced, self.end = tokenizer, not is_unspaced(lang), end
         self.forbidden = torch.zeros(len(tokenizer), dtype=torch.bool)
         self.forbidden[tokenizer.forbidden] = True
-        self._forms: dict[str, list[int]] = {}
 
     @cached_property
     def joins(self) -> Tensor:
@@ -60,16 +55,10 @@ class Speller:
             joins[self.end] = False
         return joins
 
-    def constraints(
-        self, line: str, number: int, prefix: str, glossary: Glossary | None
-    ) -> Constraints:
-        if prefix.strip() and not line.strip():
+    def prefix(self, text: str, line: str, number: int) -> list[int]:
+        """The forced tokens of a prefix. A space at its end says that its last word is whole."""
+        if text.strip() and not line.strip():
             raise UserError(f"Line {number} is blank, but has a prefix. Align the prefixes.")
-        terms = self.terms(glossary, line)
-        return Constraints(self._prefix(prefix, number), terms, len(sentences(prefix)) > 1)
-
-    def _prefix(self, text: str, number: int) -> list[int]:
-        """A space at its end says that its last word is whole."""
         if not (plain := unicodedata.normalize("NFC", text.strip())):
             return []
         # A tab would shift the output's columns. Surrogates are bytes that were not UTF-8.
@@ -84,36 +73,6 @@ class Speller:
                 f"{number}. Leave it out."
             )
         return ids + [WORD_END] * text[-1].isspace()
-
-    def terms(self, glossary: Glossary | None, line: str) -> list[Term]:
-        found = glossary.terms(line) if glossary else []
-        forms = ({text: ids for text in own if (ids := self._form(text))} for own in found)
-        return [Term(own) for own in forms if own]
-
-    def has_terms(self, ids: Sequence[int], terms: Sequence[Term]) -> bool:
-        """Whether these ids spell each term as whole words, in whichever tokens."""
-        (text,) = self.tokenizer.decode([ids])
-        bounds = set(word_bounds(text, self.is_spaced))
-        return all(
-            any(
-                text.startswith(form, at) and at + len(form) in bounds
-                for form in term.forms
-                for at in bounds
-            )
-            for term in terms
-        )
-
-    def _form(self, text: str) -> list[int]:
-        """Its ids in the middle of a sentence. None of them if the model cannot write it."""
-        if text not in self._forms:
-            before = "a " if self.is_spaced else "。"
-            head, whole, alone = self.tokenizer.encode([before.strip(), before + text, text])
-            ids = whole[len(head) :] if whole[: len(head)] == head else alone
-            if not self._spells(ids, text):
-                ids, part = [], self._unwritable(text)
-                log.warning(f"The model cannot write {part!r}, so the term {text} is left out.")
-            self._forms[text] = ids
-        return self._forms[text]
 
     def _spells(self, ids: list[int], text: str) -> bool:
         (written,), wanted = self.tokenizer.decode([ids]), self.tokenizer.normalize(text)

@@ -1,16 +1,17 @@
 """A glossary: its file, and which of its terms a source line has."""
 
+import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 
-from mtgraph.data.formats.readers import read_rows
-from mtgraph.data.formats.rows import Layout
+from mtgraph.data.formats.glossaries import read_glossary
 from mtgraph.data.languages import is_unspaced
 from mtgraph.errors import UserError
-from mtgraph.translation.characters import LOOKALIKES
+from mtgraph.translation.characters import LOOKALIKES, MARKS, is_in_word
+from mtgraph.translation.literals import Required
 
 MAX_CHARACTERS, MAX_TRANSLATIONS = 200, 8
 Entries = Mapping[str, str | Sequence[str]]
@@ -21,7 +22,7 @@ class Glossary:
     """Source terms, each with the translations of which one must appear."""
 
     def __init__(self, entries: Entries | str | PathLike[str], source_lang: str, target_lang: str):
-        self.is_spaced = not is_unspaced(source_lang)
+        self.languages, self.is_spaced = (source_lang, target_lang), not is_unspaced(source_lang)
         # By the source in lower case, and then as it is written.
         self._entries: dict[str, dict[str, list[str]]] = defaultdict(dict)
         if isinstance(entries, Mapping):
@@ -30,30 +31,41 @@ class Glossary:
                 self._add(source, given if is_list else [given], f"The glossary's entry {source!r}")
         elif isinstance(entries, str | PathLike):
             path = Path(entries).expanduser()
-            layout = Layout((source_lang, target_lang), ("source", "target"))
-            for line, texts, _ in read_rows(path, layout):
-                if any(map(str.strip, texts)):
-                    targets = [text for text in texts[1:] if text.strip()]
-                    self._add(texts[0], targets, f"{path}, line {line}")
-            if not self._entries:
-                raise UserError(f"{path} has no terms. Give a term, a tab and its translation.")
+            for line, term, translations in read_glossary(path, source_lang, target_lang):
+                self._add(term, translations, f"{path}, line {line}")
         else:
             raise TypeError(f"A glossary is a dict or a file's name, not {type(entries).__name__}.")
         self._lengths = sorted({len(s) for own in self._entries.values() for s in own})[::-1]
 
-    def terms(self, line: str) -> list[tuple[str, ...]]:
-        """The translations of each term in the line. The first of overlapping terms counts, and of
-        those that start together the longest.
+    def terms(self, line: str) -> list[Required]:
+        """Each occurrence of a term. The first of overlapping terms counts, and of those that start
+        together the longest.
         """
-        text, found, free = _plain(line), [], 0
+        # For each character of the plain text, the place in the line of what it stands for.
+        text, origins = "", []
+        for unit in re.finditer(f"\\s+|.[{MARKS}]*", line):
+            text += (plain := _plain(unit[0]) or " ")
+            origins += [unit.span()] * len(plain)
+        found, free = [], 0
         bounds = dict.fromkeys(word_bounds(text, self.is_spaced))
         opening = next((at for at, character in enumerate(text) if character.isalnum()), 0)
         for start in bounds:
             for stop in (start + n for n in self._lengths if start >= free and start + n in bounds):
                 if targets := self._translations(text[start:stop], start <= opening):
-                    found.append(targets)
+                    found.append(Required(origins[start][0], origins[stop - 1][1], targets, "term"))
                     free = stop
-        return list(dict.fromkeys(found))
+        return found
+
+    def mismatch(self, lines: Iterable[str]) -> str:
+        """What to tell a user if no term matched any line. lines: some or all of them."""
+        entries = (targets for own in self._entries.values() for targets in own.values())
+        swapped = Glossary({t: "-" for targets in entries for t in targets}, *self.languages)
+        remedy = (
+            "Its translations do, so swap its columns, or name their languages in a header."
+            if any(map(swapped.terms, lines))
+            else f"A term must be in {self.languages[0]}, and matches only as whole words."
+        )
+        return f"No term of the glossary occurs in the source. {remedy}"
 
     def _translations(self, written: str, opens_line: bool) -> tuple[str, ...]:
         """An entry's small letters match capitals too, and then its translation may have one."""
@@ -84,11 +96,6 @@ class Glossary:
             raise UserError(
                 f"{place}: {source} has over {MAX_TRANSLATIONS} translations. Keep the best."
             )
-
-
-def is_in_word(character: str) -> bool:
-    """Unlike `isalnum`, this holds for accents and for the vowel signs of Indian scripts."""
-    return unicodedata.category(character)[0] in "LMN"
 
 
 def word_bounds(text: str, is_spaced: bool) -> Iterator[int]:

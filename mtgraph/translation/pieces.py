@@ -2,11 +2,14 @@
 
 import re
 from collections.abc import Sequence
+from itertools import islice
+from typing import TypeVar
 
 import numpy as np
 
 from mtgraph.tokenizers.protocol import SPACE_MARK, Tokenizer
 
+T = TypeVar("T")
 SENTENCE_ENDS = ".!?…؟۔।॥։።។။"
 WIDE_SENTENCE_ENDS = "。！？"  # These need no space after them.
 CLOSERS = "\"'”“’‘»«)]」』）"
@@ -93,3 +96,8 @@ def cut(ids: list[int], limit: int, tokenizer: Tokenizer) -> list[list[int]]:
         pieces.append(ids[start:stop])
         start = stop
     return [*pieces, ids[start:]]
+
+
+def grouped(items: Sequence[T], sizes: Sequence[int]) -> list[list[T]]:
+    remaining = iter(items)
+    return [list(islice(remaining, size)) for size in sizes]

@@ -11,13 +11,12 @@ from mtgraph.data.windows import Window
 from mtgraph.decoding.decoder import Decoder
 from mtgraph.decoding.engine import Engine
 from mtgraph.decoding.options import Options
-from mtgraph.decoding.search import Search, Task
-from mtgraph.decoding.terms import Constraints
+from mtgraph.decoding.search import FREE, WORD_END, Search, Task
 from mtgraph.model.batch import make_batch
 from mtgraph.tokenizers.protocol import BOS, EOS, Framing
 
 SOURCES = [[4, 5, 6, 4], [6], [5, 5]]
-VOCABULARY = mock.Mock(forbidden=torch.arange(7) < EOS)
+VOCABULARY = mock.Mock(forbidden=torch.arange(7) < EOS, joins=torch.arange(7) == 6)
 
 
 @pytest.fixture(autouse=True)
@@ -32,8 +31,8 @@ def search(models, limits, options):
     return Search(decoders, VOCABULARY, tasks, options).run()
 
 
-def scripted(decoder, limit, options, *constraints):
-    return Search([decoder], VOCABULARY, [Task(0, [4], limit, *constraints)], options).run()[0]
+def scripted(decoder, limit, options, *forced):
+    return Search([decoder], VOCABULARY, [Task(0, [4], limit, *forced)], options).run()[0]
 
 
 def log_probs(models, windows):
@@ -112,11 +111,26 @@ def test_blocked_repeats_and_a_least_length_equal_exhaustive_search(ngram, least
     assert [h.ids for h in found] == [ids for _, ids in best[::-1][:9]]
 
 
+def test_a_wide_beam_finds_the_best_translations_with_the_forced_tokens():
+    models = [network("bpt", 7, tie="none", decoder_layers=1)]
+    every = [list(ids) for n in range(1, 6) for ids in product([4, 5, 6], repeat=n)]
+    ranked = sorted(zip(mean_probability_totals(models, [4], every), every, strict=True))[::-1]
+    for forced, obeys in [
+        ([5, 6], lambda ids: ids[:2] == [5, 6]),
+        ([5, WORD_END], lambda ids: ids[0] == 5 and ids[1:2] != [6]),
+        ([FREE, 6, 4], lambda ids: ids[1:3] == [6, 4]),
+    ]:
+        options = Options(beam=300, n_best=5, length_penalty=0)
+        found = scripted(Decoder(models[0], [[[4]]]), 6, options, forced)
+        expected = [ids for _, ids in ranked if obeys(ids)]
+        assert [h.ids for h in found] == expected[:5]
+
+
 def test_a_prefix_may_repeat_and_only_the_limit_cuts():
     options = Options(beam=1, no_repeat_ngram=1)
     for limit, expected in (9, ([4, 4, 5, 6], False)), (4, ([4, 4, 5], True)):
         decoder = Scripted(lambda _: [0.1, 0.4, 0.3, 0.2])
-        ((ids, _, is_cut),) = scripted(decoder, limit, options, Constraints([4, 4]))
+        ((ids, _, is_cut),) = scripted(decoder, limit, options, [4, 4])
         assert (ids, is_cut) == expected
 
 

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -46,14 +47,15 @@ def test_a_paragraph_beyond_the_training_lines_goes_sentence_by_sentence(
     caplog, sentence_tokens, most_whole
 ):
     translator = Translator(replace(saved_model(), sentence_tokens=sentence_tokens))
+    translate = partial(translator.translate, repair=False)
     sentences = ["A dog runs.", "It rains today.", LINES[3], LINES[1], "A cat runs."]
-    alone = translator.translate(sentences)
+    alone = translate(sentences)
     for count in range(2, 6):
         caplog.clear()
         line = " ".join(sentences[:count])
-        is_cut = translator.translate(["", line])[1] == " ".join(alone[:count])
+        is_cut = translate(["", line])[1] == " ".join(alone[:count])
         assert is_cut == (count > most_whole) == ("Line 2 has several sentences" in caplog.text)
-    assert translator.translate([line], sentence_tokens=999) != [" ".join(alone)]
+    assert translate([line], sentence_tokens=999) != [" ".join(alone)]
 
 
 def test_unseen_characters_are_read_as_plain_ones_in_sources_only():
@@ -100,11 +102,12 @@ def test_overlapping_windows_are_searched_as_they_are_scored(overlap, target_con
         decode=lambda sentences: [" ".join(map(str, ids)) for ids in sentences],
         encode=lambda lines: [list(map(int, line.split())) for line in lines],
         forbidden=model.subwords.target.forbidden,
+        unknown=None,
     )
     words.target.__len__.return_value = len(model.subwords.target)
     model.subwords, documents = words, [LINES * 2, LINES[:1], LINES[::-1]]
     translator = Translator(model)
-    assert len(translator.engine.windows([encode(document) for document in documents])) > 5
+    assert len(translator.engine.windows(list(map(encode, documents)), [1] * 16)) > 5
 
     found = translator.candidates(documents, length_penalty=0, batch_tokens=30)
     texts = [[candidates[0].text for candidates in document] for document in found]

@@ -69,7 +69,7 @@ class UserCode:
         if not is_installed and path.suffix == ".py":
             is_package = spec.submodule_search_locations is not None
             self.files[name.replace(".", "/") + "/__init__" * is_package + ".py"] = running
-            for imported in _imports(running, spec.parent):
+            for imported in _imports(running, spec.parent or ""):
                 self._add_module(imported)
 
     def _describe(self, value: Any) -> Any:

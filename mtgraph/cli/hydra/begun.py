@@ -94,7 +94,7 @@ def for_new_jobs(
 
     Its new jobs get the sweep's, so that they can be compared with the old ones.
     """
-    changed = {}
+    changed: dict[str, tuple[Any, Any]] = {}
     for number, (run_dir, config, chosen) in enumerate(jobs):
         now = dotted(asdict(config))
         own = own_settings(run_dir, config, chosen, command, number)

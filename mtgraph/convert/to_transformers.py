@@ -111,7 +111,8 @@ def _weights(
     model: TranslationModel, family: Family, config: ModelConfig, order: list[int]
 ) -> dict[str, Tensor]:
     """config: the network's, with what the family adds. order: our id for each of theirs."""
-    ours, layers = model.network.state_dict(), {}
+    ours = model.network.state_dict()
+    layers: dict[str, Tensor] = {}
     for key, names in family.weight_names(config).items():
         if key.endswith("_positions"):
             places, kind = torch.arange(config.max_positions), model.network.config.absolute

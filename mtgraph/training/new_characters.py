@@ -65,7 +65,8 @@ def examples_of(characters: Sequence[str], subwords: Subwords, config: RunConfig
             if found := [c for c in set(target) if wanted[c] > 0]:
                 sides = subwords.source.encode([source])[0], subwords.target.encode([target])[0]
                 if all(0 < len(ids) <= EXAMPLE_TOKENS for ids in sides):
-                    windows.append(Window(*([np.array(ids)] for ids in sides), framing=framing))
+                    read, written = map(np.array, sides)
+                    windows.append(Window([read], [written], framing=framing))
                     wanted.subtract(found)
     return windows
 

@@ -63,7 +63,9 @@ class Oracle(NamedTuple):
 
 
 def greedy(translator, lines, steps=STEPS):
-    return translator.translate(lines, beam=1, max_length_ratio=0, max_length_extra=steps)
+    return translator.translate(
+        lines, beam=1, max_length_ratio=0, max_length_extra=steps, repair=False
+    )
 
 
 def batch_of(model, source, target):

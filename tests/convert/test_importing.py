@@ -130,7 +130,7 @@ def test_marians_pad_takes_no_probability_from_scores_and_beams(copy, is_listed)
     options |= {"min_new_tokens": 4, "max_new_tokens": 4, "forced_eos_token_id": None}
     beams = oracle.model.generate(**inputs, **options, num_return_sequences=4)[:, 1:].tolist()
     expected = [log_prob([*ids, oracle.tokenizer.eos_token_id]) for ids in beams]
-    search = {"max_length_ratio": 0, "max_length_extra": 4, "length_penalty": 0}
+    search = {"max_length_ratio": 0, "max_length_extra": 4, "length_penalty": 0, "repair": False}
     [[found]] = translator.candidates([SOURCES[:1]], n_best=4, **search)
     assert [each.score for each in found] == pytest.approx(sorted(expected)[::-1], 1e-4)
 

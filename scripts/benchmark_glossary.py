@@ -2,7 +2,7 @@
 
 The glossary is drawn from all the references, and the first lines are translated. It pairs each
 source word with the target word that stands in nearly the same lines, by Dice's coefficient,
-if the references mostly keep to that word.
+if the references mostly keep to that word. Its terms are also translated as whole lines.
 """
 
 import argparse
@@ -64,6 +64,9 @@ def main() -> None:
         )
         bleu = score(lines, references, translator.model.target_lang)["bleu"]
         print(f"{name}: {met} terms appear ({met / wanted:.1%}), BLEU {bleu:.2f}")
+    alone = translator.translate(list(glossary), glossary=glossary)
+    longer = sum(len(line.split()) > 2 for line in alone)
+    print(f"as whole lines: {longer} of {len(alone)} terms gain more than a word")
     if flags.output:
         rows = zip(sources, map(" ".join, terms), *outputs.values(), strict=True)
         flags.output.write_text("".join("\t".join(row) + "\n" for row in rows), "utf-8")

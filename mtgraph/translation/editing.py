@@ -6,7 +6,8 @@ probabilities of tokens, so it needs no cross-attention.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby, takewhile
 from typing import NamedTuple
@@ -26,12 +27,14 @@ EVIDENCE = 1.0
 # Of words with this share of the most evidence, the last is taken. An article before a noun depends
 # on it too, while whatever agrees with it later is told by the noun itself.
 CLEAR_SHARE = 0.6
-# A model knows a term if the tokens after its first cost fewer nats than this each.
-FAMILIAR = 3.0
+# The words just before a term that is already there keep only this share of their evidence.
+MODIFIER_SHARE = 0.3
+# A model can read a term if, given it in the source, it starts it for fewer nats.
+READABLE = 0.7
 # How many places are tried for an insertion, and how many words before a term may be inflected.
 PLACES, AGREEING_WORDS, AGREEING_BEAM = 3, 2, 6
-# In nats: the lead that a guessed capital needs, and what a term must gain by an inflection.
-CERTAINTY, GAIN = 2.0, 1.0
+# The nats by which a guessed capital must lead.
+CERTAINTY = 2.0
 OPENING, CLOSING = "\"'„“‚‘«»([", "\"'“”‘’«»)].,;:!?"
 
 # What an edit replaces, and what it writes before and after the form.
@@ -185,9 +188,12 @@ class Editor:
             sources = draft.piece.sentence, self._substituted(draft.piece, alike)
             pairs += [(source, draft.text) for source in sources]
         scores, target = iter(self._scores(pairs)), self.alphabet.target
-        for draft, _ in cases:
+        for draft, own in cases:
             losses, taken = (next(scores) - next(scores))[:-1], self._claims(draft)[0]
             offsets = target.offsets(draft.text, target.encode([draft.text])[0])[: len(losses)]
+            forms = "|".join(map(re.escape, own.forms))
+            for before in re.finditer(rf"(?<!\w)(?:\w+ ){{1,2}}(?=(?:{forms})(?!\w))", draft.text):
+                losses[slice(*offsets[:, 0].searchsorted(before.span()))] *= MODIFIER_SHARE
             yield Evidence(
                 offsets, losses * [not overlaps(span, taken) for span in offsets.tolist()]
             )
@@ -283,8 +289,9 @@ class Editor:
     def _agreeing(self, drafts: list[Draft]) -> list[Draft]:
         """Let the model inflect the words before each new term, such as its article."""
         target, cases, sentences = self.alphabet.target, [], []
-        for n, (draft, scores) in enumerate(zip(drafts, self._term_scores(drafts), strict=True)):
-            terms = sorted(span for span, own in scores.items() if own[1:].mean() > -FAMILIAR)
+        given = self._term_scores(drafts, self._source_with)
+        for n, (draft, scores) in enumerate(zip(drafts, given, strict=True)):
+            terms = sorted(span for span, own in scores.items() if own[0] > -READABLE)
             taken, words = self._claims(draft)[0] if terms else [], []
             for start, _ in terms if self.is_spaced else []:
                 run = re.search(f"(?:\\b[^\\W\\d]+ ){{0,{AGREEING_WORDS}}}$", draft.text[:start])
@@ -320,25 +327,24 @@ class Editor:
                     for word, text in reversed(list(zip(words, new, strict=True))):
                         draft = draft.edited(word, text)
                     variants.append((n, draft, score))
-        # A model that cannot read the term only guesses, so the term itself must gain too.
-        plain = {n: drafts[n] for n, draft, _ in variants if draft.text != drafts[n].text}
-        variants = [variant for variant in variants if variant[0] in plain]
-        scored = self._term_scores([*plain.values(), *(draft for _, draft, _ in variants)])
-        after = (sum(map(np.sum, own.values())) for own in scored)
-        before = {n: next(after) for n in plain}
+        # Given the true source, the model does not copy the term, so its choice tells what fits.
+        counts = Counter(n for n, _, _ in variants)
+        variants = [variant for variant in variants if counts[variant[0]] > 1]
+        fits = self._term_scores([draft for _, draft, _ in variants], lambda d: d.piece.sentence)
         best: dict[int, float] = {}
-        for (n, draft, score), fit in zip(variants, after, strict=True):
-            is_allowed = draft.text == plain[n].text or fit > before[n] + GAIN
-            if is_allowed and score + fit > best.get(n, -np.inf):
-                drafts[n], best[n] = draft, score + fit
+        for (n, draft, score), fit in zip(variants, fits, strict=True):
+            if (total := score + sum(map(np.sum, fit.values())) / 2) > best.get(n, -np.inf):
+                drafts[n], best[n] = draft, total
         return drafts
 
-    def _term_scores(self, drafts: list[Draft]) -> list[dict[Span, np.ndarray]]:
+    def _term_scores(
+        self, drafts: list[Draft], source: Callable[[Draft], Sentence]
+    ) -> list[dict[Span, np.ndarray]]:
         """For each placed term, the log-probabilities of its tokens and of the one after them."""
         target = self.alphabet.target
         terms = [[span for own, span in d.placed.items() if own.kind == "term"] for d in drafts]
         rows = [n for n, spans in enumerate(terms) if spans]
-        pairs = [(drafts[n].piece.sentence, drafts[n].text) for n in rows]
+        pairs = [(source(drafts[n]), drafts[n].text) for n in rows]
         found: list[dict[Span, np.ndarray]] = [{} for _ in drafts]
         for n, (_, text), scores in zip(rows, pairs, self._scores(pairs), strict=True):
             starts = target.offsets(text, target.encode([text])[0])[:, 0]

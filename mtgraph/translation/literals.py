@@ -24,6 +24,7 @@ from mtgraph.translation.characters import (
 UNKNOWN = "\U0010fffd"
 PLACEHOLDER = re.compile(
     r"""(?: \{\{[^{}]{1,80}\}\} | [$%\#]?\{[^\s{}]{0,80}\}      # {{ name }}, ${x}, {0:.2f}
+    | \{[A-Za-z]+(?:\ [A-Za-z]+){1,3}\}                         # {first name}
     | (?<![\d%])%(?:\(\w+\)|\d+\$)?[-+\#]?\d*(?:\.\d+)?(?:ll?|h|z)?[cdefgiprsuxX@](?![^\W_])
     | (?<![\w%])%\d\b | (?<![\w$])\$[A-Za-z_]{3}\w*             # %1, $HOME
     | </?[A-Za-z][\w:-]*(?:\ [\w:-]+="[^"<>]*")*\ ?/?>          # <b>, <a href="x">

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from mtgraph.attention.dispatch import BACKENDS, backends_used, choose, load
-from mtgraph.attention.scatter import edge_weights, means, rescaled, with_spans
+from mtgraph.attention.scatter import edge_weights, for_each_head, means, rescaled, with_spans
 from mtgraph.attention.trial import Call
 from mtgraph.graphs.edges import Blocks, Edges
 from mtgraph.kernels.dropout_mask import DropoutMask
@@ -29,7 +29,8 @@ def attend(
     The score of the edge u -> v is queries[v] . (keys[u] + relative[type]) * scale + bias[type],
     and the scale is 1 / sqrt(D) unless given. The edge's `log_sizes` is added, if it has one.
 
-    queries: [Q, H, D]. keys, values: [K, H, D]. The result is [Q, H, D], of the queries' dtype.
+    queries: [Q, H, D]. The result has their shape and dtype.
+    keys, values: [K, H / G, D], with one head for each G consecutive heads of the queries.
     relative: [types, D], shared by the heads. bias: [types, H]. Edges without types use neither.
     dropout: the share of the weights to drop.
     """
@@ -48,8 +49,8 @@ def attend(
         name = choose(backend if len(queries) else "torch", edges, call)
         if name not in ("sdpa", "tiles") and isinstance(edges, Blocks):
             edges = edges.listed
-        if name != "numba":  # Which takes the means as it reads the rows.
-            keys, values = with_spans(keys, edges), with_spans(values, edges)
+        if name != "numba":  # Which takes the means and finds the groups as it reads the rows.
+            keys, values = (for_each_head(with_spans(x, edges), queries) for x in (keys, values))
         result = load(name)(queries, keys, values, edges, relative, bias, DropoutMask.draw(dropout))
     return result.to(queries.dtype)
 
@@ -70,7 +71,8 @@ def check_shapes(
     if not (
         queries.ndim == 3
         and len(queries) == rows
-        and keys.shape == values.shape == (key_rows, *queries.shape[1:])
+        and keys.shape == values.shape == (key_rows, keys.shape[1], queries.shape[2])
+        and queries.shape[1] % keys.shape[1] == 0
         and (relative is None or relative.shape[1:] == queries.shape[2:])
         and (bias is None or bias.shape[1:] == queries.shape[1:2])
         and (bias is None or relative is None or len(bias) == len(relative))

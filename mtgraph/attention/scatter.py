@@ -36,7 +36,7 @@ def edge_weights(
     scale: float | None = None,
 ) -> Tensor:
     """The attention probability of each edge, [E, H]."""
-    keys, targets = with_spans(keys, edges), edges.destinations()
+    keys, targets = for_each_head(with_spans(keys, edges), queries), edges.destinations()
     queries = widened(rescaled(queries, scale)) * queries.shape[-1] ** -0.5
     scores = EdgeDot.apply(queries, keys, targets, edges.sources.long())
     if relative is not None and edges.types is not None:
@@ -59,6 +59,12 @@ def with_spans(rows: Tensor, edges: Edges | Blocks) -> Tensor:
         return rows
     is_whole = len(rows) == edges.key_bounds.flat[-1]
     return rows if is_whole else torch.cat([rows, means(rows, edges.pools)])
+
+
+def for_each_head(rows: Tensor, queries: Tensor) -> Tensor:
+    """Grouped keys or values, with a copy for each head of the queries."""
+    group = queries.shape[1] // rows.shape[1]
+    return rows if group == 1 else rows[:, :, None].expand(-1, -1, group, -1).flatten(1, 2)
 
 
 def means(rows: Tensor, pools: Edges) -> Tensor:

@@ -1,6 +1,6 @@
 """The shape of the model, and how it searches for translations."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from mtgraph.config.checks import Checks
@@ -13,6 +13,7 @@ MODEL_LIMITS = {
     "dim": 16_384,
     "ff_dim": 262_144,
     "heads": 1024,
+    "kv_heads": 1024,
     "head_dim": 2048,
     "max_positions": 262_144,
     "buckets": 4096,
@@ -34,6 +35,8 @@ class ModelConfig:
     dim: int = 512
     ff_dim: int = 2048
     heads: int = 8
+    # Fewer heads of keys and values, each shared by a group of query heads. None is as many.
+    kv_heads: int | None = None
     norm: str = "pre"
     positions: str = "relative"
     tie: str = "all"
@@ -49,6 +52,8 @@ class ModelConfig:
     running_text: bool = False
     target_context: bool = True
     cross_context: int = 0
+    # For each layer in turn, and then again: it keeps the edges shorter than this. 0 keeps all.
+    layer_windows: list[int] = field(default_factory=list)
 
     # The ways in which Marian, M2M100, BART and T5 differ from this model and from each other.
     head_dim: int | None = None
@@ -67,6 +72,9 @@ class ModelConfig:
     relative: str = "vectors"
     buckets: int = 32
     bucket_distance: int = 128
+    # In running text, a decoder gives its farthest tokens the last bucket but one.
+    spare_last_bucket: bool = False
+    rotary_base: float = 10_000.0
 
     # A user's own layer: its `_target_`, and its settings.
     encoder_layer: dict[str, Any] | None = None
@@ -81,6 +89,8 @@ class ModelConfig:
             check.that("heads", self.dim % self.heads == 0, f"It must divide model.dim={self.dim}.")
             remedy = f"A head may have {MODEL_LIMITS['head_dim']:,} numbers. Use more heads."
             check.that("heads", self.head_size <= MODEL_LIMITS["head_dim"], remedy)
+        check.that("kv_heads", self.heads % self.key_heads == 0, "It must divide model.heads.")
+        check.that("layer_windows", all(n >= 0 for n in self.layer_windows), "Use 0 or more.")
         check.one_of("norm", ("pre", "post"))
         check.one_of("norm_type", ("layer", "rms"))
         check.positive("norm_eps")
@@ -95,7 +105,10 @@ class ModelConfig:
 
         check.one_of("positions", ("relative", "absolute", "both"))
         check.one_of("absolute", ("sinusoids", "fairseq", "learned"))
-        check.one_of("relative", ("vectors", "buckets"))
+        check.one_of("relative", ("vectors", "buckets", "rotary"))
+        check.positive("rotary_base")
+        is_paired = self.relative != "rotary" or self.head_size % 2 == 0
+        check.that("relative", is_paired, "It needs heads of an even size.")
         for kind, default in ("absolute", "sinusoids"), ("relative", "vectors"):
             is_used = self.positions in (kind, "both") or getattr(self, kind) == default
             check.that(kind, is_used, f"It needs model.positions={kind} or model.positions=both.")
@@ -108,6 +121,13 @@ class ModelConfig:
     @property
     def head_size(self) -> int:
         return self.head_dim or self.dim // self.heads
+
+    @property
+    def key_heads(self) -> int:
+        return self.kv_heads or self.heads
+
+    def window_of(self, layer: int) -> int:
+        return self.layer_windows[layer % len(self.layer_windows)] if self.layer_windows else 0
 
     @property
     def absolute_positions(self) -> str | None:
@@ -139,7 +159,11 @@ class ModelConfig:
         """The number of weights, without allocating them. A user's layer counts as one of ours."""
         dim, width, bias = self.dim, self.heads * self.head_size, int(self.bias)
         norm = dim * (2 if self.norm_type == "layer" else 1)
-        attention = norm + 3 * (dim + bias) * width + (width + bias) * dim
+        attention = (
+            norm
+            + (dim + bias) * (width + 2 * self.key_heads * self.head_size)
+            + (width + bias) * dim
+        )
         hidden = (1 + self.gated) * (dim + bias) * self.ff_dim
         layer = attention + norm + hidden + (self.ff_dim + bias) * dim
         layer += (self.relative_positions == "vectors") * edge_types * self.head_size

@@ -18,10 +18,10 @@ from mtgraph.data.annotations import Annotation
 from mtgraph.graphs.batching import BatchedGraph, with_token_edges
 from mtgraph.graphs.edges import Edges, bounds, int32, ranges
 from mtgraph.graphs.limits import check_batch_edges
-from mtgraph.graphs.upload import Parcel
+from mtgraph.graphs.upload import upload
 from mtgraph.model.batch import OUR_FRAMING, Sentences, Side, cross_edges, make_side
 from mtgraph.model.cache import Cache
-from mtgraph.model.pooling import Extents, Frame, empty_extents, pool
+from mtgraph.model.pooling import Anchors, Extents, empty_extents, pool
 from mtgraph.model.transformer import Transformer
 from mtgraph.tokenizers.protocol import Framing
 
@@ -48,6 +48,7 @@ class Steps(NamedTuple):
     For each step: its position, its token's node, and the first and the number of its spans' nodes.
     For each node: its column, which is its number in its window's graph, and its first edge.
     For each edge: the column that it comes from, its type, and for pooled spans its log size.
+    Where layers have windows, also its length.
     """
 
     positions: np.ndarray
@@ -60,6 +61,7 @@ class Steps(NamedTuple):
     sources: np.ndarray
     types: np.ndarray
     log_sizes: np.ndarray
+    lengths: np.ndarray
 
     @staticmethod
     def join(parts: Sequence["Steps"]) -> "Steps":
@@ -96,7 +98,7 @@ class Decoder:
     ) -> None:
         self.network, self.framing, self.config = network, framing, network.config
         self.source = make_side(windows, network.topology, False, framing, self.config, annotations)
-        self.encoded = network.encode(Parcel(self.source, network.device).upload())
+        self.encoded = network.encode(upload(self.source, network.device))
         prefix = [framing.start, *framing.target_prefix]
         self.histories = [History(first, prefix) for first in self.source.window_bounds[:-1]]
         self.is_pooled = self.config.spans == "pooled" and not network.topology.is_complete
@@ -167,7 +169,7 @@ class Decoder:
         self.cache.used = self.committed
         if counts.any():
             tokens = torch.tensor([token for own in given for token in own])
-            self._feed(Parcel(tokens, device).upload(), counts)
+            self._feed(upload(tokens, device), counts)
 
     def _steps(self, history: History, count: int) -> Steps:
         """The next `count` steps of a window. Their tokens come first, as in a batch."""
@@ -182,19 +184,27 @@ class Decoder:
         if self.is_pooled:
             edges = Edges(int32(offsets), int32(sources), int32(types))
             earlier = (np.pad(x[: order.earlier_nodes], (0, len(nodes))) for x in history.extents)
-            history.extents, frame = Extents(*earlier), None
+            history.extents, anchors = Extents(*earlier), None
             if self.config.is_anchored:
-                frame = Frame.of_last_sentence(start, positions)
+                anchors = Anchors.of_last_sentence(start, positions)
             graph = with_token_edges(edges, count, offsets[count])
-            read = pool(graph, positions, self.config, True, history.extents, frame, columns).edges
+            read = pool(
+                graph, positions, self.config, True, history.extents, anchors, columns
+            ).edges
             assert isinstance(read, Edges) and read.types is not None and read.log_sizes is not None
             members, degrees = sources[offsets[count] :], degrees[count:]
             degrees = np.append(np.diff(read.offsets.numpy()), degrees)
             sources = np.append(read.sources.numpy(), members)
             types, log_sizes = (np.pad(x, (0, len(members))) for x in (read.types, read.log_sizes))
+        lengths = np.zeros(0)
+        if any(self.config.layer_windows):
+            centres = history.extents.centres[sources] if self.is_pooled else sources
+            lengths = np.repeat(np.pad(positions, (0, len(nodes) - count)), degrees) - centres
         span_counts = np.diff(order.node_bounds) - 1
         by_step = positions, np.arange(count), count + bounds(span_counts)[:-1], span_counts
-        return Steps(*by_step, columns, bounds(degrees)[:-1], degrees, sources, types, log_sizes)
+        return Steps(
+            *by_step, columns, bounds(degrees)[:-1], degrees, sources, types, log_sizes, lengths
+        )
 
     def _feed(self, tokens: Tensor, counts: np.ndarray) -> Tensor:
         """Feed each hypothesis of sentence s counts[s] `tokens`. Returns states [tokens, dim]."""
@@ -218,18 +228,24 @@ class Decoder:
         )
         cross = cross_edges(self.source, np.repeat(self.sentences[self.owners], sizes), self.config)
         places, positions = rows + steps.columns[nodes], steps.positions[now]
-        laid_out = edges, cross, torch.from_numpy(places), torch.from_numpy(positions)
-        edges, cross, new, placed = Parcel(laid_out, self.network.device).upload()
+        by_window = {0: edges}
+        for window in set(self.config.layer_windows) - {0}:
+            is_near = steps.lengths[incoming] < window
+            by_window[window] = edges if is_near.all() else edges.only(is_near)
+        into_tokens = [int(edges.offsets[len(now)]) for edges in by_window.values()]
+        laid_out = by_window, cross, torch.from_numpy(places), torch.from_numpy(positions)
+        by_window, cross, new, placed = upload(laid_out, self.network.device)
 
         # Only the device knows which slots each hypothesis has inherited.
-        cache, slots = self.cache, self.slots.view(-1)
+        cache, slots, graphs = self.cache, self.slots.view(-1), {}
         cache.reserve(len(nodes))
         slots[new] = torch.arange(cache.start, cache.used, dtype=slots.dtype, device=slots.device)
-        edges = replace(edges, sources=slots.take(edges.sources))
-        graph = with_token_edges(edges, len(now), offsets[len(now)])
-        if self.is_pooled:
-            graph = _with_pools(graph)
-        target = Side(tokens, placed, graph, bounds(sizes), positions.max() + 1)
+        for (window, edges), count in zip(by_window.items(), into_tokens, strict=True):
+            graph = with_token_edges(
+                replace(edges, sources=slots.take(edges.sources)), len(now), count
+            )
+            graphs[window] = _with_pools(graph) if self.is_pooled else graph
+        target = Side(tokens, placed, graphs, bounds(sizes), positions.max() + 1)
         return self.network.run_decoder(target, self.encoded, cross, cache)
 
 

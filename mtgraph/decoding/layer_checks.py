@@ -58,7 +58,7 @@ def _try(network: Transformer, layers: nn.ModuleList) -> None:
     for weight in layers.parameters():
         if not weight.any():  # A branch that starts at zero would hide what it does.
             nn.init.normal_(weight, std=0.1)
-    network.train()(network.batch(PAIRS)).total.backward()
+    network.train()(network.batch(PAIRS)).sum().backward()
     with torch.no_grad():
         _check_leaks(network.train())
         _check_leaks(network.eval())

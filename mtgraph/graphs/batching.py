@@ -5,18 +5,19 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import numpy as np
-import torch
 
+from mtgraph.errors import UserError
 from mtgraph.graphs.dgl_import import HAS_DGL, import_dgl
 from mtgraph.graphs.edges import Blocks, Edges, bounds, int32, ranges
 from mtgraph.graphs.limits import check_batch_edges
 from mtgraph.graphs.sequence import Graph
 from mtgraph.graphs.text import SourceText
 from mtgraph.graphs.topology import Topology
+from mtgraph.graphs.upload import Movable
 
 
 @dataclass(frozen=True)
-class BatchedGraph:
+class BatchedGraph(Movable):
     """The graphs of a batch as one. Its nodes are all sequences' tokens, then all their spans.
 
     token_edges: only the edges into tokens, which is all that the last layer needs.
@@ -30,11 +31,23 @@ class BatchedGraph:
     token_edges: Edges | Blocks
     pools: Edges | None = None
 
-    def to(self, device: torch.device) -> "BatchedGraph":
-        edges = self.edges.to(device)
-        token_edges = edges if self.token_edges is self.edges else self.token_edges.to(device)
-        pools = self.pools and self.pools.to(device)
-        return replace(self, edges=edges, token_edges=token_edges, pools=pools)
+    def within(self, window: int, positions: np.ndarray, centres: np.ndarray) -> "BatchedGraph":
+        """The edges that are shorter than `window`, or all if it is 0.
+
+        positions: [tokens], of the queries. centres: [keys], of the tokens and pooled spans.
+        """
+        if not window or window > positions.max():
+            return self
+        if isinstance(edges := self.edges, Blocks):
+            edges = edges.within(window)
+        else:
+            leftwards = np.repeat(positions, edges.offsets.diff()) - centres[edges.sources.numpy()]
+            edges = edges.only(np.abs(leftwards) < window)
+            if not edges.offsets.diff().all():
+                raise UserError(
+                    f"model.layer_windows leaves a token no edge within {window} places. Raise it."
+                )
+        return replace(self, edges=edges, token_edges=edges)
 
 
 def pack(

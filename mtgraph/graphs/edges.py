@@ -3,22 +3,20 @@
 A batch falls into blocks (sequences, or sentence pairs) with no edge between two of them.
 """
 
-from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from mtgraph.graphs.limits import check_batch_edges, check_edges
-
-Record = TypeVar("Record")
+from mtgraph.graphs.upload import Movable
 
 
 @dataclass(frozen=True, eq=False)
-class Edges:
+class Edges(Movable):
     """A list of typed edges from keys to queries, sorted by query. Every query has one or more.
 
     offsets: int32 [queries + 1]. Query q has the edges offsets[q] : offsets[q + 1].
@@ -47,12 +45,17 @@ class Edges:
         """The query that each edge leads to, int64 [edges]."""
         return torch.repeat_interleave(self.offsets.diff().long(), output_size=len(self.sources))
 
-    def to(self, device: torch.device) -> "Edges":
-        return moved(self, device)
+    def only(self, is_kept: np.ndarray) -> "Edges":
+        """Some of the edges, on the host. is_kept: bool [edges]."""
+        kept, offsets = torch.from_numpy(is_kept), bounds(is_kept)[self.offsets.numpy()]
+        types, sizes = (x if x is None else x[kept] for x in (self.types, self.log_sizes))
+        return replace(
+            self, offsets=int32(offsets), sources=self.sources[kept], types=types, log_sizes=sizes
+        )
 
 
 @dataclass(frozen=True, eq=False)
-class Blocks:
+class Blocks(Movable):
     """Block-diagonal attention: each query reads every key of its block.
 
     The quadratically many edges are listed only for a back end that needs them.
@@ -71,21 +74,24 @@ class Blocks:
     device: torch.device = torch.device("cpu")  # noqa: RUF009 (a device is immutable)
     plan: Any = field(default=None, init=False)
 
-    def to(self, device: torch.device) -> "Blocks":
-        return with_plan(replace(self, device=device), self.plan and self.plan.to(device))
-
     @cached_property
     def listed(self) -> Edges:
+        return self.within(2**31)
+
+    def within(self, window: int) -> Edges:
+        """The edges between tokens that are fewer than `window` places apart."""
         queries = np.diff(self.query_bounds)
         position = ranges(np.zeros_like(queries), queries)
         first_key = np.repeat(self.key_bounds[:-1], queries)
-        degrees = position + 1 if self.causal else np.repeat(np.diff(self.key_bounds), queries)
+        stop = position + 1 if self.causal else np.repeat(np.diff(self.key_bounds), queries)
+        first = np.maximum(0, position + 1 - window)
+        degrees = np.minimum(stop, position + window) - first
         offsets = bounds(degrees)
         block_edges = np.diff(offsets[self.query_bounds - self.query_bounds[0]])
         if len(queries):
             check_edges(block_edges.max(), queries[block_edges.argmax()])
         check_batch_edges(offsets[-1])
-        sources = ranges(first_key, degrees).astype(np.int32)
+        sources = ranges(first_key + first, degrees).astype(np.int32)
         types = None
         if self.max_distance is not None:
             leftwards = np.repeat((first_key + position).astype(np.int32), degrees) - sources
@@ -114,26 +120,6 @@ def ranges(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """The concatenation of range(start, start + size) for each start and size."""
     ends = bounds(sizes)
     return np.arange(ends[-1]) + np.repeat(starts - ends[:-1], sizes)
-
-
-def moved(record: Record, device: torch.device) -> Record:
-    """A copy of a dataclass, with each field that has a `to` method on `device`."""
-    result = copy(record)
-    for name, value in vars(record).items():
-        if hasattr(value, "to"):
-            vars(result)[name] = sent(value, device) if torch.is_tensor(value) else value.to(device)
-    return result
-
-
-def sent(tensor: Tensor, device: torch.device) -> Tensor:
-    """Only a copy to the CPU is waited for, as the host could read it before it is filled."""
-    return tensor.to(device, non_blocking=torch.device(device).type != "cpu")
-
-
-def with_plan(edges: Record, plan: Any) -> Record:
-    result = copy(edges)
-    vars(result)["plan"] = plan
-    return result
 
 
 def int32(array: np.ndarray) -> Tensor:

@@ -17,6 +17,20 @@ Record = TypeVar("Record")
 ALIGNMENT = 16
 
 
+class Movable:
+    """A record that can go to a device."""
+
+    def to(self: Record, device: torch.device) -> Record:
+        if torch.device(device).type == "cuda":
+            return upload(self, torch.device(device))
+        return _rebuilt(self, lambda tensor: tensor.to(device), torch.device(device), {})
+
+
+def upload(record: Record, device: torch.device) -> Record:
+    """A record from the host, on the device."""
+    return record if device.type == "cpu" else Parcel(record, device).upload()
+
+
 class Parcel(Generic[Record]):
     """A record whose tensors lie side by side in pinned memory. Any thread may pack one."""
 

@@ -6,7 +6,8 @@ edge or none. The gradients of the keys need the same with queries and keys exch
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from copy import copy
+from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
@@ -15,8 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mtgraph.graphs.batching import BatchedGraph
-from mtgraph.graphs.edges import Blocks, Edges, bounds, int32, moved, ranges, sent, with_plan
+from mtgraph.graphs.edges import Blocks, Edges, bounds, int32, ranges
+from mtgraph.graphs.upload import Movable
 
 ROWS, COLUMNS = 64, 32
 # Beyond this many cells an edge, tiles waste more time and memory than they save. A small batch
@@ -42,9 +43,6 @@ class Tiling:
     columns: Tensor | None = None
     cells: Tensor | None = None
 
-    def to(self, device: torch.device) -> "Tiling":
-        return moved(self, device)
-
 
 class Padding(NamedTuple):
     """Where each row lies once every block is padded to the longest, as `sdpa` needs them.
@@ -56,12 +54,9 @@ class Padding(NamedTuple):
     key_slots: Tensor
     real_keys: Tensor
 
-    def to(self, device: torch.device) -> "Padding":
-        return Padding(*(sent(tensor, device) for tensor in self))
-
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class Plan(Movable):
     """The tiles whose rows are queries, and those whose rows are keys. The rest is for blocks.
 
     reach: int32 [queries, 3], a query's first key, its stop key, and what to add to a key to get
@@ -73,9 +68,6 @@ class Plan:
     reach: Tensor | None = None
     padding: Padding | None = None
 
-    def to(self, device: torch.device) -> "Plan":
-        return moved(self, device)
-
 
 _late_plans: WeakKeyDictionary[Edges | Blocks, Plan | None] = WeakKeyDictionary()
 
@@ -83,13 +75,8 @@ _late_plans: WeakKeyDictionary[Edges | Blocks, Plan | None] = WeakKeyDictionary(
 def planned(edges: E) -> E:
     """Edges on the host, with their plan, which then goes to the device with them."""
     plan = _plan_blocks(edges) if isinstance(edges, Blocks) else _plan_edges(edges)
-    return with_plan(edges, plan)
-
-
-def planned_graph(graph: BatchedGraph) -> BatchedGraph:
-    edges = planned(graph.edges)
-    token_edges = edges if graph.token_edges is graph.edges else planned(graph.token_edges)
-    return replace(graph, edges=edges, token_edges=token_edges)
+    vars(edges := copy(edges))["plan"] = plan
+    return edges
 
 
 def plan_of(edges: Edges | Blocks) -> Plan | None:

@@ -7,15 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mtgraph.attention import planned
 from mtgraph.config.model import ModelConfig
 from mtgraph.data.annotations import Annotation
 from mtgraph.data.windows import Window
 from mtgraph.graphs.batching import BatchedGraph, pack
-from mtgraph.graphs.edges import Blocks, Edges, bounds, int32, moved, ranges
+from mtgraph.graphs.edges import Blocks, Edges, bounds, int32, ranges
 from mtgraph.graphs.limits import check_batch_edges
 from mtgraph.graphs.topology import Topology
-from mtgraph.kernels.plans import planned, planned_graph
-from mtgraph.model.pooling import Frame, empty_extents, pool
+from mtgraph.graphs.upload import Movable
+from mtgraph.model.pooling import Anchors, empty_extents, pool
 from mtgraph.tokenizers.protocol import Framing
 
 Sentences = Sequence[np.ndarray] | Sequence[list[int]]
@@ -23,34 +24,41 @@ OUR_FRAMING, DEFAULT_MODEL = Framing(), ModelConfig()
 
 
 @dataclass(frozen=True)
-class Side:
+class Side(Movable):
     """The source half or the target half of a batch, with no padding.
 
     ids, positions: [tokens]. sentence_bounds: [sentences + 1], the rows of each sentence.
     longest: one more than the highest position.
     words: [sentences, 2], the first and the stop row of each without its special tokens.
     window_bounds: [windows + 1], the sentences of each window. A decoding step has neither.
+    graphs: what the layers read, by their `layer_windows`. The whole graph is that of 0.
     masked: bool [tokens], those whose embedding the model does not get. None for none.
     """
 
     ids: Tensor
     positions: Tensor
-    graph: BatchedGraph
+    graphs: dict[int, BatchedGraph]
     sentence_bounds: np.ndarray
     longest: int
     words: np.ndarray = field(default_factory=lambda: np.zeros((0, 2), int))
     window_bounds: np.ndarray = field(default_factory=lambda: np.zeros(1, int))
     masked: Tensor | None = None
 
-    def to(self, device: torch.device) -> "Side":
-        return moved(self, device)
+    @property
+    def graph(self) -> BatchedGraph:
+        return self.graphs[0]
 
     def planned(self) -> "Side":
-        return replace(self, graph=planned_graph(self.graph))
+        graphs = {}
+        for window, graph in self.graphs.items():
+            edges = planned(graph.edges)
+            into_tokens = edges if graph.token_edges is graph.edges else planned(graph.token_edges)
+            graphs[window] = replace(graph, edges=edges, token_edges=into_tokens)
+        return replace(self, graphs=graphs)
 
 
 @dataclass(frozen=True)
-class Batch:
+class Batch(Movable):
     """The model's input for some windows, and the tokens that it should predict.
 
     labels: each target sentence's tokens and its end token. A forced prefix is not among them.
@@ -66,9 +74,6 @@ class Batch:
     label_counts: np.ndarray
     target_tokens: int
     labelled_rows: Tensor | None = None
-
-    def to(self, device: torch.device) -> "Batch":
-        return moved(self, device)
 
     def planned(self) -> "Batch":
         """With the plans by which a GPU walks its graphs, so that no layer has to make one."""
@@ -152,16 +157,20 @@ def make_side(
     if topology.reads_text and not causal:
         text = topology.read(ids, sentence_bounds[window_bounds], words, annotations)
     graph = pack(topology, lengths, causal, is_pooled, text)
+    centres = positions
     if is_pooled:
-        frame = None
+        anchors, extents = None, empty_extents(graph.nodes)
         if config.is_anchored:
             anchored = np.ones_like(heads) if causal else heads
-            frame = _frame(sentence_bounds, window_bounds, words, anchored, int(tails[0]))
-        graph = pool(graph, positions, config, causal, empty_extents(graph.nodes), frame)
+            anchors = Anchors.of_windows(
+                sentence_bounds, window_bounds, words, anchored, int(tails[0])
+            )
+        graph, centres = pool(graph, positions, config, causal, extents, anchors), extents.centres
+    graphs = {n: graph.within(n, positions, centres) for n in {0, *config.layer_windows}}
     return Side(
         torch.from_numpy(ids),
         torch.from_numpy(positions),
-        graph,
+        graphs,
         sentence_bounds,
         int(window_lengths.max()),
         words,
@@ -205,26 +214,6 @@ def mask_words(batch: Batch, rate: float, random: np.random.Generator) -> Batch:
     rows, masked = ranges(firsts, stops - firsts), np.zeros(len(batch.source.ids), dtype=bool)
     masked[rows] = random.random(len(rows)) < rate
     return replace(batch, source=replace(batch.source, masked=torch.from_numpy(masked)))
-
-
-def _frame(
-    sentence_bounds: np.ndarray,
-    window_bounds: np.ndarray,
-    words: np.ndarray,
-    heads: np.ndarray,
-    tail: int,
-) -> Frame:
-    """Each sentence's anchors: the first `heads[sentence]` and last `tail` tokens of its window."""
-    sentences = np.repeat(np.arange(len(words)), np.diff(sentence_bounds))
-    windows = np.searchsorted(window_bounds, sentences, side="right") - 1
-    opening, closing = (sentence_bounds[window_bounds[windows + n], None] for n in (0, 1))
-    own = np.stack([sentence_bounds[sentences], sentence_bounds[sentences + 1] - 1], axis=1)
-    starts, stops = own[:, :1], words[sentences, 1:]
-    head, before, after = heads[sentences, None], np.arange(heads.max()), np.arange(tail)
-    # Where they would lie around this sentence. The first sentence begins with them.
-    places = np.hstack([starts - head * (starts > opening) + before, stops + after])
-    anchors = np.hstack([np.where(before < head, opening + before, -1), closing - tail + after])
-    return Frame(own - opening, anchors, np.arange(len(sentences))[:, None] - places)
 
 
 def _cross_graph(

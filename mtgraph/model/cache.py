@@ -1,12 +1,12 @@
 """The keys and values that decoding has computed so far. They are appended, and never moved."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor, nn
 
 from mtgraph.attention import means
 from mtgraph.graphs.edges import Edges
+
+KeysValues = tuple[Tensor, ...]  # Two of [slots, heads, head size].
 
 
 class Cache:
@@ -15,7 +15,7 @@ class Cache:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.start = self.used = 0  # The slots of the nodes in hand. Those after them are free.
-        self.tensors: dict[nn.Module, Tensor] = {}
+        self.stored: dict[nn.Module, KeysValues] = {}
 
     def reserve(self, count: int) -> None:
         """Give the next nodes their slots."""
@@ -23,29 +23,34 @@ class Cache:
         if self.used > self.capacity:
             self.capacity = 2 * self.used
 
-    def extend(self, attention: nn.Module, new: Tensor, pools: Edges | None) -> Tensor:
-        """Store `new` and the means of `pools`, and return all: [slots, 2, heads, head size]."""
-        stored = self.tensors.get(attention)
-        if stored is None or len(stored) < self.capacity:
-            stored, old = _empty_like(new, self.capacity), stored
-            if old is not None:
-                stored[: self.start] = old[: self.start]
-            self.tensors[attention] = stored
-        stop = self.start + len(new)
-        stored[self.start : stop] = new
-        if pools:
-            stored[stop : self.used] = means(stored, pools)
-        return stored
+    def extend(
+        self, owner: nn.Module, keys: Tensor, values: Tensor, pools: Edges | None
+    ) -> KeysValues:
+        """Store those of the nodes in hand, then the means of `pools`, and return all."""
+        both = self.stored.get(owner, (keys[:0], values[:0]))
+        if len(both[0]) < self.capacity:
+            both = self.stored[owner] = tuple(
+                _with_room(x[: self.start], self.capacity) for x in both
+            )
+        stop = self.start + len(keys)
+        for stored, new in zip(both, (keys, values), strict=True):
+            stored[self.start : stop] = new
+            if pools:
+                stored[stop : self.used] = means(stored, pools)
+        return both
 
-    def source(self, attention: nn.Module, project: Callable[[], Tensor]) -> Tensor:
-        """The source's keys and values, which all steps and all hypotheses share."""
-        if attention not in self.tensors:
-            new = project()
-            self.tensors[attention] = _empty_like(new, len(new)).copy_(new)
-        return self.tensors[attention]
+    def get(self, owner: nn.Module) -> KeysValues | None:
+        return self.stored.get(owner)
+
+    def keep(self, owner: nn.Module, *keys_values: Tensor) -> KeysValues:
+        """Store the source's, which all steps and all hypotheses share."""
+        self.stored[owner] = tuple(_with_room(x, len(x)) for x in keys_values)
+        return self.stored[owner]
 
 
-def _empty_like(new: Tensor, rows: int) -> Tensor:
-    """[rows, 2, heads, head size]. A CPU reads a head at a time, so there its rows adjoin."""
-    order = (1, 2, 0, 3) if new.is_cpu else (0, 1, 2, 3)
-    return torch.empty_permuted((rows, *new.shape[1:]), order, dtype=new.dtype, device=new.device)
+def _with_room(rows: Tensor, slots: int) -> Tensor:
+    """A CPU reads a head at a time, so there a head's rows adjoin."""
+    shape, order = (slots, *rows.shape[1:]), (1, 0, 2) if rows.is_cpu else (0, 1, 2)
+    room = torch.empty_permuted(shape, order, dtype=rows.dtype, device=rows.device)
+    room[: len(rows)] = rows
+    return room

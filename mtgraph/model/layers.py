@@ -1,8 +1,9 @@
-"""The layers of the encoder and the decoder. States are [nodes, dim]: tokens first, then spans."""
+"""A layer of the encoder or the decoder. States are [nodes, dim]: tokens first, then spans."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,18 +14,10 @@ from mtgraph.attention import attend
 from mtgraph.config.model import ModelConfig
 from mtgraph.graphs.batching import BatchedGraph
 from mtgraph.graphs.edges import Blocks, Edges
-from mtgraph.kernels.cpu.dropout import dropout
-from mtgraph.kernels.cpu.linear import Projection
-from mtgraph.kernels.cpu.rms_norm import RMSNorm
-from mtgraph.kernels.cpu.sparse_linear import AfterRelu, BeforeRelu
 from mtgraph.model.cache import Cache
+from mtgraph.model.positions import BIAS_GAIN, Rotate
 
-# A bias that is new to a trained model must move by whole units within a few hundred small steps.
-# So it is stored divided by this.
-BIAS_GAIN = 16
-# Where the biases on context start: spans of other sentences count little, and in cross-attention
-# other sentences are all but unread. A pretrained model has seen neither.
-SPAN_BIAS, CROSS_BIAS = -3.0, -6.0
+CROSS_BIAS = -6.0  # Where the bias on other sentences starts. They are then all but unread.
 HEAVY_WEIGHTS = 2**22  # Of one attention: one for each edge and head.
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -44,65 +37,53 @@ class LayerConfig(ModelConfig):
     backend: str = "auto"
 
 
-@dataclass(frozen=True)
-class LayerContext:
+class LayerContext(NamedTuple):
     """All that a layer's attention reads besides the states.
 
-    position_bias: [edge types, heads], added to the scores of self-attention.
-    drops_spans: no later layer reads the spans, so they need not be computed.
+    position_bias: [edge types, heads], added to the scores. rotation: turns queries and keys.
     source, cross_edges: the encoder's output, [source tokens, dim], and who reads which row.
     cache: the earlier nodes, in incremental decoding.
+    drops_spans: no later layer reads the spans, so they need not be computed.
     """
 
     graph: BatchedGraph
     position_bias: Tensor | None
-    drops_spans: bool
-    source: Tensor | None = None
-    cross_edges: Edges | Blocks | None = None
-    cache: Cache | None = None
+    rotation: Tensor | None
+    source: Tensor | None
+    cross_edges: Edges | Blocks | None
+    cache: Cache | None
+    drops_spans: bool = False
 
 
-class EncoderLayer(nn.Module):
-    """An encoder layer: self-attention over the graph, then the feed-forward network."""
+class Layer(nn.Module):
+    """Self-attention over the graph, attention to the source if any, then the feed-forward net."""
 
-    def __init__(self, config: LayerConfig) -> None:
+    def __init__(self, config: LayerConfig, cross: bool) -> None:
         super().__init__()
         self.self_attention = SelfAttention(config)
-        self.feed_forward = FeedForward(config)
-
-    def forward(self, states: Tensor, context: LayerContext) -> Tensor:
-        return self.feed_forward(self.self_attention(states, context))
-
-
-class DecoderLayer(nn.Module):
-    """A decoder layer: self-attention, attention to the source, then the feed-forward network."""
-
-    def __init__(self, config: LayerConfig) -> None:
-        super().__init__()
-        self.self_attention = SelfAttention(config)
-        self.cross_attention = CrossAttention(config)
+        self.cross_attention = CrossAttention(config) if cross else None
         self.feed_forward = FeedForward(config)
 
     def forward(self, states: Tensor, context: LayerContext) -> Tensor:
         states = self.self_attention(states, context)
-        return self.feed_forward(self.cross_attention(states, context))
+        if self.cross_attention:
+            states = self.cross_attention(states, context)
+        return self.feed_forward(states)
 
 
 class Sublayer(nn.Module):
     """A residual connection with dropout, and with its norm before or after."""
 
-    output: nn.Module
-
     def __init__(self, config: LayerConfig) -> None:
         super().__init__()
         self.config = config
-        self.norm = make_norm(config)
+        self.norm, self.dropout = make_norm(config), Dropout(config.dropout)
 
     def pre_norm(self, states: Tensor) -> Tensor:
         return self.norm(states) if self.config.norm == "pre" else states
 
     def add(self, states: Tensor, update: Tensor) -> Tensor:
-        states = dropout(update, self.config.dropout if self.training else 0.0, residual=states)
+        states = self.dropout(update, states) if self.training else states + update
         return states if self.config.norm == "pre" else self.norm(states)
 
 
@@ -111,56 +92,56 @@ class SelfAttention(Sublayer):
 
     def __init__(self, config: LayerConfig) -> None:
         super().__init__(config)
-        width = config.heads * config.head_size
-        self.qkv = Projection(config.dim, 3 * width, config.bias)
-        self.attention = Attention(config)
-        self.output = Projection(width, config.dim, config.bias)
+        self.widths = config.heads * config.head_size, 2 * config.key_heads * config.head_size
+        self.qkv = Projection(config.dim, sum(self.widths), config.bias)
+        self.rotate, self.attention = Rotate(), Attention(config)
+        self.output = Projection(self.widths[0], config.dim, config.bias)
         self.relative = None
         if config.relative_positions == "vectors":
             table = torch.empty(config.edge_types, config.head_size)
             self.relative = nn.Parameter(nn.init.normal_(table, std=0.5))
 
     def forward(self, states: Tensor, context: LayerContext) -> Tensor:
-        graph, edges = context.graph, context.graph.edges
+        graph = context.graph
+        edges = graph.token_edges if context.drops_spans else graph.edges
         if torch.is_grad_enabled() and self._is_heavy(edges):
-            # The edges' weights are computed again in the backward pass, as are q, k and v.
-            mixed = checkpoint(self._from_states, states, context, use_reentrant=False)
-            return self.add(states, self.output(mixed))
+            mixed = checkpoint(self._attend, states, edges, context, use_reentrant=False)
+        else:
+            mixed = self._attend(states, edges, context)
+        if more := len(mixed) - len(states):  # The first layer adds the spans, the last drops them.
+            states = functional.pad(states, (0, 0, 0, more))
+        return self.add(states, self.output(mixed))
+
+    def _attend(self, states: Tensor, edges: Edges | Blocks, context: LayerContext) -> Tensor:
+        config, graph = self.config, context.graph
         if new_spans := graph.nodes - len(states):
             # Spans start at zero, so in the first layer one row stands for them all.
             projected = self.qkv(self.pre_norm(functional.pad(states, (0, 0, 0, 1))))
             of_tokens, of_span = projected.split([graph.tokens, 1])
             projected = torch.cat([of_tokens, of_span.expand(new_spans, -1)])
-            states = functional.pad(states, (0, 0, 0, new_spans))
         else:
             projected = self.qkv(self.pre_norm(states))
-        if context.drops_spans and graph.nodes > graph.tokens:
-            states, edges = states[: graph.tokens], graph.token_edges
-        return self.add(states, self.output(self._attend(projected, len(states), edges, context)))
+        sizes = config.heads, config.key_heads, config.key_heads
+        queries, keys, values = projected.view(graph.nodes, -1, config.head_size).split_with_sizes(
+            sizes, 1
+        )
+        if context.rotation is not None:
+            queries, keys = (
+                self.rotate(queries, context.rotation),
+                self.rotate(keys, context.rotation),
+            )
+        if context.cache:
+            keys, values = context.cache.extend(self, keys, values, graph.pools)
+        if edges is not graph.edges:
+            queries = queries[: graph.tokens]
+        return self.attention(queries, keys, values, edges, self.relative, context.position_bias)
 
     def _is_heavy(self, edges: Edges | Blocks) -> bool:
-        """Whether the edges' weights take much memory, and more than the queries."""
+        """Whether the edges' weights are so large that backward should compute them again."""
         if isinstance(edges, Blocks) or not edges.pools:
             return False
         of_queries = len(edges.offsets) * self.config.head_size
         return len(edges.sources) > max(of_queries, HEAVY_WEIGHTS // self.config.heads)
-
-    def _from_states(self, states: Tensor, context: LayerContext) -> Tensor:
-        projected = self.qkv(self.pre_norm(states))
-        return self._attend(projected, len(states), context.graph.edges, context)
-
-    def _attend(
-        self, projected: Tensor, rows: int, edges: Edges | Blocks, context: LayerContext
-    ) -> Tensor:
-        """projected: [nodes, 3 * heads * head size]. The first `rows` nodes attend."""
-        projected = projected.unflatten(1, (3, self.config.heads, -1))
-        queries, keys, values = projected.unbind(1)
-        if context.cache:
-            stored = context.cache.extend(self, projected[:, 1:], context.graph.pools)
-            keys, values = stored.unbind(1)
-        if rows < len(queries):
-            queries = queries[:rows]
-        return self.attention(queries, keys, values, edges, self.relative, context.position_bias)
 
 
 class CrossAttention(Sublayer):
@@ -170,33 +151,28 @@ class CrossAttention(Sublayer):
         super().__init__(config)
         width = config.heads * config.head_size
         self.query = Projection(config.dim, width, config.bias)
-        self.key_value = Projection(config.dim, 2 * width, config.bias)
+        self.key_value = Projection(
+            config.dim, 2 * config.key_heads * config.head_size, config.bias
+        )
         self.attention = Attention(config)
         self.output = Projection(width, config.dim, config.bias)
         self.context_bias = None
         if config.cross_context:
             self.context_bias = nn.Parameter(torch.zeros(config.heads))
 
-    def sentence_bias(self) -> Tensor | None:
-        """[2, heads]: added to the scores of a token's own sentence, and of those before it."""
-        if self.context_bias is None:
-            return None
-        return functional.pad(CROSS_BIAS + BIAS_GAIN * self.context_bias[None], (0, 0, 1, 0))
-
     def forward(self, states: Tensor, context: LayerContext) -> Tensor:
-        tokens, spans = states, None
+        config, cache, tokens, spans = self.config, context.cache, states, None
         if span_count := len(states) - context.graph.tokens:
             tokens, spans = states.split([context.graph.tokens, span_count])
-        queries = self.query(self.pre_norm(tokens)).unflatten(1, (self.config.heads, -1))
-
-        def project() -> Tensor:
-            return self.key_value(context.source).unflatten(1, (2, self.config.heads, -1))
-
-        stored = context.cache.source(self, project) if context.cache else project()
-        keys, values = stored.unbind(1)
-        mixed = self.attention(
-            queries, keys, values, context.cross_edges, None, self.sentence_bias()
-        )
+        queries = self.query(self.pre_norm(tokens)).view(-1, config.heads, config.head_size)
+        if not (keys_values := cache and cache.get(self)):
+            shape = -1, 2, config.key_heads, config.head_size
+            keys_values = self.key_value(context.source).view(shape).unbind(1)
+            keys_values = cache.keep(self, *keys_values) if cache else keys_values
+        bias = None
+        if self.context_bias is not None:  # For the token's own sentence, and for those before it.
+            bias = functional.pad(CROSS_BIAS + BIAS_GAIN * self.context_bias[None], (0, 0, 1, 0))
+        mixed = self.attention(queries, *keys_values, context.cross_edges, None, bias)
         tokens = self.add(tokens, self.output(mixed))
         return tokens if spans is None else torch.cat([tokens, spans])
 
@@ -206,11 +182,10 @@ class FeedForward(Sublayer):
 
     def __init__(self, config: LayerConfig) -> None:
         super().__init__(config)
-        is_relu = config.activation == "relu" and not config.gated
-        expand, output = (BeforeRelu, AfterRelu) if is_relu else (Projection, Projection)
-        self.expand = expand(config.dim, config.ff_dim, config.bias)
-        self.output = output(config.ff_dim, config.dim, config.bias)
+        self.expand = Projection(config.dim, config.ff_dim, config.bias)
+        self.output = Projection(config.ff_dim, config.dim, config.bias)
         self.gate = Projection(config.dim, config.ff_dim, config.bias) if config.gated else None
+        self.hidden_dropout = Dropout(config.activation_dropout)
 
     def forward(self, states: Tensor) -> Tensor:
         inputs, activation = self.pre_norm(states), ACTIVATIONS[self.config.activation]
@@ -218,8 +193,9 @@ class FeedForward(Sublayer):
             hidden = activation(self.expand(inputs))
         else:
             hidden = activation(self.gate(inputs)) * self.expand(inputs)
-        hidden = dropout(hidden, self.config.activation_dropout if self.training else 0.0)
-        return self.add(states, self.output(hidden))
+        return self.add(
+            states, self.output(self.hidden_dropout(hidden) if self.training else hidden)
+        )
 
 
 class Attention(nn.Module):
@@ -246,6 +222,23 @@ class Attention(nn.Module):
         ).flatten(1)
 
 
+class Projection(nn.Linear):
+    """A linear layer with Xavier initialisation."""
+
+    def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
+        super().__init__(inputs, outputs, bias)
+        nn.init.xavier_uniform_(self.weight)
+        if bias:
+            nn.init.zeros_(self.bias)
+
+
+class Dropout(nn.Dropout):
+    """With the residual sum that follows it, so that a kernel can do both in one pass."""
+
+    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+        return super().forward(input) if residual is None else residual + super().forward(input)
+
+
 def make_norm(config: ModelConfig) -> nn.Module:
-    kind = nn.LayerNorm if config.norm_type == "layer" else RMSNorm
+    kind = nn.LayerNorm if config.norm_type == "layer" else nn.RMSNorm
     return kind(config.dim, config.norm_eps)

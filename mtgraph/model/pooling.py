@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from mtgraph.config.model import ModelConfig
 from mtgraph.graphs.batching import BatchedGraph
@@ -24,27 +23,47 @@ class Extents(NamedTuple):
     log_sizes: np.ndarray
 
 
-class Frame(NamedTuple):
+class Anchors(NamedTuple):
     """Where each token of running text would stand if its sentence were alone.
 
-    T5 finds its place in a sentence by its distance from the special tokens, and much of its
+    With buckets, a token finds its place by its distance from the special tokens, and much of its
     attention rests on them. So every token reads those of its window, at the distances it knows.
 
     sentence: [tokens, 2], the first and the last position of the token's own sentence.
-    anchors, leftwards: [tokens, special tokens], the key of each and its distance. Where windows
+    keys, leftwards: [tokens, special tokens], the key of each and its distance. Where windows
         have prefixes of different lengths, the key is -1 for those that one lacks.
     """
 
     sentence: np.ndarray
-    anchors: np.ndarray
+    keys: np.ndarray
     leftwards: np.ndarray
 
     @staticmethod
-    def of_last_sentence(start: int, positions: np.ndarray) -> "Frame":
+    def of_windows(
+        sentence_bounds: np.ndarray,
+        window_bounds: np.ndarray,
+        words: np.ndarray,
+        heads: np.ndarray,
+        tail: int,
+    ) -> "Anchors":
+        """The anchors are the first `heads[sentence]` and the last `tail` tokens of each window."""
+        sentences = np.repeat(np.arange(len(words)), np.diff(sentence_bounds))
+        windows = np.searchsorted(window_bounds, sentences, side="right") - 1
+        opening, closing = (sentence_bounds[window_bounds[windows + n], None] for n in (0, 1))
+        own = np.stack([sentence_bounds[sentences], sentence_bounds[sentences + 1] - 1], axis=1)
+        starts, stops = own[:, :1], words[sentences, 1:]
+        head, before, after = heads[sentences, None], np.arange(heads.max()), np.arange(tail)
+        # Where they would lie around this sentence. The first sentence begins with them.
+        places = np.hstack([starts - head * (starts > opening) + before, stops + after])
+        anchors = np.hstack([np.where(before < head, opening + before, -1), closing - tail + after])
+        return Anchors(own - opening, anchors, np.arange(len(sentences))[:, None] - places)
+
+    @staticmethod
+    def of_last_sentence(start: int, positions: np.ndarray) -> "Anchors":
         """In a decoder, whose anchor is the window's start token."""
         sentence = np.stack([np.full_like(positions, start), positions], axis=1)
         leftwards = positions[:, None] - start + (start > 0)
-        return Frame(sentence, np.zeros_like(leftwards), leftwards)
+        return Anchors(sentence, np.zeros_like(leftwards), leftwards)
 
 
 def pool(
@@ -53,7 +72,7 @@ def pool(
     config: ModelConfig,
     causal: bool,
     keys: Extents,
-    frame: Frame | None = None,
+    anchors: Anchors | None = None,
     columns: np.ndarray | None = None,
 ) -> BatchedGraph:
     """Turn the edges into spans into `pools`, and give each other edge its size and distance.
@@ -78,20 +97,10 @@ def pool(
         keys.centres[spans], keys.log_sizes[spans] = sums / members, np.log(members)
 
     if config.types_by_distance:
-        into_tokens = _by_distance(into_tokens, positions, config, causal, keys, frame)
+        into_tokens = _by_distance(into_tokens, positions, config, causal, keys, anchors)
     sizes = torch.from_numpy(keys.log_sizes[into_tokens.sources.numpy()])
     into_tokens = replace(into_tokens, log_sizes=sizes, pools=pools)
     return BatchedGraph(tokens, tokens, into_tokens, into_tokens)
-
-
-def bias_table(by_bucket: Tensor, by_type: Tensor, of_context: Tensor | None) -> Tensor:
-    """The bias of each type that `_by_distance` gives: [types * buckets, heads], or twice as many.
-
-    by_bucket: [buckets, heads]. by_type: [types, heads]. of_context: [heads], in running text.
-    """
-    if of_context is not None:
-        by_bucket = torch.cat([by_bucket, by_bucket + of_context])
-    return (by_type[:, None] + by_bucket).flatten(0, 1)
 
 
 def _by_distance(
@@ -100,7 +109,7 @@ def _by_distance(
     config: ModelConfig,
     causal: bool,
     keys: Extents,
-    frame: Frame | None,
+    anchors: Anchors | None,
 ) -> Edges:
     """Make one number of each edge's type and bucket, so that one table holds both their biases.
 
@@ -111,26 +120,26 @@ def _by_distance(
     degrees, centres = np.diff(offsets), keys.centres[sources]
     leftwards = np.repeat(positions.astype(np.float32), degrees) - centres
     types = edge_buckets(config, leftwards.astype(np.int32), causal)
-    types += edges.types.numpy() * (config.buckets * (1 if frame is None else 2))
-    if frame is None:
+    types += edges.types.numpy() * (config.buckets * (1 if anchors is None else 2))
+    if anchors is None:
         return replace(edges, types=int32(types))
 
-    first, last = (np.repeat(end.astype(np.float32), degrees) for end in frame.sentence.T)
+    first, last = (np.repeat(end.astype(np.float32), degrees) for end in anchors.sentence.T)
     types[((centres < first) | (centres > last)) & (keys.log_sizes[sources] > 0)] += config.buckets
 
     # The anchors take the place of the graph's own edges from the special tokens.
     is_anchor = np.zeros(len(keys.centres), dtype=bool)
-    is_there = frame.anchors >= 0
-    anchors, counts = frame.anchors[is_there], is_there.sum(1)
-    is_anchor[anchors] = True
+    is_there = anchors.keys >= 0
+    special, counts = anchors.keys[is_there], is_there.sum(1)
+    is_anchor[special] = True
     replaced = np.flatnonzero(is_anchor[sources])
     offsets = offsets - np.searchsorted(replaced, offsets)
     places = np.repeat(offsets[:-1], counts)
-    anchor_types = edge_buckets(config, frame.leftwards[is_there], causal)
+    anchor_types = edge_buckets(config, anchors.leftwards[is_there], causal)
     return replace(
         edges,
         offsets=int32(offsets + bounds(counts)),
-        sources=int32(np.insert(np.delete(sources, replaced), places, anchors)),
+        sources=int32(np.insert(np.delete(sources, replaced), places, special)),
         types=int32(np.insert(np.delete(types, replaced), places, anchor_types)),
     )
 

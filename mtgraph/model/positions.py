@@ -1,21 +1,109 @@
-"""How the model knows where a token is: sinusoids, a learnt table, or T5's buckets of distance."""
+"""How the model knows where a token is.
 
-import logging
+Absolute positions are added to the embeddings. Relative ones are a module, whose result reaches
+every self-attention of a stack: a bias on the scores, or a rotation of queries and keys.
+"""
+
 import math
-from functools import cache
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.nn import functional
+from torch import Tensor, nn
 
 from mtgraph.config.model import ModelConfig
+from mtgraph.errors import UserError
 from mtgraph.graphs.topology import BUILT_IN, Topology
 
-log = logging.getLogger(__name__)
-
+# A bias that is new to a trained model must move by whole units within a few hundred small steps.
+# So it is stored divided by this.
+BIAS_GAIN = 16
+SPAN_BIAS = -3.0  # Where the bias on spans of other sentences starts. They then count little.
 # The distances of edge types are measured in graphs of this many tokens.
 PROBE_LENGTH, MATCH_LENGTH = 256, 1024
+
+# A bias on the scores, [edge types, heads], and a rotation, [tokens, 2, head size / 2].
+Placement = tuple[Tensor | None, Tensor | None]
+
+
+class Positions(nn.Module):
+    """No relative positions, or only those that each layer learns for each edge type."""
+
+    def forward(self, positions: Tensor, window: int) -> Placement:
+        """positions: [tokens]. window: how far the layers read, or 0 for no limit."""
+        return None, None
+
+
+class Rotary(Positions):
+    """RoPE (Su et al. 2021): each pair of a head's numbers turns at a rate of its own."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        steps = torch.arange(0, config.head_size, 2, device="cpu") / config.head_size
+        self.register_buffer("rates", 1 / config.rotary_base**steps, persistent=False)
+
+    def forward(self, positions: Tensor, window: int) -> Placement:
+        angles = positions[:, None] * self.rates
+        return None, torch.stack([angles.cos(), angles.sin()], 1)
+
+
+class Rotate(nn.Module):
+    """Applies a rotation to [tokens, heads, head size]. Number i pairs with i + head size / 2."""
+
+    def forward(self, x: Tensor, rotation: Tensor) -> Tensor:
+        (cos, sin), (first, second) = rotation[:, :, None].unbind(1), x.chunk(2, 2)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], 2).to(x.dtype)
+
+
+class Buckets(Positions):
+    """A learnt bias for each head and bucket of distances (Raffel et al. 2020).
+
+    An edge type has the bucket of its distance. With pooled spans, each edge has the bucket of its
+    own distance instead, and its type a further bias: `pooling` makes one number of the two.
+    """
+
+    def __init__(self, config: ModelConfig, topology: Topology, causal: bool) -> None:
+        super().__init__()
+        self.by_bucket, self.by_type, self.of_context = (
+            table(config.buckets, config.heads),
+            None,
+            None,
+        )
+        if config.types_by_distance and not topology.is_complete:
+            self.by_type = nn.Parameter(torch.zeros(topology.type_count, config.heads))
+            self.of_context = (
+                nn.Parameter(torch.zeros(config.heads)) if config.is_anchored else None
+            )
+        else:
+            leftwards = np.nan_to_num(_type_distances(topology, causal, PROBE_LENGTH))
+            buckets = _buckets(config, torch.from_numpy(leftwards.astype(np.int64)), causal)
+            self.register_buffer("buckets", buckets, persistent=False)
+
+    def forward(self, positions: Tensor, window: int) -> Placement:
+        bias: Tensor = self.by_bucket
+        if self.by_type is None:
+            return bias[self.get_buffer("buckets")], None
+        if self.of_context is not None:  # The spans of other sentences have buckets of their own.
+            bias = torch.cat([bias, bias + (SPAN_BIAS + BIAS_GAIN * self.of_context)])
+        return (BIAS_GAIN * self.by_type[:, None] + bias).flatten(0, 1), None
+
+
+def relative_positions(config: ModelConfig, topology: Topology, causal: bool) -> Positions:
+    kind = config.relative_positions
+    needs_places = kind == "rotary" or any(config.layer_windows)
+    if (
+        needs_places
+        and config.spans == "learned"
+        and topology.graph(PROBE_LENGTH, causal).nodes > PROBE_LENGTH
+    ):
+        key = "relative=rotary" if kind == "rotary" else "layer_windows"
+        raise UserError(f"model.{key} needs a position for each span. Set model.spans=pooled.")
+    if kind == "buckets":
+        return Buckets(config, topology, causal)
+    return Rotary(config) if kind == "rotary" else Positions()
+
+
+def table(rows: int, width: int) -> nn.Parameter:
+    return nn.Parameter(nn.init.normal_(torch.empty(rows, width), std=width**-0.5))
 
 
 def sinusoids(positions: Tensor, dim: int, fairseq: bool = False) -> Tensor:
@@ -32,29 +120,8 @@ def sinusoids(positions: Tensor, dim: int, fairseq: bool = False) -> Tensor:
     return torch.cat([angles.sin(), angles.cos()], dim=1)[:, :dim]
 
 
-def learned_positions(positions: Tensor, longest: int, table: Tensor) -> Tensor:
-    """[tokens, dim]. Positions past the end of the table share its last row."""
-    if longest > len(table):
-        _warn_once(len(table))
-    return functional.embedding(positions.clamp(max=len(table) - 1), table)
-
-
-@cache
-def _warn_once(rows: int) -> None:
-    log.warning(
-        f"A sequence is longer than the {rows} positions that this model has learnt, so its "
-        "later tokens all get the last one. Use shorter sentences or a lower dataset.context."
-    )
-
-
-def type_buckets(config: ModelConfig, topology: Topology, causal: bool) -> Tensor:
-    """T5's bucket for each edge type: int64 [types]."""
-    leftwards = np.nan_to_num(_type_distances(topology, causal, PROBE_LENGTH)).astype(np.int64)
-    return _buckets(config, torch.from_numpy(leftwards), causal)
-
-
 def edge_buckets(config: ModelConfig, leftwards: np.ndarray, causal: bool) -> np.ndarray:
-    """T5's bucket for each of many distances: int32 [edges]."""
+    """The bucket of each of many distances: int32 [edges]."""
     far = config.bucket_distance
     table = _buckets(config, torch.arange(-far, far + 1), causal).int().numpy()
     return table.take(leftwards + far, mode="clip")
@@ -71,9 +138,8 @@ def _buckets(config: ModelConfig, leftwards: Tensor, causal: bool) -> Tensor:
     buckets = torch.where(distances < exact, distances, coarse)
     if not causal:
         return buckets + count * (leftwards < 0)
-    # T5 has hardly learnt from targets that reach the last bucket. In t5-small it holds biases of
-    # up to 48, against 5 in the others, so any token that far back would take all attention.
-    return buckets.clamp(max=count - 2) if config.running_text else buckets
+    spares_last = config.running_text and config.spare_last_bucket
+    return buckets.clamp(max=count - 2) if spares_last else buckets
 
 
 def matching_types(old: Topology, new: Topology, causal: bool) -> Tensor:

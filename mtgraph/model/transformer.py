@@ -1,4 +1,4 @@
-"""The encoder-decoder. It knows neither which graph it runs on nor which back end computes it."""
+"""The Transformer: embeddings, two stacks of layers, and the output projection."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,24 +14,18 @@ from mtgraph.data.windows import Window
 from mtgraph.errors import UserError
 from mtgraph.graphs.edges import Blocks, Edges
 from mtgraph.graphs.topology import Topology
-from mtgraph.kernels.cpu.dropout import dropout
-from mtgraph.kernels.cpu.linear import linear
 from mtgraph.model.batch import OUR_FRAMING, Batch, Side, make_batch
 from mtgraph.model.cache import Cache
 from mtgraph.model.layers import (
-    BIAS_GAIN,
-    SPAN_BIAS,
     CrossAttention,
-    DecoderLayer,
-    EncoderLayer,
+    Dropout,
+    Layer,
     LayerConfig,
     LayerContext,
     make_norm,
 )
-from mtgraph.model.loss import Loss, chunk_rows, projected_loss
-from mtgraph.model.pooling import bias_table
-from mtgraph.model.positions import learned_positions, sinusoids, type_buckets
-from mtgraph.model.r_drop import r_drop_loss
+from mtgraph.model.log_probs import LABEL, Head, Inputs
+from mtgraph.model.positions import Positions, relative_positions, sinusoids, table
 from mtgraph.targets import Target, locate
 from mtgraph.tokenizers.protocol import Framing
 
@@ -39,8 +33,9 @@ M = TypeVar("M", bound=nn.Module)
 
 
 class Transformer(nn.Module):
-    """The translation network: embeddings, an encoder, a decoder and the output projection.
+    """The translation network. States have no padding: they are [tokens, dim].
 
+    The graph comes with the batch. The network asks its `topology` only for the edge types.
     `recompute` keeps only each layer's input, and runs the layer again for its gradient.
     """
 
@@ -54,58 +49,72 @@ class Transformer(nn.Module):
         recompute: bool = False,
     ) -> None:
         super().__init__()
-        self.config, self.topology = config, topology
-        self.backend, self.recompute = backend, recompute
-        dim, tie = config.dim, config.tie
-        self.target_embedding = _table(target_vocab, dim)
-        self.source_embedding = _table(source_vocab, dim) if tie in ("target", "none") else None
-        self.output_embedding = _table(target_vocab, dim) if tie in ("inputs", "none") else None
+        self.topology, dim, tie = topology, config.dim, config.tie
+        self.target_embedding = table(target_vocab, dim)
+        self.source_embedding = table(source_vocab, dim) if tie in ("target", "none") else None
+        self.output_embedding = table(target_vocab, dim) if tie in ("inputs", "none") else None
         self.output_bias = nn.Parameter(torch.zeros(target_vocab)) if config.output_bias else None
         self.source_norm = make_norm(config) if config.embedding_norm else nn.Identity()
         self.target_norm = make_norm(config) if config.embedding_norm else nn.Identity()
+        rate = config.input_dropout
+        self.input_dropout = Dropout(config.dropout if rate is None else rate)
 
-        self.encoder_layers = self._stack("encoder_layer", EncoderLayer)
-        self.decoder_layers = self._stack("decoder_layer", DecoderLayer)
+        shared = LayerConfig(**vars(config), edge_types=topology.type_count, backend=backend)
+        self.encoder_layers = Stack(shared, "encoder", cross=False, recompute=recompute)
+        self.decoder_layers = Stack(shared, "decoder", cross=True, recompute=recompute)
         self.encoder_norm = make_norm(config) if config.norm == "pre" else nn.Identity()
         self.decoder_norm = make_norm(config) if config.norm == "pre" else nn.Identity()
+        self.classifier_dropout, self.head = Dropout(config.classifier_dropout), Head()
 
-        self.source_positions = self.target_positions = None
-        if config.absolute_positions == "learned":
-            self.source_positions = _table(config.max_positions, dim)
-            self.target_positions = _table(config.max_positions, dim)
-        self.encoder_position_bias = self.decoder_position_bias = None
-        if config.relative_positions == "buckets":
-            self.encoder_position_bias = _table(config.buckets, config.heads)
-            self.decoder_position_bias = _table(config.buckets, config.heads)
-            for stack, causal in ("encoder", False), ("decoder", True):
-                if config.types_by_distance and not topology.is_complete:
-                    by_type = nn.Parameter(torch.zeros(topology.type_count, config.heads))
-                    self.register_parameter(f"{stack}_type_bias", by_type)
-                    gate = nn.Parameter(torch.zeros(config.heads)) if config.is_anchored else None
-                    self.register_parameter(f"{stack}_context_bias", gate)
-                else:
-                    buckets = type_buckets(config, topology, causal)
-                    self.register_buffer(f"{stack}_buckets", buckets, persistent=False)
+        is_learned = config.absolute_positions == "learned"
+        self.source_positions = table(config.max_positions, dim) if is_learned else None
+        self.target_positions = table(config.max_positions, dim) if is_learned else None
+        self.encoder_positions = relative_positions(config, topology, causal=False)
+        self.decoder_positions = relative_positions(config, topology, causal=True)
+        # With the defaults of a user's layers filled in.
+        self.config = replace(
+            config, encoder_layer=self.encoder_layers.own, decoder_layer=self.decoder_layers.own
+        )
 
-    @property
-    def device(self) -> torch.device:
-        return self.target_embedding.device
+    def forward(self, batch: Batch) -> Tensor:
+        """The log-probability of each label, given the true earlier tokens: [labels]."""
+        return self.head.log_probs(self.head_inputs(self.decode(batch)), batch.labels)[:, LABEL]
+
+    def decode(self, batch: Batch) -> Tensor:
+        """The state that predicts each label: [labels, dim]."""
+        states = self.run_decoder(batch.target, self.encode(batch.source), batch.cross)
+        rows = batch.labelled_rows
+        return self.classifier_dropout(states if rows is None else states[rows])
+
+    def encode(self, source: Side) -> Tensor:
+        words = self.target_embedding if self.source_embedding is None else self.source_embedding
+        states = self._embed(source, words, self.source_positions, self.source_norm)
+        return self.encoder_norm(self.encoder_layers(states, source, self.encoder_positions))
+
+    def run_decoder(
+        self, target: Side, encoded: Tensor, cross: Edges | Blocks, cache: Cache | None = None
+    ) -> Tensor:
+        """The last state of each target token. In decoding, `cache` holds the earlier tokens."""
+        states = self._embed(target, self.target_embedding, self.target_positions, self.target_norm)
+        states = self.decoder_layers(states, target, self.decoder_positions, encoded, cross, cache)
+        states = self.decoder_norm(states)
+        return states * self.config.dim**-0.5 if self.config.scale_output else states
+
+    def logits(self, states: Tensor) -> Tensor:
+        """[rows, dim] -> [rows, target vocabulary]"""
+        return self.head(*self.head_inputs(states))
+
+    def head_inputs(self, states: Tensor) -> Inputs:
+        return states, self.output_matrix, self.output_bias
 
     @property
     def output_matrix(self) -> Tensor:
         """[target vocabulary, dim]"""
         return self.target_embedding if self.output_embedding is None else self.output_embedding
 
-    def weights_in_backward_order(self) -> list[nn.Parameter]:
-        """As their gradients are completed: the reverse of the order of their first use."""
-
-        def named(*prefixes: str) -> list[nn.Parameter]:
-            return [w for name, w in self.named_parameters() if name.startswith(prefixes)]
-
-        used = [self.target_embedding] if self.source_embedding is None else []
-        used += named("source_", "encoder_")
-        used += [*named("target_", "decoder_"), *self.parameters()]
-        return list(dict.fromkeys(used))[::-1]
+    @property
+    def device(self) -> torch.device:
+        return self.target_embedding.device
 
     def batch(
         self, windows: Sequence[Window], framing: Framing = OUR_FRAMING, label_context: bool = False
@@ -114,159 +123,88 @@ class Transformer(nn.Module):
         batch = make_batch(windows, self.topology, framing, self.config, label_context)
         return batch.planned() if self.device.type == "cuda" else batch
 
-    def forward(
-        self,
-        batch: Batch,
-        label_smoothing: float = 0.0,
-        r_drop: float = 0.0,
-        context_weight: float = 0.0,
-    ) -> Loss:
-        """With `r_drop`, the mean of two passes plus that many times their disagreement.
+    def weights_in_backward_order(self) -> list[nn.Parameter]:
+        """As their gradients are completed: the reverse of the order of their first use."""
 
-        Labels of context sentences add `context_weight` times their loss, and to the total alone.
-        """
-        passes = [
-            self._dropout(self.decode(batch), self.config.classifier_dropout)
-            for _ in range(2 if r_drop else 1)
-        ]
-        matrix, bias = self.output_matrix, self.output_bias
+        def named(*prefixes: str) -> list[nn.Parameter]:
+            return [w for name, w in self.named_parameters() if name.startswith(prefixes)]
 
-        def loss(states: Sequence[Tensor], labels: Tensor) -> Loss:
-            if r_drop:
-                return r_drop_loss(list(states), matrix, labels, label_smoothing, r_drop, bias)
-            return projected_loss(states[0], matrix, labels, label_smoothing, bias)
-
-        if batch.target_tokens == len(batch.labels):
-            return loss(passes, batch.labels)
-        parts = (rows.tensor_split([batch.target_tokens]) for rows in (batch.labels, *passes))
-        own, context = (loss(states, labels) for labels, *states in zip(*parts, strict=True))
-        return own._replace(total=own.total + context_weight * context.total)
-
-    def logits(self, states: Tensor) -> Tensor:
-        """[rows, dim] -> [rows, target vocabulary]"""
-        return linear(states, self.output_matrix, self.output_bias)
-
-    def encode(self, source: Side) -> Tensor:
-        """[source tokens, dim]"""
-        table = self.target_embedding if self.source_embedding is None else self.source_embedding
-        states = self._embed(source, table, self.source_positions, self.source_norm)
-        bias = self.position_bias("encoder")
-        for layer in self.encoder_layers:
-            is_last = layer is self.encoder_layers[-1]
-            context = LayerContext(source.graph, bias, is_last)
-            states = self._run(layer, states, context, self.config.encoder_layer is not None)
-        return self.encoder_norm(states)
-
-    def log_probs(self, batch: Batch) -> Tensor:
-        """[labels]"""
-        size = chunk_rows(len(self.output_matrix), self.device)
-        parts = zip(self.decode(batch).split(size), batch.labels[:, None].split(size), strict=True)
-        return torch.cat([self.logits(x).float().log_softmax(1).gather(1, y) for x, y in parts])[
-            :, 0
-        ]
-
-    def decode(self, batch: Batch) -> Tensor:
-        """The state that predicts each label, given the true earlier tokens: [labels, dim]."""
-        states = self.run_decoder(batch.target, self.encode(batch.source), batch.cross)
-        return states if batch.labelled_rows is None else states[batch.labelled_rows]
-
-    def run_decoder(
-        self,
-        target: Side,
-        encoded: Tensor,
-        cross: Edges | Blocks,
-        cache: Cache | None = None,
-    ) -> Tensor:
-        """The final state of each target token: [tokens, dim]. `cache` holds the earlier tokens."""
-        states, bias = self.embed_target(target), self.position_bias("decoder")
-        for number, layer in enumerate(self.decoder_layers, 1):
-            is_last = number == self.config.decoder_layers
-            context = LayerContext(target.graph, bias, is_last, encoded, cross, cache)
-            states = self._run(layer, states, context, self.config.decoder_layer is not None)
-        return self.final_states(states)
-
-    def embed_target(self, target: Side) -> Tensor:
-        return self._embed(target, self.target_embedding, self.target_positions, self.target_norm)
-
-    def final_states(self, states: Tensor) -> Tensor:
-        """From the last decoder layer's states to those that predict."""
-        states = self.decoder_norm(states)
-        return states * self.config.dim**-0.5 if self.config.scale_output else states
-
-    def position_bias(self, stack: str) -> Tensor | None:
-        """[edge types, heads]"""
-        by_bucket = getattr(self, f"{stack}_position_bias")
-        if (by_type := getattr(self, f"{stack}_type_bias", None)) is not None:
-            gate = getattr(self, f"{stack}_context_bias")
-            of_context = None if gate is None else SPAN_BIAS + BIAS_GAIN * gate
-            return bias_table(by_bucket, BIAS_GAIN * by_type, of_context)
-        return None if by_bucket is None else by_bucket[getattr(self, f"{stack}_buckets")]
+        used = [self.target_embedding] if self.source_embedding is None else []
+        used += named("source_") + named("encoder_positions") + named("encoder_")
+        used += named("target_") + named("decoder_positions") + named("decoder_")
+        return list(dict.fromkeys([*used, *self.parameters()]))[::-1]
 
     def _embed(self, side: Side, words: Tensor, places: Tensor | None, norm: nn.Module) -> Tensor:
-        config = self.config
-        states = functional.embedding(side.ids, words)
+        config, states = self.config, functional.embedding(side.ids, words)
         if side.masked is not None:
             states = states.masked_fill(side.masked[:, None], 0)
         if config.scale_embedding:
             states = states * config.dim**0.5
         if places is not None:
-            states = states + learned_positions(side.positions, side.longest, places)
+            if side.longest > len(places):
+                raise UserError(
+                    f"A sequence has {side.longest} tokens, and this model has learnt only "
+                    f"{len(places)} positions. Lower dataset.context or dataset.max_length."
+                )
+            states = states + functional.embedding(side.positions, places)
         elif config.absolute_positions:
             states = states + sinusoids(side.positions, config.dim, config.absolute == "fairseq")
-        rate = config.dropout if config.input_dropout is None else config.input_dropout
-        return self._dropout(norm(states), rate)
+        return self.input_dropout(norm(states))
 
-    def _dropout(self, states: Tensor, rate: float) -> Tensor:
-        return dropout(states, rate if self.training else 0.0)
 
-    def _run(self, layer: nn.Module, states: Tensor, context: LayerContext, is_own: bool) -> Tensor:
-        graph = context.graph
-        rows = graph.tokens if context.drops_spans else graph.nodes
-        if is_own:
-            # Our layers add and drop the spans' rows themselves. A user's gets a row for each node.
-            states = functional.pad(states, (0, 0, 0, graph.nodes - len(states)))
-            context = replace(context, drops_spans=False)
-        if self.recompute and self.training:
-            states = checkpoint(layer, states, context, use_reentrant=False)
-        else:
-            states = layer(states, context)
-        return states[:rows] if is_own else states
+class Stack(nn.ModuleList):
+    """The layers of the encoder or the decoder: ours, or those that `model.NAME_layer` names."""
 
-    def _stack(self, key: str, built_in: type[nn.Module]) -> nn.ModuleList:
-        """The layers of one side: `built_in` ones, or those that `model.KEY._target_` names."""
-        build: Any = built_in
-        if (own := getattr(self.config, key)) is not None:
-            build = Target(f"model.{key}", own, ["config"])
-            self.config = replace(self.config, **{key: build.config})
-        layers = nn.ModuleList()
-        for index in range(getattr(self.config, f"{key}s")):
-            config = LayerConfig(
-                **vars(self.config),
-                index=index,
-                edge_types=self.topology.type_count,
-                backend=self.backend,
-            )
-            layers.append(build(config) if own is None else _own_layer(build, config))
-        return layers
+    def __init__(self, config: LayerConfig, name: str, cross: bool, recompute: bool) -> None:
+        super().__init__()
+        own = getattr(config, f"{name}_layer")
+        target = own and Target(f"model.{name}_layer", own, ["config"])
+        self.own, self.recompute = target and target.config, recompute
+        self.windows = [config.window_of(n) for n in range(getattr(config, f"{name}_layers"))]
+        for index in range(len(self.windows)):
+            config = replace(config, index=index, **{f"{name}_layer": self.own})
+            self.append(_own_layer(target, config, cross) if target else Layer(config, cross))
+
+    def forward(
+        self,
+        states: Tensor,
+        side: Side,
+        positions: Positions,
+        source: Tensor | None = None,
+        cross: Edges | Blocks | None = None,
+        cache: Cache | None = None,
+    ) -> Tensor:
+        """[tokens, dim] -> [tokens, dim]. In between, the spans have rows too."""
+        contexts = {
+            window: LayerContext(graph, *positions(side.positions, window), source, cross, cache)
+            for window, graph in side.graphs.items()
+        }
+        if self.own:  # Our layers add and drop the spans' rows themselves.
+            states = functional.pad(states, (0, 0, 0, side.graph.nodes - len(states)))
+        for number, (layer, window) in enumerate(zip(self, self.windows, strict=True), 1):
+            context = contexts[window]
+            if number == len(self) and not self.own:
+                context = context._replace(drops_spans=True)
+            if self.recompute and self.training:
+                states = checkpoint(layer, states, context, use_reentrant=False)
+            else:
+                states = layer(states, context)
+        return states[: side.graph.tokens] if self.own else states
 
 
 def sublayers(layer: nn.Module, kind: type[M]) -> list[M]:
     return [module for module in layer.modules() if isinstance(module, kind)]
 
 
-def _own_layer(target: Target, config: LayerConfig) -> nn.Module:
+def _own_layer(target: Target, config: LayerConfig, cross: bool) -> nn.Module:
     try:
-        layer = target(config=config)
+        layer: Any = target(config=config)
     except UserError:
         raise
     except Exception as error:
         raise UserError(f"{target} cannot be built: {locate(error)}") from error
     if not isinstance(layer, nn.Module):
         raise UserError(f"{target} must make a torch.nn.Module, not a {type(layer).__name__}.")
-    if target.key == "model.encoder_layer" and sublayers(layer, CrossAttention):
+    if not cross and sublayers(layer, CrossAttention):
         raise UserError(f"{target} has a CrossAttention, which only a decoder layer can use.")
     return layer
-
-
-def _table(rows: int, width: int) -> nn.Parameter:
-    return nn.Parameter(nn.init.normal_(torch.empty(rows, width), std=width**-0.5))

@@ -1,53 +1,112 @@
-"""The loss that training minimises: label-smoothed cross-entropy, or a user's function."""
+"""What training minimises: label-smoothed cross-entropy, R-Drop, or a user's function."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from mtgraph.config.run import RunConfig
 from mtgraph.errors import UserError
-from mtgraph.graphs.upload import Parcel
-from mtgraph.kernels.cpu.dropout import dropout
+from mtgraph.graphs.upload import upload
 from mtgraph.model.batch import Batch
-from mtgraph.model.loss import Loss
+from mtgraph.model.log_probs import LABEL, chunk_rows
 from mtgraph.model.transformer import Transformer
 from mtgraph.targets import Target, reported
 
-# From a batch and the step to sums over the batch's target tokens.
-Objective = Callable[[Batch, int], Loss]
+
+class Loss(NamedTuple):
+    """Sums over a batch: of the loss, and of -log p over the labels that are no context."""
+
+    total: Tensor
+    nll: Tensor
 
 
-def build_objective(config: RunConfig, network: Transformer) -> Objective:
-    smoothing, context_weight = config.trainer.label_smoothing, config.trainer.context_weight
-    if not config.loss:
-        # The Transformer ends in `projected_loss` of model/loss.py, which never holds all logits.
-        return lambda batch, _step: network(batch, smoothing, config.trainer.r_drop, context_weight)
-    target = loss_target(config.loss)
+def build_objective(config: RunConfig, network: Transformer) -> Callable[[Batch, int], Loss]:
+    """From a batch and the step to its loss."""
+    trainer = config.trainer
+    settings = {"smoothing": trainer.label_smoothing, "context_weight": trainer.context_weight}
+    if config.loss:
+        return partial(own_loss, network, loss_target(config.loss), **settings)
+    if trainer.r_drop:
+        return lambda batch, _step: r_drop(network, batch, trainer.r_drop, **settings)
+    return lambda batch, _step: cross_entropy(network, batch, **settings)
 
-    def own_loss(batch: Batch, step: int) -> Loss:
-        states = dropout(network.decode(batch), network.config.classifier_dropout)
-        logits, labels = network.logits(states).float(), batch.labels
-        own, sizes = batch.target_tokens, batch.label_counts
-        with torch.no_grad():
-            nll = functional.cross_entropy(logits[:own], labels[:own], reduction="sum")
-        sentences = torch.from_numpy(np.repeat(np.arange(len(sizes)), sizes))
-        sentences = Parcel(sentences, labels.device).upload()
-        given = {"states": states, "sentences": sentences, "label_smoothing": smoothing}
-        losses = target(logits=logits, labels=labels, step=step, **given)
-        return Loss(
-            losses[:own].sum() + context_weight * losses[own:].sum(), nll, nll.new_zeros(())
-        )
 
-    return own_loss
+def cross_entropy(
+    network: Transformer,
+    batch: Batch,
+    smoothing: float = 0.0,
+    context_weight: float = 0.0,
+    states: Tensor | None = None,
+) -> Loss:
+    inputs = network.head_inputs(network.decode(batch) if states is None else states)
+    shares = _shares(batch, context_weight)
+    weights = torch.stack([-w * shares for w in smoothed(smoothing, len(network.output_matrix))], 1)
+    total, log_probs = network.head.weighted_sum(inputs, batch.labels, weights)
+    return Loss(total, -log_probs[: batch.target_tokens].sum())
+
+
+def smoothed(smoothing: float, vocabulary: int) -> tuple[float, float]:
+    """The weights of a label's log p and of the sum of all, if the others share `smoothing`."""
+    of_each = smoothing / (vocabulary - 1)
+    return 1 - smoothing - of_each, of_each
+
+
+def r_drop(
+    network: Transformer, batch: Batch, weight: float, smoothing: float, context_weight: float
+) -> Loss:
+    """Liang et al. (2021): the mean loss of two passes, plus `weight` times their mean KL."""
+
+    def divergence(first: Tensor, second: Tensor, shares: Tensor) -> Tensor:
+        a, b = network.logits(first).float(), network.logits(second).float()
+        # The normalisers cancel, since p - q sums to zero.
+        return (((a.softmax(1) - b.softmax(1)) * (a - b)).sum(1) * shares).sum() / 2
+
+    passes = network.decode(batch), network.decode(batch)
+    one, other = (cross_entropy(network, batch, smoothing, context_weight, x) for x in passes)
+    size = chunk_rows(len(network.output_matrix), network.device)
+    chunks = zip(*(x.split(size) for x in (*passes, _shares(batch, context_weight))), strict=True)
+    total = weight * sum(checkpoint(divergence, *chunk, use_reentrant=False) for chunk in chunks)
+    return Loss(total + (one.total + other.total) / 2, (one.nll + other.nll) / 2)
+
+
+def own_loss(
+    network: Transformer,
+    target: Target,
+    batch: Batch,
+    step: int,
+    smoothing: float,
+    context_weight: float,
+) -> Loss:
+    """All logits exist at once only for a function that asks for them."""
+    states, labels, sizes = network.decode(batch), batch.labels, batch.label_counts
+    given = {"states": states, "labels": labels, "step": step, "label_smoothing": smoothing}
+    if "sentences" in target.takes:
+        sentences = np.repeat(np.arange(len(sizes)), sizes)
+        given["sentences"] = upload(torch.from_numpy(sentences), labels.device)
+    if "logits" in target.takes:
+        given["logits"] = logits = network.logits(states).float()
+        log_probs = -torch.nn.functional.cross_entropy(logits, labels, reduction="none")
+    else:
+        log_probs = network.head.log_probs(network.head_inputs(states), labels)[:, LABEL]
+    nll = -log_probs.detach()[: batch.target_tokens].sum()
+    return Loss((target(log_probs=log_probs, **given) * _shares(batch, context_weight)).sum(), nll)
+
+
+def _shares(batch: Batch, context_weight: float) -> Tensor:
+    """How much each label counts: [labels]."""
+    shares = torch.ones(len(batch.labels), device=batch.labels.device)
+    shares[batch.target_tokens :].fill_(context_weight)
+    return shares
 
 
 def loss_target(config: dict[str, Any]) -> Target:
-    optional = ["states", "sentences", "step", "label_smoothing"]
-    return Target("loss", config, ["logits", "labels"], optional)
+    arguments = ["log_probs", "logits", "labels", "states", "sentences", "step", "label_smoothing"]
+    return Target("loss", config, [], arguments)
 
 
 def check_loss(config: RunConfig, vocabulary: int) -> None:
@@ -58,6 +117,7 @@ def check_loss(config: RunConfig, vocabulary: int) -> None:
         logits = torch.randn(7, vocabulary, requires_grad=True)
         losses = target(
             logits=logits * 1,
+            log_probs=logits.log_softmax(1)[:, 0],
             labels=torch.randint(vocabulary, [7]),
             states=torch.randn(7, config.model.dim, requires_grad=True),
             sentences=torch.tensor([0, 0, 0, 1, 1, 1, 1]),
@@ -75,7 +135,7 @@ def check_loss(config: RunConfig, vocabulary: int) -> None:
                 'for 7 tokens. mtgraph takes the mean, so use reduction="none".'
             )
         if not losses.requires_grad:
-            raise UserError(f"{target} has no gradient. Compute it from `logits` with torch.")
+            raise UserError(f"{target} has no gradient. Compute it from `log_probs` or `logits`.")
         losses.sum().backward()
     if not losses.isfinite().all():
         raise UserError(f"{target} is infinite or NaN on random logits. Keep it finite.")

@@ -19,6 +19,7 @@ from mtgraph.evaluation.metrics import score
 from mtgraph.metrics import metric_named
 from mtgraph.metrics.metric import Metric
 from mtgraph.model.stored import TranslationModel
+from mtgraph.training.objective import smoothed
 from mtgraph.translation.translator import Translator
 
 
@@ -125,10 +126,14 @@ class Validator:
         tokens = self.config.micro_batch_tokens
         batches = evaluation_batches(split, self.model.context, tokens, self.model.overlap)
         sums = torch.zeros(3, dtype=torch.float64, device=device)
+        weights = smoothed(self.config.label_smoothing, len(network.output_matrix))
         for bounds in self.world.shard(batches):
             batch = network.batch(split.windows(bounds), self.model.subwords.framing)
-            loss = network(batch.to(device), self.config.label_smoothing)
-            sums += torch.stack([part.double() for part in loss])
+            batch = batch.to(device)
+            inputs = network.head_inputs(network.decode(batch))
+            of_label, of_all, best = network.head.log_probs(inputs, batch.labels).double().T
+            loss = -(weights[0] * of_label + weights[1] * of_all)
+            sums += torch.stack([loss, -of_label, of_label >= best]).sum(1)
         return sums
 
     def _own_translations(self, split: Split, beam: int | None) -> list[tuple[int, str]]:

@@ -6,11 +6,9 @@ from pathlib import Path
 
 import torch
 
-from mtgraph.decoding.quantization import quantize
+from mtgraph.accelerate import accelerate, quantize, store_by_column
 from mtgraph.errors import UserError
-from mtgraph.kernels.cpu.linear import Projection
 from mtgraph.model.stored import load_model
-from mtgraph.model.transformer import Transformer, sublayers
 from mtgraph.translation.translator import Translator
 
 
@@ -28,21 +26,13 @@ def load_translator(
     trusted = [trust] if isinstance(trust, str) else trust
     models = [load_model(Path(run).expanduser(), trusted) for run in runs]
     for model in models:
-        model.network.to(place)
+        accelerate(model.network).to(place)
         model.parser = parser or model.parser
         if int8:
             quantize(model.network)
         elif place.type == "cpu":
             store_by_column(model.network)
     return Translator(*models, precision=precision)
-
-
-def store_by_column(network: Transformer) -> None:
-    """Lay out the decoder's matrices as a CPU multiplies them fastest by a few rows."""
-    layers = sublayers(network.decoder_layers, Projection)
-    for matrix in network.output_matrix, *(layer.weight for layer in layers):
-        if matrix.numel() >= 2**18:  # Smaller ones stay in the cache, and gain nothing.
-            matrix.data = matrix.data.T.contiguous().T
 
 
 def _device(name: str) -> torch.device:

@@ -5,11 +5,11 @@ from unittest import mock
 
 import pytest
 import torch
+from mtgraph.decoding.quantization import quantize
 from small_models import GRAPHS, LIKE_BART, LINES, network, saved_model, shaken, windows
 
 import mtgraph
 from mtgraph.config.model import DECODING_LIMITS
-from mtgraph.decoding.quantization import quantize
 from mtgraph.errors import UserError
 from mtgraph.model.batch import make_batch
 from mtgraph.tokenizers.subwords import train_subwords

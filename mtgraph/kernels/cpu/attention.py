@@ -106,7 +106,7 @@ class NumbaAttention(torch.autograd.Function):
         threads, common = common_arguments(plan, list(map(cpu.array, (q, k, v, relative))), 4)
         inputs = ctx.boost, weights.numpy(), norms.numpy(), *plan.readers, cpu.array(grad)
         dscores = cpu.empty(threads, len(plan.sources))
-        grads = [cpu.empty(*x.shape) for x in (q, k, v)]
+        grads = [cpu.empty(len(x), heads, size) for x in (q, k, v)]
         # Each block sums the tables' gradients apart, so the threads have no say in the order.
         blocks = len(plan.key_bounds) - 1
         drelative = cpu.empty(blocks, heads, *relative.shape)
@@ -114,4 +114,6 @@ class NumbaAttention(torch.autograd.Function):
         dbias = np.zeros((blocks, *ctx.bias_shape), np.float32)
         outputs = dscores, *grads, drelative, dbias
         cpu.run(attention_kernel.backward, threads, size, *common, *inputs, *outputs)
+        if k.shape[1] < heads:
+            grads[1:] = [x.reshape(*k.shape[:2], -1, size).sum(2) for x in grads[1:]]
         return *map(torch.from_numpy, (*grads, drelative.sum((0, 1)), dbias.sum(0))), None, None

@@ -2,7 +2,8 @@
 
 Every row of a result is summed by one task, in an order that the graph alone fixes.
 
-queries, keys, values, out and their gradients: [rows, H, D]. relative: [types, D].
+queries, keys, values, out and their gradients: [rows, H, D]. Keys and values may have fewer heads,
+but their gradients have all. relative: [types, D].
 bias: [H, types]. A table that is not used has no types. log_sizes: [E], or empty.
 weights: [H, E], exp(score - the query's best), negative if dropped.
 norms: [H, Q], one over the sum of a query's weights.
@@ -42,7 +43,8 @@ def forward(
         if low >= high:
             return
         for head in range(low, high):
-            k, v, w = keys[:, head], values[:, head], weights[head]
+            shared = head * keys.shape[1] // queries.shape[1]
+            k, v, w = keys[:, shared], values[:, shared], weights[head]
             if len(key_rows):
                 rows = key_rows[key_bounds[block] : key_bounds[block + 1]]
                 k = gather(size, k, rows, pools, members, scratch[thread, 0])
@@ -151,8 +153,9 @@ def backward(
             return
         rows = key_rows[key_bounds[block] : key_bounds[block + 1]]
         for head in range(low, high):
-            gather(size, keys[:, head], rows, pools, members, k)
-            gather(size, values[:, head], rows, pools, members, v)
+            shared = head * keys.shape[1] // queries.shape[1]
+            gather(size, keys[:, shared], rows, pools, members, k)
+            gather(size, values[:, shared], rows, pools, members, v)
             done = 0
             for run in range(len(query_bounds)):
                 first, stop = query_bounds[run, block], query_bounds[run, block + 1]

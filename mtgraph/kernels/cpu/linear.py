@@ -1,6 +1,6 @@
-"""Linear layers, on our own matrix products where those are faster than torch's.
+"""Linear layers, on our own matmuls where those are faster than torch's.
 
-torch gives float32 products to MKL, which leaves AVX-512 unused on AMD processors. The choice
+torch gives float32 matmuls to MKL, which leaves AVX-512 unused on AMD processors. The choice
 goes by the processor and not by a timing, so that runs stay repeatable.
 """
 
@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from llvmlite.binding import get_host_cpu_name
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
@@ -20,32 +20,34 @@ from mtgraph.kernels.cpu.bf16 import HAS_BF16, bf16_matmul
 from mtgraph.kernels.cpu.matmul import matmul
 from mtgraph.kernels.cpu.simd import FEATURES
 
-MIN_ROWS = 96  # Fewer do not repay the copy that our product makes of the weights.
+MIN_ROWS = 96  # Fewer do not repay the copy that our matmul makes of the weights.
 _in_bf16 = ContextVar("in_bf16", default=False)
 
 
-class Projection(nn.Linear):
-    """A linear layer with Xavier initialisation."""
-
-    def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
-        super().__init__(inputs, outputs, bias)
-        nn.init.xavier_uniform_(self.weight)
-        if bias:
-            nn.init.zeros_(self.bias)
-
-    def forward(self, input: Tensor) -> Tensor:
-        """[rows, inputs] -> [rows, outputs]"""
-        return linear(input, self.weight, self.bias)
-
-
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if product := own_product(rows):
-        return _Linear.apply(rows, weight, bias, product)
-    return functional.linear(rows, weight, bias)
+    if not (ours := own_matmul(rows)):
+        return functional.linear(rows, weight, bias)
+    if torch.is_grad_enabled():
+        return _Linear.apply(rows, weight, bias, ours)
+    return ours(rows, weight.T, bias)
 
 
-def own_product(rows: Tensor) -> Callable[..., Tensor] | None:
-    """The product of ours that should take these rows, if any."""
+def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """total += left @ right, with no gradient, and on a CPU with no temporary."""
+    if (ours := own_matmul(left)) and total.is_contiguous():
+        ours(left, right, total, out=total)
+    elif (
+        total.is_cpu
+        and left.dtype == right.dtype == total.dtype
+        and not torch.is_autocast_enabled("cpu")
+    ):
+        total.addmm_(left, right)
+    else:
+        total += left @ right
+
+
+def own_matmul(rows: Tensor) -> Callable[..., Tensor] | None:
+    """The matmul of ours that should take these rows, if any."""
     if (
         torch.compiler.is_compiling()
         or not (rows.is_cpu and rows.dtype == torch.float32 and rows.ndim == 2 and rows.numel())
@@ -59,7 +61,7 @@ def own_product(rows: Tensor) -> Callable[..., Tensor] | None:
 
 @contextmanager
 def bf16_factors(enabled: bool = True) -> Iterator[None]:
-    """Let this thread's linear layers round their factors to bf16."""
+    """Let this thread's linear layers round their inputs to bf16."""
     token = _in_bf16.set(enabled)
     try:
         yield
@@ -78,23 +80,21 @@ def is_amd_with_avx512() -> bool:
 
 
 class _Linear(torch.autograd.Function):
-    """rows @ weight.T + bias and its gradients, by `product`."""
+    """rows @ weight.T + bias and its gradients, by `matmul`."""
 
     @staticmethod
-    def forward(
-        ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, product: Any
-    ) -> Tensor:
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, matmul: Any) -> Tensor:
         ctx.save_for_backward(rows, weight)
-        ctx.product = product
-        return product(rows, weight.T, bias)
+        ctx.matmul = matmul
+        return matmul(rows, weight.T, bias)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (rows, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
         return (
-            ctx.product(grad, weight) if needs[0] else None,
-            ctx.product(grad.T, rows) if needs[1] else None,
+            ctx.matmul(grad, weight) if needs[0] else None,
+            ctx.matmul(grad.T, rows) if needs[1] else None,
             grad.sum(0) if needs[2] else None,
             None,
         )

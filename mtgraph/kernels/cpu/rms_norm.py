@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 from numba.extending import register_jitable
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.nn import functional
 
 from mtgraph.kernels.cpu import threads as cpu
 
@@ -16,16 +17,15 @@ GROUP = 64
 vectorised = register_jitable(fastmath={"reassoc", "contract"}, **cpu.OPTIONS)
 
 
-class RMSNorm(nn.RMSNorm):
-    """torch's RMS norm, with a fused kernel for float32 rows on a CPU."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        is_fused = x.is_cpu and x.ndim == 2 and x.dtype == self.weight.dtype == torch.float32
-        if torch.compiler.is_compiling() or not is_fused:
-            return super().forward(x)
-        if x.shape[1:] != self.weight.shape:  # The kernel would read outside the gain.
-            raise ValueError(f"Rows of {x.shape[1]} do not fit a norm of {len(self.weight)}.")
-        return NumbaRMSNorm.apply(x.contiguous(), self.weight, self.eps)
+def rms_norm(x: Tensor, gain: Tensor, eps: float | None) -> Tensor:
+    """As torch's, whose place the kernel takes for float32 on a CPU."""
+    is_fused = x.is_cpu and eps and gain is not None and x.dtype == gain.dtype == torch.float32
+    if torch.compiler.is_compiling() or not is_fused or x.shape[-1:] != gain.shape:
+        return functional.rms_norm(x, x.shape[-1:] if gain is None else gain.shape, gain, eps)
+    rows = x.reshape(-1, len(gain)).contiguous()
+    if torch.is_grad_enabled():
+        return NumbaRMSNorm.apply(rows, gain, eps).view_as(x)
+    return torch.from_numpy(normalised(cpu.array(rows), cpu.array(gain), eps)[0].reshape(x.shape))
 
 
 def normalised(x: np.ndarray, gain: np.ndarray, eps: Any) -> tuple[np.ndarray, np.ndarray]:

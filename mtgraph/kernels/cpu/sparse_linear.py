@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from mtgraph.kernels.cpu import threads as cpu
-from mtgraph.kernels.cpu.linear import Projection
+from mtgraph.kernels.cpu.linear import linear
 from mtgraph.kernels.cpu.simd import load, prefetch, store, total, zeros
 
 MAX_DENSITY = 0.1  # Above this share of non-zeros, the dense products are faster.
@@ -26,33 +26,22 @@ AHEAD = 3  # Rows are fetched this far ahead, as their parts in a tile lie far a
 index = np.uint64  # Numba tests every signed index for wrapping around.
 
 
-class BeforeRelu(Projection):
-    """A projection whose output goes into a ReLU, so that its gradient may be sparse."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        output = super().forward(input)
-        if (
-            output.requires_grad
-            and _suits(input, self.weight, self.in_features)
-            and _is_sparse(output)
-        ):
-            # In a list, as autograd would not let the ReLU overwrite an argument.
-            return _SparseGradient.apply(input, self.weight, self.bias, [output.detach()])
-        return output
+def before_relu(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A linear layer whose output goes into a ReLU, so that its gradient may be sparse."""
+    output = linear(rows, weight, bias)
+    if output.requires_grad and _suits(rows, weight, weight.shape[1]) and _is_sparse(output):
+        # In a list, as autograd would not let the ReLU overwrite an argument.
+        return _SparseGradient.apply(rows, weight, bias, [output.detach()])
+    return output
 
 
-class AfterRelu(Projection):
-    """A projection of a ReLU's output. Zero inputs may get no gradient, as the ReLU passes none."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        if (
-            _suits(input, self.weight, self.out_features)
-            and (len(input) >= MIN_TRANSPOSED_ROWS or self.weight.stride(0) == 1)
-            and _is_sparse(input)
-        ):
-            output = _SparseInput.apply(input, self.weight)
-            return output if self.bias is None else output.add_(self.bias)
-        return super().forward(input)
+def after_relu(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A linear layer on a ReLU's output. Zeros may get no gradient, as the ReLU passes none."""
+    is_worth_it = len(rows) >= MIN_TRANSPOSED_ROWS or weight.stride(0) == 1
+    if is_worth_it and _suits(rows, weight, len(weight)) and _is_sparse(rows):
+        output = _SparseInput.apply(rows, weight)
+        return output if bias is None else output.add_(bias)
+    return linear(rows, weight, bias)
 
 
 def _suits(rows: Tensor, weight: Tensor, dim: int) -> bool:

@@ -1,0 +1,108 @@
+"""The CPU's fast paths, applied to a network from outside. Each replaces one plain operation.
+
+A module keeps its weights and its name, and only changes its class. So a user's layer gains as ours
+do. On a GPU, each falls back on torch.
+"""
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor, nn
+
+from mtgraph.kernels.cpu import linear, loss, rms_norm, sparse_linear
+from mtgraph.kernels.cpu.dropout import dropout
+from mtgraph.kernels.cpu.int8 import Int8Linear
+from mtgraph.model.layers import Dropout, FeedForward, Projection
+from mtgraph.model.log_probs import Head
+from mtgraph.model.transformer import Transformer, sublayers
+
+
+class FastProjection(Projection):
+    def forward(self, input: Tensor) -> Tensor:
+        return linear.linear(input, self.weight, self.bias)
+
+
+class BeforeRelu(Projection):
+    def forward(self, input: Tensor) -> Tensor:
+        return sparse_linear.before_relu(input, self.weight, self.bias)
+
+
+class AfterRelu(Projection):
+    def forward(self, input: Tensor) -> Tensor:
+        return sparse_linear.after_relu(input, self.weight, self.bias)
+
+
+class FastRMSNorm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm.rms_norm(x, self.weight, self.eps)
+
+
+class FastDropout(Dropout):
+    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+        return dropout(input, self.p if self.training else 0.0, residual)
+
+
+class FastHead(Head):
+    def forward(self, states: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+        return linear.linear(states, matrix, bias)
+
+    def softmax(
+        self, logits: Tensor, labels: Tensor, weights: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        is_fused = logits.is_cpu and logits.dtype == torch.float32
+        return (loss.softmax if is_fused else super().softmax)(logits, labels, weights)
+
+    def add_matmul(self, total: Tensor, left: Tensor, right: Tensor) -> None:
+        linear.add_matmul(total, left, right)
+
+
+class Int8Head(FastHead):
+    projection: Int8Linear
+
+    def forward(self, states: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+        return self.projection(states)
+
+
+FAST: dict[type[nn.Module], type[nn.Module]] = {
+    Projection: FastProjection,
+    nn.RMSNorm: FastRMSNorm,
+    Dropout: FastDropout,
+    Head: FastHead,
+}
+
+
+def accelerate(network: Transformer, without: Collection[type] = ()) -> Transformer:
+    """`without` names the plain classes to leave alone, for benchmarks and tests."""
+    for block in sublayers(network, FeedForward) * (FeedForward not in without):
+        is_ours = (
+            type(block).forward is FeedForward.forward
+            and type(block.expand) is type(block.output) is Projection
+        )
+        if is_ours and block.config.activation == "relu" and not block.config.gated:
+            block.expand.__class__, block.output.__class__ = BeforeRelu, AfterRelu
+    for module in network.modules():
+        if type(module) in FAST and type(module) not in without:
+            module.__class__ = FAST[type(module)]
+    return network
+
+
+def store_by_column(network: Transformer) -> None:
+    """Lay out the decoder's matrices as a CPU multiplies them fastest by a few rows."""
+    layers = sublayers(network.decoder_layers, Projection)
+    for matrix in network.output_matrix, *(layer.weight for layer in layers):
+        if matrix.numel() >= 2**18:  # Smaller ones stay in the cache, and gain nothing.
+            matrix.data = matrix.data.T.contiguous().T
+
+
+def quantize(network: Transformer) -> None:
+    """Put every projection into 8 bits, the output's too. The network can then only decode.
+
+    An nn.Linear in a user's layer stays as it is, as we do not know how it is used.
+    """
+    for module in sublayers(network, nn.Module):
+        for name, child in module.named_children():
+            if isinstance(child, Projection):
+                setattr(module, name, Int8Linear(child.weight, child.bias))
+    # What all tokens share changes no probability, and would only take up levels.
+    matrix, network.head = network.output_matrix.detach(), Int8Head()
+    network.head.projection = Int8Linear(matrix - matrix.mean(0), network.output_bias)

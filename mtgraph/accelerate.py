@@ -43,7 +43,7 @@ class FastDropout(Dropout):
 
 
 class FastHead(Head):
-    def forward(self, states: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+    def linear(self, states: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
         return linear.linear(states, matrix, bias)
 
     def softmax(
@@ -59,7 +59,7 @@ class FastHead(Head):
 class Int8Head(FastHead):
     projection: Int8Linear
 
-    def forward(self, states: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+    def linear(self, states: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
         return self.projection(states)
 
 
@@ -104,5 +104,6 @@ def quantize(network: Transformer) -> None:
             if isinstance(child, Projection):
                 setattr(module, name, Int8Linear(child.weight, child.bias))
     # What all tokens share changes no probability, and would only take up levels.
-    matrix, network.head = network.output_matrix.detach(), Int8Head()
-    network.head.projection = Int8Linear(matrix - matrix.mean(0), network.output_bias)
+    matrix, network.head = network.output_matrix.detach(), Int8Head(network.config.logit_cap)
+    shared = 0 if network.head.cap else matrix.mean(0)
+    network.head.projection = Int8Linear(matrix - shared, network.output_bias)

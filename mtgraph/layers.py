@@ -13,7 +13,7 @@ class EncoderLayer(Layer):
 
 
 class DecoderLayer(Layer):
-    """The built-in layer with cross-attention."""
+    """The built-in layer with cross-attention, if the model has an encoder."""
 
     def __init__(self, config: LayerConfig) -> None:
-        super().__init__(config, cross=True)
+        super().__init__(config, cross=config.encoder_layers > 0)

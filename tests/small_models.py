@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from mtgraph.accelerate import accelerate
 from mtgraph.config.model import DecodingConfig, ModelConfig
 from mtgraph.data.windows import Window
 from mtgraph.graphs.topology import BUILT_IN, Topology
@@ -28,7 +29,7 @@ GRAPHS = {
     "sentences": {"_target_": "small_models.sentence_nodes"},
 }
 VOCABULARY = 20
-# Between them, these two differ from the default model in every option.
+# Between them, these three differ from the default model in every option.
 LIKE_T5 = {
     "head_dim": 8,
     "norm_type": "rms",
@@ -53,6 +54,14 @@ LIKE_BART = {
     "absolute": "learned",
     "max_positions": 64,
 }
+LIKE_LLAMA = {
+    "heads": 4,
+    "kv_heads": 2,
+    "head_dim": 16,
+    "relative": "rotary",
+    "layer_windows": [4, 0],
+    "spans": "pooled",
+}
 # As in mBART-50: a language tag on each side, and a decoder that starts with the end token.
 TAGGED = Framing(source_prefix=(5, 6), source_suffix=(1, 7), start=1, target_prefix=(8, 9), end=1)
 LINES = [
@@ -64,11 +73,12 @@ LINES = [
 ]
 
 
-def network(graph="bpt", vocabulary=VOCABULARY, backend="auto", seed=0, **settings):
+def network(graph="bpt", vocabulary=VOCABULARY, backend="auto", seed=0, fast=True, **settings):
     torch.manual_seed(seed)
     shape = {"encoder_layers": 3, "decoder_layers": 3, "dim": 32, "ff_dim": 48, "heads": 2}
     config = ModelConfig(**shape | settings)
-    return Transformer(config, Topology(GRAPHS[graph]), vocabulary, vocabulary, backend).eval()
+    model = Transformer(config, Topology(GRAPHS[graph]), vocabulary, vocabulary, backend).eval()
+    return accelerate(model) if fast else model
 
 
 def shaken(model):

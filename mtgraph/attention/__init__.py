@@ -1,5 +1,7 @@
 """Attention over a graph: one function, and several back ends that give the same result."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor
 
@@ -23,6 +25,7 @@ def attend(
     backend: str = "auto",
     bias: Tensor | None = None,
     scale: float | None = None,
+    cap: float = 0.0,
 ) -> Tensor:
     """Each query's mean of the values it has edges from, weighted by a softmax of their scores.
 
@@ -32,27 +35,32 @@ def attend(
     queries: [Q, H, D]. The result has their shape and dtype.
     keys, values: [K, H / G, D], with one head for each G consecutive heads of the queries.
     relative: [types, D], shared by the heads. bias: [types, H]. Edges without types use neither.
+    cap: a score s becomes cap * tanh(s / cap). It goes with neither `relative` nor `bias`.
     dropout: the share of the weights to drop.
     """
     if torch.compiler.is_compiling():
         # Not a decorator, which would cost every start the import of torch's compiler.
         eager = torch.compiler.disable(attend)
-        return eager(queries, keys, values, edges, relative, dropout, backend, bias, scale)
+        return eager(queries, keys, values, edges, relative, dropout, backend, bias, scale, cap)
     check_shapes(queries, keys, values, edges, relative, bias)
     if (edges.types if isinstance(edges, Edges) else edges.max_distance) is None:
         relative = bias = None
-    if isinstance(edges, Blocks) and edges.device.type != queries.device.type:
+    if cap and not (relative is None and bias is None):
+        raise ValueError("A cap goes with neither `relative` nor `bias`.")
+    kind = queries.device.type
+    if isinstance(edges, Blocks) and edges.device.type != kind:
         edges = edges.to(queries.device)
     queries = rescaled(queries, scale)
-    with torch.autocast(queries.device.type, enabled=False):
-        call = Call.of(queries, edges, relative is not None, bias is not None, dropout > 0)
+    with torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext():
+        call = Call.of(queries, edges, relative is not None, bias is not None, dropout > 0, cap > 0)
         name = choose(backend if len(queries) else "torch", edges, call)
         if name not in ("sdpa", "tiles") and isinstance(edges, Blocks):
             edges = edges.listed
         if name != "numba":  # Which takes the means and finds the groups as it reads the rows.
             keys, values = (for_each_head(with_spans(x, edges), queries) for x in (keys, values))
-        result = load(name)(queries, keys, values, edges, relative, bias, DropoutMask.draw(dropout))
-    return result.to(queries.dtype)
+        terms = relative, bias, DropoutMask.draw(dropout), *[cap] * call.capped
+        result = load(name)(queries, keys, values, edges, *terms)
+    return result if result.dtype == queries.dtype else result.to(queries.dtype)
 
 
 def check_shapes(

@@ -68,8 +68,9 @@ def fastest(edges: Edges | Blocks, call: Call) -> str:
     typed, is_cuda = call.relative or call.bias, call.device.type == "cuda"
     if is_able("numba", edges, call):
         is_light = isinstance(edges, Edges) or is_short(edges, typed or call.dropout)
+        is_light = is_light or call.capped
         return "numba" if is_light else "sdpa"
-    if isinstance(edges, Blocks):
+    if isinstance(edges, Blocks) and not call.capped:
         # No race decides here, because the two draw different dropout masks.
         wants_tiles = is_cuda and (typed or is_short(edges, unfused=False))
         return "tiles" if wants_tiles and is_able("tiles", edges, call) else "sdpa"
@@ -79,6 +80,8 @@ def fastest(edges: Edges | Blocks, call: Call) -> str:
 
 
 def is_able(name: str, edges: Edges | Blocks, call: Call) -> bool:
+    if call.capped and name in ("sdpa", "triton", "tiles"):
+        return False
     if name == "sdpa":
         return isinstance(edges, Blocks)
     if name == "numba":

@@ -24,6 +24,7 @@ def attend(
     relative: Tensor | None,
     bias: Tensor | None,
     dropout_mask: DropoutMask,
+    cap: float = 0.0,
 ) -> Tensor:
     if edges not in _graphs or _graphs[edges].num_nodes("key") != len(keys):
         _graphs[edges] = dgl.heterograph(
@@ -37,6 +38,8 @@ def attend(
         table = queries @ relative.to(queries.dtype).T
         scores = scores + table[graph.edges()[1], :, edges.types][..., None]
     scores = scores * queries.shape[-1] ** -0.5
+    if cap:
+        scores = cap * (scores / cap).tanh()
     if bias is not None:
         scores = scores + bias[edges.types][..., None]
     if edges.log_sizes is not None:

@@ -22,8 +22,9 @@ def attend(
     relative: Tensor | None,
     bias: Tensor | None,
     dropout_mask: DropoutMask,
+    cap: float = 0.0,
 ) -> Tensor:
-    weights = dropout_mask.apply(edge_weights(queries, keys, edges, relative, bias))
+    weights = dropout_mask.apply(edge_weights(queries, keys, edges, relative, bias, None, cap))
     return EdgeSum.apply(weights, values, edges.sources.long(), edges.destinations(), len(queries))
 
 
@@ -34,6 +35,7 @@ def edge_weights(
     relative: Tensor | None = None,
     bias: Tensor | None = None,
     scale: float | None = None,
+    cap: float = 0.0,
 ) -> Tensor:
     """The attention probability of each edge, [E, H]."""
     keys, targets = for_each_head(with_spans(keys, edges), queries), edges.destinations()
@@ -42,6 +44,8 @@ def edge_weights(
     if relative is not None and edges.types is not None:
         table = (queries @ relative.to(queries.dtype).T).transpose(1, 2).flatten(0, 1)
         scores = scores + table.index_select(0, targets * len(relative) + edges.types)
+    if cap:
+        scores = cap * (scores / cap).tanh()
     if bias is not None and edges.types is not None:
         scores = scores + bias.index_select(0, edges.types)
     if edges.log_sizes is not None:

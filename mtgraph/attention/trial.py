@@ -47,16 +47,22 @@ class Call(NamedTuple):
     dropout: bool = False
     gradients: bool = True
     tf32: bool = False
+    capped: bool = False
 
     @staticmethod
     def of(
-        queries: Tensor, edges: Edges | Blocks, relative: bool, bias: bool, dropout: bool
+        queries: Tensor,
+        edges: Edges | Blocks,
+        relative: bool,
+        bias: bool,
+        dropout: bool,
+        capped: bool = False,
     ) -> "Call":
         sized = isinstance(edges, Edges) and edges.log_sizes is not None
-        tf32 = queries.dtype == torch.float32 and allows_tf32()
+        tf32 = queries.is_cuda and queries.dtype == torch.float32 and allows_tf32()
         kind = queries.device, queries.dtype, queries.shape[1], queries.shape[2]
         terms = relative, bias, sized, dropout
-        return Call(*kind, isinstance(edges, Blocks), *terms, torch.is_grad_enabled(), tf32)
+        return Call(*kind, isinstance(edges, Blocks), *terms, torch.is_grad_enabled(), tf32, capped)
 
 
 @contextmanager

@@ -15,11 +15,13 @@ MODEL_LIMITS = {
     "heads": 1024,
     "kv_heads": 1024,
     "head_dim": 2048,
-    "max_positions": 262_144,
+    "max_positions": 2**24,
     "buckets": 4096,
     "bucket_distance": 262_144,
 }
 
+BIASES = ("qkv", "attention_output", "feed_forward")
+SCALINGS = ("linear", "llama3", "yarn")
 WITHOUT_SPANS = {"dense", "window", "strided", "dependency", "repeats"}  # Of our graphs.
 
 
@@ -30,7 +32,7 @@ class ModelConfig:
     The defaults are the `base` of Vaswani et al., with pre-norm and relative positions.
     """
 
-    encoder_layers: int = 6
+    encoder_layers: int = 6  # With none, the decoder reads the source in a prompt.
     decoder_layers: int = 6
     dim: int = 512
     ff_dim: int = 2048
@@ -74,7 +76,21 @@ class ModelConfig:
     bucket_distance: int = 128
     # In running text, a decoder gives its farthest tokens the last bucket but one.
     spare_last_bucket: bool = False
+
+    # The ways in which decoder-only families differ.
     rotary_base: float = 10_000.0
+    # `rope_type` and its settings, as transformers names them.
+    rotary_scaling: dict[str, Any] | None = None
+    # Layers with a window turn by this base, and with no scaling.
+    local_rotary_base: float | None = None
+    # Where `bias` is false, the projections that have one all the same.
+    biases: list[str] = field(default_factory=list)
+    # A norm on each head's queries and keys, before or after their rotation.
+    qk_norm: str | None = None
+    attention_scale: float | None = None  # In place of 1 / sqrt(head size).
+    # A score or a logit x becomes cap * tanh(x / cap).
+    attention_cap: float = 0.0
+    logit_cap: float = 0.0
 
     # A user's own layer: its `_target_`, and its settings.
     encoder_layer: dict[str, Any] | None = None
@@ -82,7 +98,8 @@ class ModelConfig:
 
     def __post_init__(self) -> None:
         check = Checks("model", self)
-        check.at_least(1, *MODEL_LIMITS)
+        check.at_least(1, *(key for key in MODEL_LIMITS if key != "encoder_layers"))
+        check.at_least(0, "encoder_layers", "attention_cap", "logit_cap")
         for key, limit in MODEL_LIMITS.items():
             check.that(key, (getattr(self, key) or 0) <= limit, f"The limit is {limit:,}.")
         if self.head_dim is None:
@@ -91,7 +108,7 @@ class ModelConfig:
             check.that("heads", self.head_size <= MODEL_LIMITS["head_dim"], remedy)
         check.that("kv_heads", self.heads % self.key_heads == 0, "It must divide model.heads.")
         check.that("layer_windows", all(n >= 0 for n in self.layer_windows), "Use 0 or more.")
-        check.one_of("norm", ("pre", "post"))
+        check.one_of("norm", ("pre", "post", "both"))
         check.one_of("norm_type", ("layer", "rms"))
         check.positive("norm_eps")
         check.one_of("activation", ("relu", "gelu", "gelu_tanh", "silu"))
@@ -115,6 +132,25 @@ class ModelConfig:
         if self.absolute == "fairseq":
             remedy = "model.absolute=fairseq needs an even number, 4 or more."
             check.that("dim", self.dim % 2 == 0 and self.dim >= 4, remedy)
+        check.positive("attention_scale", "local_rotary_base")
+        check.that("qk_norm", self.qk_norm in (None, "before", "after"), "Use before or after.")
+        check.that("biases", {*self.biases} <= {*BIASES}, f"Choose from: {', '.join(BIASES)}.")
+        scaling = (self.rotary_scaling or {"rope_type": "linear"}).get("rope_type")
+        check.that(
+            "rotary_scaling", scaling in SCALINGS, f"Its rope_type is one of {', '.join(SCALINGS)}."
+        )
+        has_terms = self.relative_positions in ("vectors", "buckets") or self.cross_context
+        check.that(
+            "attention_cap",
+            not (self.attention_cap and has_terms),
+            "It needs rotary or absolute positions, and no cross_context.",
+        )
+        if not self.encoder_layers:
+            remedy = "It needs an encoder, and model.encoder_layers is 0."
+            for key in ("running_text", "cross_context", "encoder_layer"):
+                check.that(key, not getattr(self, key), remedy)
+            check.that("target_context", self.target_context, remedy)
+            check.that("tie", self.tie in ("all", "inputs"), f"{remedy} Use one vocabulary.")
         check.at_least(4, "buckets")
         check.at_least(self.buckets // 2 + 1, "bucket_distance")
 
@@ -125,6 +161,9 @@ class ModelConfig:
     @property
     def key_heads(self) -> int:
         return self.kv_heads or self.heads
+
+    def has_bias(self, projection: str) -> bool:
+        return self.bias or projection in self.biases
 
     def window_of(self, layer: int) -> int:
         return self.layer_windows[layer % len(self.layer_windows)] if self.layer_windows else 0
@@ -157,26 +196,26 @@ class ModelConfig:
 
     def parameter_count(self, source_vocab: int, target_vocab: int, edge_types: int = 0) -> int:
         """The number of weights, without allocating them. A user's layer counts as one of ours."""
-        dim, width, bias = self.dim, self.heads * self.head_size, int(self.bias)
-        norm = dim * (2 if self.norm_type == "layer" else 1)
-        attention = (
-            norm
-            + (dim + bias) * (width + 2 * self.key_heads * self.head_size)
-            + (width + bias) * dim
-        )
-        hidden = (1 + self.gated) * (dim + bias) * self.ff_dim
-        layer = attention + norm + hidden + (self.ff_dim + bias) * dim
+        dim, width, stacks = self.dim, self.heads * self.head_size, 1 + bool(self.encoder_layers)
+        of_qkv, of_output, of_hidden = map(self.has_bias, BIASES)
+        gains = 2 if self.norm_type == "layer" else 1
+        norms = dim * gains * (2 if self.norm == "both" else 1)
+        attention = norms + (dim + of_qkv) * (width + 2 * self.key_heads * self.head_size)
+        attention += (width + of_output) * dim
+        hidden = (1 + self.gated) * (dim + of_hidden) * self.ff_dim
+        layer = attention + norms + hidden + (self.ff_dim + of_hidden) * dim
         layer += (self.relative_positions == "vectors") * edge_types * self.head_size
-        cross = attention + bool(self.cross_context) * self.heads
+        layer += bool(self.qk_norm) * 2 * gains * self.head_size
+        cross = (attention + bool(self.cross_context) * self.heads) * bool(self.encoder_layers)
         layers = self.encoder_layers * layer + self.decoder_layers * (layer + cross)
 
         rows = target_vocab * (2 if self.tie in ("inputs", "none") else 1)
         rows += source_vocab * (self.tie in ("target", "none"))
-        side = norm * (self.embedding_norm + (self.norm == "pre"))
+        side = dim * gains * (self.embedding_norm + (self.norm != "post"))
         side += (self.absolute_positions == "learned") * self.max_positions * dim
         side += (self.relative_positions == "buckets") * self.buckets * self.heads
         side += (self.types_by_distance * edge_types + self.is_anchored) * self.heads
-        return layers + rows * dim + 2 * side + self.output_bias * target_vocab
+        return layers + rows * dim + stacks * side + self.output_bias * target_vocab
 
 
 DECODING_LIMITS = {

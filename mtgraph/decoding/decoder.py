@@ -1,90 +1,68 @@
 """The decoder, run a position at a time on any causal graph.
 
-Keys and values are appended to the cache and never moved. A hypothesis is a row of cache slots, one
-for each node of its graph, so reordering a beam copies only those numbers. The hypotheses of a
-sentence have the same graph. So the host can lay out a step's edges without knowing what the
-search has chosen, and need not wait for a GPU.
+Keys and values stay in their slots of the cache. A hypothesis is a row of slots, one for each node
+of its graph, so reordering a beam copies only those numbers, and a prompt or a context is stored
+once for all who read it. The hypotheses of a sentence have the same graph. So the host can lay out
+a step's edges without knowing what the search has chosen, and need not wait for a GPU.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from itertools import takewhile
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from mtgraph.data.annotations import Annotation
+from mtgraph.decoding.steps import Steps
 from mtgraph.graphs.batching import BatchedGraph, with_token_edges
 from mtgraph.graphs.edges import Edges, bounds, int32, ranges
-from mtgraph.graphs.limits import check_batch_edges
 from mtgraph.graphs.upload import upload
+from mtgraph.kernels.cpu.replay import Replay
 from mtgraph.model.batch import OUR_FRAMING, Sentences, Side, cross_edges, make_side
 from mtgraph.model.cache import Cache
-from mtgraph.model.pooling import Anchors, Extents, empty_extents, pool
+from mtgraph.model.pooling import Extents, empty_extents
+from mtgraph.model.prompts import first_in_reach, prompt_of
 from mtgraph.model.transformer import Transformer
 from mtgraph.tokenizers.protocol import Framing
+
+FREE, KEPT = -1, -2  # In place of the window whose search holds a slot. KEPT is in a history.
+SPAN = -1  # In place of a token.
+REPLAY_ROWS = 16  # With more, a step's Python no longer counts.
 
 
 @dataclass
 class History:
     """How far the translation of one window has come.
 
-    sentence: the next one to translate, as the source numbers it.
-    prefix: the tokens that its translation starts from. starts: where each translation starts.
-    slots: [nodes], where the cache holds the translations so far. extents: of those nodes.
+    first: the earliest sentence that is still read. targets: the translations so far.
+    starts: the position of each of those that are read, and of the next.
+    slots: where the cache holds them, by column. extents: of those columns, if spans are pooled.
+    ahead: the tokens of the next sentence that `slots` holds too.
     """
 
-    sentence: int
-    prefix: list[int]
+    targets: list[list[int]]
+    slots: np.ndarray
+    extents: Extents | None
+    first: int = 0
     starts: tuple[int, ...] = (0,)
-    slots: Tensor | None = None
-    extents: Extents = field(default_factory=lambda: empty_extents(0))
-
-
-class Steps(NamedTuple):
-    """The nodes and edges that each step adds: a token, and the spans that it is first to read.
-
-    For each step: its position, its token's node, and the first and the number of its spans' nodes.
-    For each node: its column, which is its number in its window's graph, and its first edge.
-    For each edge: the column that it comes from, its type, and for pooled spans its log size.
-    Where layers have windows, also its length.
-    """
-
-    positions: np.ndarray
-    tokens: np.ndarray
-    first_spans: np.ndarray
-    span_counts: np.ndarray
-    columns: np.ndarray
-    first_edges: np.ndarray
-    degrees: np.ndarray
-    sources: np.ndarray
-    types: np.ndarray
-    log_sizes: np.ndarray
-    lengths: np.ndarray
-
-    @staticmethod
-    def join(parts: Sequence["Steps"]) -> "Steps":
-        shifted, nodes, edges = [], 0, 0
-        for part in parts:
-            moved = {"tokens": part.tokens + nodes, "first_spans": part.first_spans + nodes}
-            shifted.append(part._replace(**moved, first_edges=part.first_edges + edges))
-            nodes, edges = nodes + len(part.columns), edges + len(part.sources)
-        return Steps(*map(np.concatenate, zip(*shifted, strict=True)))
+    ahead: int = 0
 
 
 class Decoder:
     """A network with its cache, for many source windows, each translated in sentence order.
 
-    For every sentence: `begin`, then `select` and `step` in turn, then `commit` the chosen
-    translation if the window goes on.
+    For every sentence: `begin` and `admit`, then `select` and `step` in turn, then `commit` the
+    chosen translation if the window goes on.
     """
 
     steps: Steps
-    # For each sentence in hand: its number in the source, and its next step.
-    sentences: np.ndarray
+    # For each sentence in hand: its window, the tokens that it starts from, and its next step.
+    in_hand: np.ndarray
+    given: list[list[int]]
     cursors: np.ndarray
-    # For each hypothesis: which of those it translates, and the cache slot of each of its columns.
+    # For each hypothesis: which of those it translates, and the slot of each of its columns.
     owners: np.ndarray
     slots: Tensor
 
@@ -96,25 +74,50 @@ class Decoder:
         framing: Framing = OUR_FRAMING,
         annotations: Sequence[Sequence[Annotation]] | None = None,
     ) -> None:
-        self.network, self.framing, self.config = network, framing, network.config
-        self.source = make_side(windows, network.topology, False, framing, self.config, annotations)
-        self.encoded = network.encode(upload(self.source, network.device))
-        prefix = [framing.start, *framing.target_prefix]
-        self.histories = [History(first, prefix) for first in self.source.window_bounds[:-1]]
-        self.is_pooled = self.config.spans == "pooled" and not network.topology.is_complete
-        # Room for twice the source's length, which nearly always spares the cache a copy.
-        longest = sum(max(map(len, window)) + 1 for window in windows)
-        context = len(self.source.ids) * self.config.target_context
-        self.cache, self.committed = Cache(2 * (longest * beam + context)), 0
+        self.network, self.windows, self.framing, self.beam = network, windows, framing, beam
+        self.config = config = network.config
+        self.is_pooled = config.spans == "pooled" and not network.topology.is_complete
+        extents = empty_extents(0) if self.is_pooled else None
+        self.histories = [History([], np.zeros(0, np.int32), extents) for _ in windows]
+        self.cache, self.holders = Cache(0), np.zeros(0, int)
+        # Where a window goes on, each node that was fed: (window, column, slot), (previous, token).
+        self.log: list[tuple[np.ndarray, Tensor]] = []
+        self.prompt = np.zeros(0, np.int32)  # The slots that all histories share.
+        self.replay = Replay(self._run)
+        self.source = self.encoded = None
+        if config.encoder_layers:
+            self.source = make_side(windows, network.topology, False, framing, config, annotations)
+            self.encoded = network.encode(self.source.to(network.device))
+        elif len(windows) > 1:
+            self._share_prompt()
 
     def begin(self, windows: Sequence[int], limits: Sequence[int]) -> np.ndarray:
-        """Start one hypothesis, of at most `limits` steps, for each window's next sentence.
-
-        Returns the tokens to give the first step. Any that must come before them are fed here.
-        """
-        prefixes = [self.histories[window].prefix for window in windows]
-        self._start(windows, [prefix[:-1] for prefix in prefixes], limits)
+        """Take each window's next sentence in hand. Returns the tokens to give its first step."""
+        prefixes = [self._prefix(window) for window in windows]
+        self._lay_out(windows, [prefix[:-1] for prefix in prefixes], limits)
         return np.array([prefix[-1] for prefix in prefixes])
+
+    def admit(self, sentences: np.ndarray) -> None:
+        """Add a hypothesis for each of these sentences in hand, after those that there are."""
+        slots, counts = np.zeros((len(sentences), self.slots.shape[1]), np.int32), []
+        fed = self._fed()
+        for row, sentence in zip(slots, sentences.tolist(), strict=True):
+            known = self._recall(sentence, row, fed)
+            self.cursors[sentence] += known
+            counts.append(len(self.given[sentence]) - known)
+        before = self.owners, self.slots
+        self.owners, self.slots = sentences, upload(torch.from_numpy(slots), self.network.device)
+        if any(counts):
+            rests = (
+                self.given[s][len(self.given[s]) - n :]
+                for s, n in zip(sentences, counts, strict=True)
+            )
+            tokens = torch.tensor([token for rest in rests for token in rest])
+            self._feed(upload(tokens, self.network.device), np.array(counts))
+        self.owners, self.slots = (
+            np.append(before[0], sentences),
+            torch.cat([before[1], self.slots]),
+        )
 
     def select(self, rows: Tensor, owners: np.ndarray) -> None:
         """Go on with these hypotheses, which may repeat. owners: the sentence of each."""
@@ -122,140 +125,221 @@ class Decoder:
 
     def step(self, tokens: Tensor) -> Tensor:
         """Feed each hypothesis a token: [hypotheses] -> logits [hypotheses, vocabulary]."""
-        states = self._feed(tokens, np.ones_like(self.cursors))
+        states = self._feed(tokens, np.ones_like(self.owners))
         if not torch.is_autocast_enabled("cuda"):
             return self.network.logits(states)
         # bf16 would round a logit of 40 to quarters. Normalised states cannot overflow fp16.
         with torch.autocast("cuda", torch.float16):
             return self.network.logits(states)
 
+    def release(self, sentences: np.ndarray) -> None:
+        """Only these sentences are still searched. Free the others' slots, unless they go on."""
+        self._free(np.setdiff1d(self.in_hand[~self.goes_on], self.in_hand[sentences]))
+
     def commit(self, windows: Sequence[int], translations: Sequence[Sequence[int]]) -> None:
-        """Make these translations the context of what follows, and free the losers' slots."""
-        histories = [self.histories[window] for window in windows]
+        """Make these translations the context of what follows. What was searched is kept."""
         if self.config.target_context:
-            inputs = [[*h.prefix, *ids] for h, ids in zip(histories, translations, strict=True)]
-            self._start(windows, inputs, [0] * len(inputs))
-            self.committed, steps, last = self.cache.used, self.steps, self.cursors - 1
-            counts = steps.columns[steps.tokens[last]] + 1 + steps.span_counts[last]
-            for row, (history, ids) in enumerate(zip(histories, inputs, strict=True)):
-                history.slots = self.slots[row, : counts[row]]
-                history.starts += (history.starts[-1] + len(ids),)
-                history.prefix = ids[-1:] if self.config.running_text else history.prefix
-        for history in histories:
-            history.sentence += 1
+            pairs = zip(windows, translations, strict=True)
+            self._keep(windows, [[*self._prefix(window), *ids] for window, ids in pairs])
+        for window, ids in zip(windows, translations, strict=True):
+            self.histories[window].targets.append(list(ids))
+            if self.source is None:
+                self._slide(window)
 
-    def _start(
-        self, windows: Sequence[int], given: Sequence[list[int]], limits: Sequence[int]
-    ) -> None:
-        """Feed each window's `given` tokens, and lay out as many more steps as its limit."""
-        histories, counts = [self.histories[w] for w in windows], np.array(list(map(len, given)))
+    def _prefix(self, window: int) -> list[int]:
+        """The tokens that the window's next translation starts from."""
+        history, framing = self.histories[window], self.framing
+        if self.source is None:
+            done = len(history.targets)
+            return prompt_of(self.windows[window][done], done == history.first, framing)
+        prefix = [framing.start, *framing.target_prefix]
+        if self.config.running_text and self.config.target_context and history.targets:
+            return next((ids for ids in reversed(history.targets) if ids), prefix)[-1:]
+        return prefix
+
+    def _lay_out(self, windows: Sequence[int], given: list[list[int]], more: Sequence[int]) -> None:
+        """Work out the steps of the `given` tokens and of as many `more`."""
+        histories, network = [self.histories[window] for window in windows], self.network
         # Windows that have come equally far share their steps. At first that is all of them.
-        longest: dict[tuple[int, ...], int] = {}
-        for history, count in zip(histories, (counts + limits).tolist(), strict=True):
-            longest[history.starts] = max(count, longest.get(history.starts, 0))
-        one_of = {history.starts: history for history in histories}
-        self.steps = Steps.join([self._steps(one_of[key], n) for key, n in longest.items()])
-        firsts = dict(zip(longest, bounds(list(longest.values())), strict=False))
+        counts: dict[tuple[int, ...], int] = {}
+        for history, tokens, count in zip(histories, given, more, strict=True):
+            counts[history.starts] = max(len(tokens) + count, counts.get(history.starts, 0))
+        extents = {history.starts: history.extents for history in histories}
+        parts = {
+            starts: Steps.of(network.topology, self.config, starts, count, extents[starts])
+            for starts, count in counts.items()
+        }
+        firsts = dict(zip(counts, bounds(list(counts.values())), strict=False))
+        for history in histories:
+            history.extents = parts[history.starts][1]
+        self.steps = Steps.join([steps for steps, _ in parts.values()])
+        self.most_edges = int(self.steps.degrees.max())
+        self.in_hand, self.given = np.array(windows), given
         self.cursors = np.array([firsts[history.starts] for history in histories])
-        self.sentences = np.array([history.sentence for history in histories])
-
-        self.owners, device = np.arange(len(histories)), self.network.device
-        shape = len(histories), self.steps.columns.max() + 1
-        self.slots = torch.zeros(shape, dtype=torch.int32, device=device)
-        for row, history in enumerate(histories):
-            history.extents = one_of[history.starts].extents
-            if history.slots is not None:
-                self.slots[row, : len(history.slots)] = history.slots
-        self.cache.used = self.committed
-        if counts.any():
-            tokens = torch.tensor([token for own in given for token in own])
-            self._feed(upload(tokens, device), counts)
-
-    def _steps(self, history: History, count: int) -> Steps:
-        """The next `count` steps of a window. Their tokens come first, as in a batch."""
-        start = history.starts[-1]
-        order = self.network.topology.decoding_order(history.starts, start + count, self.is_pooled)
-        positions, tokens = start + np.arange(count), order.node_bounds[:-1]
-        nodes = np.append(tokens, np.delete(np.arange(order.node_bounds[-1]), tokens))
-        columns, degrees = order.earlier_nodes + nodes, np.diff(order.offsets)[nodes]
-        incoming, offsets = ranges(order.offsets[nodes], degrees), bounds(degrees)
-        sources, types = order.sources[incoming], order.types[incoming]
-        log_sizes = np.zeros(0, np.float32)
-        if self.is_pooled:
-            edges = Edges(int32(offsets), int32(sources), int32(types))
-            earlier = (np.pad(x[: order.earlier_nodes], (0, len(nodes))) for x in history.extents)
-            history.extents, anchors = Extents(*earlier), None
-            if self.config.is_anchored:
-                anchors = Anchors.of_last_sentence(start, positions)
-            graph = with_token_edges(edges, count, offsets[count])
-            read = pool(
-                graph, positions, self.config, True, history.extents, anchors, columns
-            ).edges
-            assert isinstance(read, Edges) and read.types is not None and read.log_sizes is not None
-            members, degrees = sources[offsets[count] :], degrees[count:]
-            degrees = np.append(np.diff(read.offsets.numpy()), degrees)
-            sources = np.append(read.sources.numpy(), members)
-            types, log_sizes = (np.pad(x, (0, len(members))) for x in (read.types, read.log_sizes))
-        lengths = np.zeros(0)
-        if any(self.config.layer_windows):
-            centres = history.extents.centres[sources] if self.is_pooled else sources
-            lengths = np.repeat(np.pad(positions, (0, len(nodes) - count)), degrees) - centres
-        span_counts = np.diff(order.node_bounds) - 1
-        by_step = positions, np.arange(count), count + bounds(span_counts)[:-1], span_counts
-        return Steps(
-            *by_step, columns, bounds(degrees)[:-1], degrees, sources, types, log_sizes, lengths
-        )
+        done = np.array([len(history.targets) for history in histories])
+        self.goes_on = (
+            done + 1 < [len(self.windows[w]) for w in windows]
+        ) & self.config.target_context
+        if self.source:
+            self.cross = cross_edges(
+                self.source, self.source.window_bounds[self.in_hand] + done, self.config
+            )
+        self.owners, shape = np.zeros(0, int), (0, self.steps.columns.max() + 1)
+        self.slots = torch.zeros(shape, dtype=torch.int32, device=network.device)
 
     def _feed(self, tokens: Tensor, counts: np.ndarray) -> Tensor:
-        """Feed each hypothesis of sentence s counts[s] `tokens`. Returns states [tokens, dim]."""
-        steps, sizes, width = self.steps, counts[self.owners], self.slots.shape[1]
-        now = ranges(self.cursors[self.owners], sizes)
-        self.cursors = self.cursors + counts
-
-        # The new nodes, tokens first. `rows` is where each one's hypothesis starts in `slots`.
-        rows, spans = np.repeat(np.arange(len(sizes)) * width, sizes), steps.span_counts[now]
+        """Feed hypothesis h the next counts[h] of `tokens`. Returns their states, [tokens, dim]."""
+        steps, device = self.steps, self.network.device
+        now, rows = (
+            ranges(self.cursors[self.owners], counts),
+            np.repeat(np.arange(len(counts)), counts),
+        )
+        self.cursors[self.owners] += counts
+        spans = steps.span_counts[now]
         nodes = np.append(steps.tokens[now], ranges(steps.first_spans[now], spans))
         rows = np.append(rows, np.repeat(rows, spans))
-        degrees = steps.degrees[nodes]
-        offsets = bounds(degrees)
-        check_batch_edges(offsets[-1])
-        incoming = ranges(steps.first_edges[nodes], degrees)
-        edges = Edges(
-            int32(offsets),
-            torch.from_numpy(np.repeat(rows, degrees) + steps.sources[incoming]),
-            int32(steps.types[incoming]),
-            log_sizes=torch.from_numpy(steps.log_sizes[incoming]) if self.is_pooled else None,
-        )
-        cross = cross_edges(self.source, np.repeat(self.sentences[self.owners], sizes), self.config)
-        places, positions = rows + steps.columns[nodes], steps.positions[now]
-        by_window = {0: edges}
-        for window in set(self.config.layer_windows) - {0}:
-            is_near = steps.lengths[incoming] < window
-            by_window[window] = edges if is_near.all() else edges.only(is_near)
-        into_tokens = [int(edges.offsets[len(now)]) for edges in by_window.values()]
-        laid_out = by_window, cross, torch.from_numpy(places), torch.from_numpy(positions)
-        by_window, cross, new, placed = upload(laid_out, self.network.device)
+        owners, shifts = self.owners[rows], rows * self.slots.shape[1]
+        new = self._take(self.in_hand[owners])
+
+        is_replayed = len(now) == len(counts) <= REPLAY_ROWS and self.network.can_replay
+        room = len(nodes) * self.most_edges * is_replayed
+        graphs = {
+            n: self._graph(nodes, shifts, len(now), n, room)
+            for n in {0, *self.config.layer_windows}
+        }
+        cross = self.source and _of_queries(self.cross, owners[: len(now)], is_replayed)
+        arrays = steps.positions[now], shifts + steps.columns[nodes], new
+        laid_out = upload((graphs, cross, *map(torch.from_numpy, arrays)), device)
+        graphs, cross, positions, places, slots = laid_out
 
         # Only the device knows which slots each hypothesis has inherited.
-        cache, slots, graphs = self.cache, self.slots.view(-1), {}
-        cache.reserve(len(nodes))
-        slots[new] = torch.arange(cache.start, cache.used, dtype=slots.dtype, device=slots.device)
-        for (window, edges), count in zip(by_window.items(), into_tokens, strict=True):
-            graph = with_token_edges(
-                replace(edges, sources=slots.take(edges.sources)), len(now), count
+        table = self.slots.view(-1).index_put_((places,), slots.int())
+        graphs = {n: _in_slots(graph, table) for n, graph in graphs.items()}
+        if self.goes_on.any():
+            ids = torch.nn.functional.pad(tokens, (0, len(nodes) - len(now)), value=SPAN)
+            known = np.stack([self.in_hand[owners], steps.columns[nodes], new])
+            self.log.append((known, torch.stack([table[places - 1].long(), ids])))
+        inputs = Side(tokens, positions, graphs, bounds(counts)), cross, slots
+        return self.replay(inputs, self.cache.capacity) if is_replayed else self._run(inputs)
+
+    def _run(self, inputs: tuple[Side, Edges | None, Tensor]) -> Tensor:
+        target, cross, self.cache.new = inputs
+        return self.network.run_decoder(target, self.encoded, cross, self.cache)
+
+    def _graph(
+        self, nodes: np.ndarray, shifts: np.ndarray, tokens: int, window: int, room: int
+    ) -> BatchedGraph:
+        """The edges into the new nodes, of which `tokens` come first, from places in `slots`."""
+        if not self.is_pooled:
+            edges = self.steps.edges_into(nodes, shifts, window, room)
+            return with_token_edges(edges, tokens, room or int(edges.offsets[tokens]))
+        # Pooled spans do not attend. The edges into them tell the cache whose means they are.
+        edges, pools = self.steps.edges_into(nodes[:tokens], shifts[:tokens], window, room), None
+        if len(nodes) > tokens:
+            pools = self.steps.edges_into(nodes[tokens:], shifts[tokens:], 0, 0)
+        return BatchedGraph(tokens, tokens, edges, edges, pools)
+
+    def _take(self, windows: np.ndarray) -> np.ndarray:
+        """A free slot for each of these windows."""
+        free = np.flatnonzero(self.holders == FREE)
+        if len(free) < len(windows):
+            # Room for the translations to come, which nearly always spares the cache a copy.
+            longest = max(max(map(len, self.windows[window])) for window in windows.tolist())
+            more = max(
+                len(self.holders),
+                len(windows) + 2 * (longest + 1) * self.beam * len({*self.owners}),
             )
-            graphs[window] = _with_pools(graph) if self.is_pooled else graph
-        target = Side(tokens, placed, graphs, bounds(sizes), positions.max() + 1)
-        return self.network.run_decoder(target, self.encoded, cross, cache)
+            self.holders = np.append(self.holders, np.full(more, FREE))
+            self.cache.capacity = len(self.holders)
+            return self._take(windows)
+        self.holders[free[: len(windows)]] = windows
+        return free[: len(windows)]
+
+    def _free(self, windows: np.ndarray) -> None:
+        self.holders[np.isin(self.holders, windows)] = FREE
+
+    def _fed(self) -> dict[tuple[int, ...], int]:
+        """The slot of each logged node, by its window, column, previous node's slot and token."""
+        if not self.log:
+            return {}
+        windows, columns, slots = np.hstack([known for known, _ in self.log])
+        previous, tokens = torch.cat([chosen for _, chosen in self.log], 1).cpu().numpy()
+        keys = np.stack([windows, columns, previous * (columns > 0), tokens], 1)
+        return dict(zip(map(tuple, keys.tolist()), slots.tolist(), strict=True))
+
+    def _recall(self, sentence: int, row: np.ndarray, fed: dict[tuple[int, ...], int]) -> int:
+        """Fill a row of slots as far as the cache has the given tokens, and return their number."""
+        window, given = self.in_hand[sentence], self.given[sentence]
+        history = self.histories[window]
+        row[: len(history.slots)] = history.slots
+        column = len(history.slots)
+        for count in range(history.ahead, len(given)):
+            spans = self.steps.span_counts[self.cursors[sentence] + count]
+            for token in given[count], *[SPAN] * spans:
+                key = window, column, row[column - 1] * (column > 0), token
+                if not self.goes_on[sentence] or key not in fed:
+                    return count
+                row[column], column = fed[key], column + 1
+        return len(given)
+
+    def _keep(self, windows: Sequence[int], given: list[list[int]], ends: bool = True) -> None:
+        """Add the `given` tokens to the windows' histories. ends: they are a whole sentence."""
+        self._lay_out(windows, given, [0] * len(given))
+        self.admit(np.arange(len(windows)))
+        slots, stops = self.slots.cpu().numpy(), self.steps.column_stops(self.cursors - 1)
+        for window, tokens, row, stop in zip(windows, given, slots, stops, strict=True):
+            history = self.histories[window]
+            history.slots, history.ahead = row[:stop], 0 if ends else len(tokens)
+            history.starts += (history.starts[-1] + len(tokens),) * ends
+            self.holders[history.slots] = KEPT
+        self._free(self.in_hand)
+        self.log = []
+
+    def _share_prompt(self) -> None:
+        """Compute once what all windows start with."""
+        prefixes = [self._prefix(window)[:-1] for window in range(len(self.windows))]
+        same = takewhile(lambda tokens: len(set(tokens)) == 1, zip(*prefixes, strict=False))
+        if shared := [tokens[0] for tokens in same]:
+            self._keep([0], [shared], ends=False)
+            self.histories = [replace(self.histories[0], targets=[]) for _ in self.windows]
+            self.prompt = self.histories[0].slots
+
+    def _slide(self, window: int) -> None:
+        """Start the window again from later pairs, if the next would pass the trained length."""
+        old, sources = self.histories[window], self.windows[window]
+        if len(old.targets) == len(sources):
+            return
+        first = first_in_reach(sources, old.targets, old.first, self.framing, self.config)
+        if first > old.first:
+            self.histories[window] = History(old.targets[:first], old.slots[:0], old.extents, first)
+            self.holders[np.setdiff1d(old.slots, self.prompt)] = FREE
+            for ids in old.targets[first:]:
+                self.commit([window], [ids])
 
 
-def _with_pools(graph: BatchedGraph) -> BatchedGraph:
-    """Pooled spans do not attend. The edges into them only tell the cache whose means they are."""
-    every, read, tokens = graph.edges, graph.token_edges, graph.tokens
-    assert isinstance(every, Edges) and isinstance(read, Edges) and every.log_sizes is not None
-    if graph.nodes == tokens:
-        return graph
-    count = len(read.sources)
-    read = replace(read, log_sizes=every.log_sizes[:count])
-    pools = Edges(every.offsets[tokens:] - count, every.sources[count:])
-    return BatchedGraph(tokens, tokens, read, read, pools)
+def _of_queries(edges: Edges, queries: np.ndarray, is_padded: bool) -> Edges:
+    """The edges into these queries, which may repeat."""
+    offsets = edges.offsets.numpy()
+    degrees = np.diff(offsets)
+    incoming = ranges(offsets[queries], degrees[queries])
+    if is_padded:
+        incoming = np.append(incoming, np.zeros(len(queries) * degrees.max() - len(incoming), int))
+    sources, types = (
+        x if x is None else torch.from_numpy(x.numpy()[incoming])
+        for x in (edges.sources, edges.types)
+    )
+    assert sources is not None
+    return Edges(int32(bounds(degrees[queries])), sources, types)
+
+
+def _in_slots(graph: BatchedGraph, table: Tensor) -> BatchedGraph:
+    """From sources that are places in the table to the slots that it holds there."""
+
+    def looked_up(edges: Edges) -> Edges:
+        return Edges(
+            edges.offsets, table.take(edges.sources), edges.types, log_sizes=edges.log_sizes
+        )
+
+    assert isinstance(graph.edges, Edges) and isinstance(graph.token_edges, Edges)
+    found = with_token_edges(looked_up(graph.edges), graph.tokens, len(graph.token_edges.sources))
+    return replace(found, pools=looked_up(graph.pools)) if graph.pools else found

@@ -31,6 +31,23 @@ def upload(record: Record, device: torch.device) -> Record:
     return record if device.type == "cpu" else Parcel(record, device).upload()
 
 
+def map_tensors(record: Record, change: Callable[[Tensor], Tensor]) -> Record:
+    return _rebuilt(record, change, torch.device("cpu"), {})
+
+
+def tensors_in(record: object) -> list[Tensor]:
+    """Each once, in an order that the record's form fixes."""
+    found, waiting = {}, [record]
+    for value in waiting:
+        if isinstance(value, Tensor):
+            found[id(value)] = value
+        elif isinstance(value, dict | tuple | list):
+            waiting += value.values() if isinstance(value, dict) else value
+        elif hasattr(value, "__dataclass_fields__"):
+            waiting += vars(value).values()
+    return list(found.values())
+
+
 class Parcel(Generic[Record]):
     """A record whose tensors lie side by side in pinned memory. Any thread may pack one."""
 
@@ -39,9 +56,7 @@ class Parcel(Generic[Record]):
         self.places: dict[int, slice] = {}
         if device.type != "cuda":
             return
-        tensors: list[Tensor] = []
-        _rebuilt(record, tensors.append, device, {})
-        tensors, size = [tensor for tensor in tensors if tensor.is_cpu], 0
+        tensors, size = [tensor for tensor in tensors_in(record) if tensor.is_cpu], 0
         for tensor in tensors:
             self.places[id(tensor)] = slice(size, size + tensor.nbytes)
             size += tensor.nbytes + -tensor.nbytes % ALIGNMENT

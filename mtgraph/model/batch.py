@@ -14,13 +14,16 @@ from mtgraph.data.windows import Window
 from mtgraph.graphs.batching import BatchedGraph, pack
 from mtgraph.graphs.edges import Blocks, Edges, bounds, int32, ranges
 from mtgraph.graphs.limits import check_batch_edges
+from mtgraph.graphs.text import SourceText
 from mtgraph.graphs.topology import Topology
 from mtgraph.graphs.upload import Movable
 from mtgraph.model.pooling import Anchors, empty_extents, pool
+from mtgraph.model.prompts import prompt_of
 from mtgraph.tokenizers.protocol import Framing
 
 Sentences = Sequence[np.ndarray] | Sequence[list[int]]
 OUR_FRAMING, DEFAULT_MODEL = Framing(), ModelConfig()
+MIN_SHARED = 0.1
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,6 @@ class Side(Movable):
     """The source half or the target half of a batch, with no padding.
 
     ids, positions: [tokens]. sentence_bounds: [sentences + 1], the rows of each sentence.
-    longest: one more than the highest position.
     words: [sentences, 2], the first and the stop row of each without its special tokens.
     window_bounds: [windows + 1], the sentences of each window. A decoding step has neither.
     graphs: what the layers read, by their `layer_windows`. The whole graph is that of 0.
@@ -39,7 +41,6 @@ class Side(Movable):
     positions: Tensor
     graphs: dict[int, BatchedGraph]
     sentence_bounds: np.ndarray
-    longest: int
     words: np.ndarray = field(default_factory=lambda: np.zeros((0, 2), int))
     window_bounds: np.ndarray = field(default_factory=lambda: np.zeros(1, int))
     masked: Tensor | None = None
@@ -61,15 +62,16 @@ class Side(Movable):
 class Batch(Movable):
     """The model's input for some windows, and the tokens that it should predict.
 
+    source, cross: None for a model without an encoder.
     labels: each target sentence's tokens and its end token. A forced prefix is not among them.
         The first `target_tokens` are those of the windows' own sentences. Any others are context.
     label_counts: [labelled sentences], the number of each one's labels.
     labelled_rows: [labels], the decoder token that predicts each. None if all do, in order.
     """
 
-    source: Side
+    source: Side | None
     target: Side
-    cross: Blocks | Edges
+    cross: Blocks | Edges | None
     labels: Tensor
     label_counts: np.ndarray
     target_tokens: int
@@ -77,8 +79,8 @@ class Batch(Movable):
 
     def planned(self) -> "Batch":
         """With the plans by which a GPU walks its graphs, so that no layer has to make one."""
-        source, target = self.source.planned(), self.target.planned()
-        return replace(self, source=source, target=target, cross=planned(self.cross))
+        source, target = self.source and self.source.planned(), self.target.planned()
+        return replace(self, source=source, target=target, cross=self.cross and planned(self.cross))
 
 
 def make_batch(
@@ -91,27 +93,30 @@ def make_batch(
     """label_context: the sentences that are only context get labels too."""
     framings = [window.framing or framing for window in windows]
     sources, annotations = [w.source for w in windows], [w.annotations for w in windows]
-    source = make_side(sources, topology, False, framings, config, annotations)
-    is_own = np.array(
-        [n >= window.context for window in windows for n in range(len(window.source))]
-    )
+    is_own = np.array([n >= w.context for w in windows for n in range(len(w.source))])
     # For each target sentence, the source sentence that it translates.
     sentences, targets = np.arange(len(is_own)), [window.target for window in windows]
-    if not config.target_context:
-        sentences = sentences[is_own]
-        targets = [[ids] for window in windows for ids in window.target[window.context :]]
-        framings = [w.framing or framing for w in windows for _ in w.target[w.context :]]
-    target = make_side(targets, topology, True, framings, config)
+    if not config.encoder_layers:
+        source, target = None, _prompted_side(windows, topology, framings, config)
+    else:
+        source = make_side(sources, topology, False, framings, config, annotations)
+        if not config.target_context:
+            sentences = sentences[is_own]
+            targets = [[ids] for window in windows for ids in window.target[window.context :]]
+            framings = [w.framing or framing for w in windows for _ in w.target[w.context :]]
+        target = make_side(targets, topology, True, framings, config)
 
     labels, is_own = target.ids.roll(-1), is_own[sentences]
     labels[target.sentence_bounds[1:] - 1] = framing.end
     labelled = np.append(np.flatnonzero(is_own), np.flatnonzero(~is_own & label_context))
     firsts, stops = target.words.T
     counts, rows = (stops - firsts + 1)[labelled], None
-    if not is_own.all() or counts.sum() < len(labels):
+    if not is_own.all() or counts.sum() < len(labels) or source is None:
         rows = torch.from_numpy(ranges(firsts[labelled] - 1, counts))
         labels = labels[rows]
-    cross = _cross_graph(source, target, sentences, config)
+    cross = source and _cross_graph(source, target, sentences, config)
+    if source is None and rows is not None and topology.is_complete:
+        target, rows = _share_prompt(target, rows)
     return Batch(source, target, cross, labels, counts, int(counts[: is_own.sum()].sum()), rows)
 
 
@@ -149,22 +154,74 @@ def make_side(
     for row in starts[~opens] if causal else ():
         ids[row] = ids[row - 1]
 
-    window_lengths = np.diff(sentence_bounds[window_bounds])
-    positions = ranges(np.zeros_like(window_lengths), window_lengths)
-    lengths = [part.tolist() for part in np.split(stops - starts, window_bounds[1:-1])]
-    is_pooled = config.spans == "pooled" and not topology.is_complete
-    words, text = np.stack([starts + before, starts + before + sizes], axis=1), None
+    words = np.stack([starts + before, starts + before + sizes], axis=1)
+    text = anchors = None
     if topology.reads_text and not causal:
         text = topology.read(ids, sentence_bounds[window_bounds], words, annotations)
-    graph = pack(topology, lengths, causal, is_pooled, text)
-    centres = positions
+    if config.is_anchored and not topology.is_complete:
+        anchored = np.ones_like(heads) if causal else heads
+        anchors = Anchors.of_windows(sentence_bounds, window_bounds, words, anchored, int(tails[0]))
+    layout = ids, sentence_bounds, words, window_bounds
+    return _with_graphs(*layout, topology, causal, config, text, anchors)
+
+
+def _prompted_side(
+    windows: Sequence[Window], topology: Topology, framings: Sequence[Framing], config: ModelConfig
+) -> Side:
+    """The input of a decoder that reads the sources too. Its sentences are whole pairs."""
+    parts: list[Sequence[int] | np.ndarray] = []
+    for window, framing in zip(windows, framings, strict=True):
+        for n, (source, target) in enumerate(zip(window.source, window.target, strict=True)):
+            parts += [prompt_of(source, n == 0, framing), target]
+    cuts, ids = bounds(list(map(len, parts))), np.concatenate(parts).astype(np.int64)
+    window_bounds = bounds([len(window.source) for window in windows])
+    return _with_graphs(
+        ids, cuts[::2], cuts[1:].reshape(-1, 2), window_bounds, topology, True, config
+    )
+
+
+def _share_prompt(side: Side, rows: Tensor) -> tuple[Side, Tensor]:
+    """Compute once the tokens that all windows start with. `rows` are numbered anew.
+
+    The edges must then be listed, which pays only where those tokens are a good part of all.
+    """
+    starts, positions = side.sentence_bounds[side.window_bounds[:-1]], side.positions.numpy()
+    shortest = (side.words[side.window_bounds[:-1], 0] - starts).min() - 1
+    heads = side.ids.numpy()[starts[:, None] + np.arange(shortest)]
+    shared = int((heads == heads[0]).all(0).cumprod().sum())
+    if shared * (len(starts) - 1) <= MIN_SHARED * len(positions):
+        return side, rows
+    is_kept = (positions >= shared) | (np.arange(len(positions)) < shared)
+    numbers = np.where(is_kept, is_kept.cumsum() - 1, positions)
+    assert isinstance(side.graph.edges, Blocks)
+    listed, count = side.graph.edges.listed, int(is_kept.sum())
+    edges = listed.only(np.repeat(is_kept, listed.offsets.diff()))
+    offsets, whole = edges.offsets[np.append(is_kept, True)], np.array([[0, count]])
+    edges = Edges(offsets, int32(numbers[edges.sources.numpy()]), edges.types, whole, whole)
+    graph, positions = BatchedGraph(count, count, edges, edges), positions[is_kept]
+    graphs = {n: graph.within(n, positions, positions) for n in side.graphs}
+    side = Side(side.ids[is_kept], torch.from_numpy(positions), graphs, whole[0])
+    return side, torch.from_numpy(numbers[rows.numpy()])
+
+
+def _with_graphs(
+    ids: np.ndarray,
+    sentence_bounds: np.ndarray,
+    words: np.ndarray,
+    window_bounds: np.ndarray,
+    topology: Topology,
+    causal: bool,
+    config: ModelConfig,
+    text: SourceText | None = None,
+    anchors: Anchors | None = None,
+) -> Side:
+    window_lengths = np.diff(sentence_bounds[window_bounds])
+    positions = ranges(np.zeros_like(window_lengths), window_lengths)
+    lengths = [part.tolist() for part in np.split(np.diff(sentence_bounds), window_bounds[1:-1])]
+    is_pooled = config.spans == "pooled" and not topology.is_complete
+    graph, centres = pack(topology, lengths, causal, is_pooled, text), positions
     if is_pooled:
-        anchors, extents = None, empty_extents(graph.nodes)
-        if config.is_anchored:
-            anchored = np.ones_like(heads) if causal else heads
-            anchors = Anchors.of_windows(
-                sentence_bounds, window_bounds, words, anchored, int(tails[0])
-            )
+        extents = empty_extents(graph.nodes)
         graph, centres = pool(graph, positions, config, causal, extents, anchors), extents.centres
     graphs = {n: graph.within(n, positions, centres) for n in {0, *config.layer_windows}}
     return Side(
@@ -172,7 +229,6 @@ def make_side(
         torch.from_numpy(positions),
         graphs,
         sentence_bounds,
-        int(window_lengths.max()),
         words,
         window_bounds,
     )
@@ -210,6 +266,7 @@ def cross_edges(source: Side, sentences: np.ndarray, config: ModelConfig) -> Edg
 
 def mask_words(batch: Batch, rate: float, random: np.random.Generator) -> Batch:
     """Hide this share of the source's tokens, so that the model learns to look at their context."""
+    assert batch.source, "Only an encoder's words are masked."
     firsts, stops = batch.source.words.T
     rows, masked = ranges(firsts, stops - firsts), np.zeros(len(batch.source.ids), dtype=bool)
     masked[rows] = random.random(len(rows)) < rate

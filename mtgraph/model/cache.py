@@ -1,4 +1,4 @@
-"""The keys and values that decoding has computed so far. They are appended, and never moved."""
+"""The keys and values that decoding has computed so far. They stay in their slots."""
 
 import torch
 from torch import Tensor, nn
@@ -10,33 +10,28 @@ KeysValues = tuple[Tensor, ...]  # Two of [slots, heads, head size].
 
 
 class Cache:
-    """The keys and values of every attention in a decoder. A node has the same slot in all."""
+    """The keys and values of every attention in a decoder. A node has the same slot in all.
+
+    new: int64, the slots of the nodes in hand, and after them those of any pooled spans.
+    """
+
+    new: Tensor
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self.start = self.used = 0  # The slots of the nodes in hand. Those after them are free.
         self.stored: dict[nn.Module, KeysValues] = {}
-
-    def reserve(self, count: int) -> None:
-        """Give the next nodes their slots."""
-        self.start, self.used = self.used, self.used + count
-        if self.used > self.capacity:
-            self.capacity = 2 * self.used
 
     def extend(
         self, owner: nn.Module, keys: Tensor, values: Tensor, pools: Edges | None
     ) -> KeysValues:
         """Store those of the nodes in hand, then the means of `pools`, and return all."""
-        both = self.stored.get(owner, (keys[:0], values[:0]))
+        both = self.stored.get(owner) or (keys[:0], values[:0])
         if len(both[0]) < self.capacity:
-            both = self.stored[owner] = tuple(
-                _with_room(x[: self.start], self.capacity) for x in both
-            )
-        stop = self.start + len(keys)
-        for stored, new in zip(both, (keys, values), strict=True):
-            stored[self.start : stop] = new
+            both = self.stored[owner] = tuple(_with_room(x, self.capacity) for x in both)
+        for stored, rows in zip(both, (keys, values), strict=True):
+            stored.index_put_((self.new[: len(rows)] if pools else self.new,), rows)
             if pools:
-                stored[stop : self.used] = means(stored, pools)
+                stored.index_put_((self.new[len(rows) :],), means(stored, pools))
         return both
 
     def get(self, owner: nn.Module) -> KeysValues | None:

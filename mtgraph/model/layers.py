@@ -72,19 +72,21 @@ class Layer(nn.Module):
 
 
 class Sublayer(nn.Module):
-    """A residual connection with dropout, and with its norm before or after."""
+    """A residual connection with dropout, and with its norm before, after, or around its branch."""
 
     def __init__(self, config: LayerConfig) -> None:
         super().__init__()
         self.config = config
         self.norm, self.dropout = make_norm(config), Dropout(config.dropout)
+        self.update_norm = make_norm(config) if config.norm == "both" else None
 
     def pre_norm(self, states: Tensor) -> Tensor:
-        return self.norm(states) if self.config.norm == "pre" else states
+        return states if self.config.norm == "post" else self.norm(states)
 
     def add(self, states: Tensor, update: Tensor) -> Tensor:
+        update = self.update_norm(update) if self.update_norm else update
         states = self.dropout(update, states) if self.training else states + update
-        return states if self.config.norm == "pre" else self.norm(states)
+        return self.norm(states) if self.config.norm == "post" else states
 
 
 class SelfAttention(Sublayer):
@@ -92,10 +94,14 @@ class SelfAttention(Sublayer):
 
     def __init__(self, config: LayerConfig) -> None:
         super().__init__(config)
-        self.widths = config.heads * config.head_size, 2 * config.key_heads * config.head_size
-        self.qkv = Projection(config.dim, sum(self.widths), config.bias)
+        width, size = config.heads * config.head_size, config.head_size
+        self.qkv = Projection(
+            config.dim, width + 2 * config.key_heads * size, config.has_bias("qkv")
+        )
         self.rotate, self.attention = Rotate(), Attention(config)
-        self.output = Projection(self.widths[0], config.dim, config.bias)
+        self.output = Projection(width, config.dim, config.has_bias("attention_output"))
+        if config.qk_norm:
+            self.query_norm, self.key_norm = make_norm(config, size), make_norm(config, size)
         self.relative = None
         if config.relative_positions == "vectors":
             table = torch.empty(config.edge_types, config.head_size)
@@ -125,11 +131,15 @@ class SelfAttention(Sublayer):
         queries, keys, values = projected.view(graph.nodes, -1, config.head_size).split_with_sizes(
             sizes, 1
         )
+        if config.qk_norm == "before":
+            queries, keys = self.query_norm(queries), self.key_norm(keys)
         if context.rotation is not None:
             queries, keys = (
                 self.rotate(queries, context.rotation),
                 self.rotate(keys, context.rotation),
             )
+        if config.qk_norm == "after":
+            queries, keys = self.query_norm(queries), self.key_norm(keys)
         if context.cache:
             keys, values = context.cache.extend(self, keys, values, graph.pools)
         if edges is not graph.edges:
@@ -150,12 +160,12 @@ class CrossAttention(Sublayer):
     def __init__(self, config: LayerConfig) -> None:
         super().__init__(config)
         width = config.heads * config.head_size
-        self.query = Projection(config.dim, width, config.bias)
+        self.query = Projection(config.dim, width, config.has_bias("qkv"))
         self.key_value = Projection(
-            config.dim, 2 * config.key_heads * config.head_size, config.bias
+            config.dim, 2 * config.key_heads * config.head_size, config.has_bias("qkv")
         )
         self.attention = Attention(config)
-        self.output = Projection(width, config.dim, config.bias)
+        self.output = Projection(width, config.dim, config.has_bias("attention_output"))
         self.context_bias = None
         if config.cross_context:
             self.context_bias = nn.Parameter(torch.zeros(config.heads))
@@ -182,9 +192,10 @@ class FeedForward(Sublayer):
 
     def __init__(self, config: LayerConfig) -> None:
         super().__init__(config)
-        self.expand = Projection(config.dim, config.ff_dim, config.bias)
-        self.output = Projection(config.ff_dim, config.dim, config.bias)
-        self.gate = Projection(config.dim, config.ff_dim, config.bias) if config.gated else None
+        bias = config.has_bias("feed_forward")
+        self.expand = Projection(config.dim, config.ff_dim, bias)
+        self.output = Projection(config.ff_dim, config.dim, bias)
+        self.gate = Projection(config.dim, config.ff_dim, bias) if config.gated else None
         self.hidden_dropout = Dropout(config.activation_dropout)
 
     def forward(self, states: Tensor) -> Tensor:
@@ -204,7 +215,8 @@ class Attention(nn.Module):
     def __init__(self, config: LayerConfig) -> None:
         super().__init__()
         self.rate, self.backend = config.attention_dropout, config.backend
-        self.scale = None if config.scale_attention else 1.0
+        self.scale = config.attention_scale if config.scale_attention else 1.0
+        self.cap = config.attention_cap
 
     def forward(
         self,
@@ -218,7 +230,7 @@ class Attention(nn.Module):
         """queries, keys, values: [rows, heads, head size]. Returns [queries, heads * head size]."""
         rate = self.rate if self.training else 0.0
         return attend(
-            queries, keys, values, edges, relative, rate, self.backend, bias, self.scale
+            queries, keys, values, edges, relative, rate, self.backend, bias, self.scale, self.cap
         ).flatten(1)
 
 
@@ -239,6 +251,6 @@ class Dropout(nn.Dropout):
         return super().forward(input) if residual is None else residual + super().forward(input)
 
 
-def make_norm(config: ModelConfig) -> nn.Module:
+def make_norm(config: ModelConfig, width: int = 0) -> nn.Module:
     kind = nn.LayerNorm if config.norm_type == "layer" else nn.RMSNorm
-    return kind(config.dim, config.norm_eps)
+    return kind(width or config.dim, config.norm_eps)

@@ -19,9 +19,14 @@ Inputs = tuple[Tensor, Tensor, Tensor | None]
 class Head(nn.Module):
     """The output projection and its softmax. It is given its matrix, which is usually shared."""
 
+    def __init__(self, cap: float = 0.0) -> None:
+        super().__init__()
+        self.cap = cap
+
     def forward(self, states: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
         """The logits: [tokens, vocabulary]."""
-        return functional.linear(states, matrix, bias)
+        logits = self.linear(states, matrix, bias)
+        return self.cap * (logits / self.cap).tanh() if self.cap else logits
 
     def log_probs(self, inputs: Inputs, labels: Tensor) -> Tensor:
         """[tokens, 3], with a gradient for LABEL and SUM. Backward computes the logits again."""
@@ -49,10 +54,13 @@ class Head(nn.Module):
         for start in range(0, len(states), size):
             rows = slice(start, start + size)
             logits = self(states[rows], matrix, bias)
+            slopes = 1 - (logits / self.cap).square() if self.cap and any(needs) else None
             own, grad = self.softmax(
                 logits, labels[rows], None if weights is None else weights[rows]
             )
             log_probs.append(own)
+            if slopes is not None:
+                grad *= slopes
             if grads[0] is not None:
                 self.add_matmul(grads[0][rows], grad, matrix)
             if grads[1] is not None:
@@ -73,6 +81,9 @@ class Head(nn.Module):
         grad = every.exp_().mul_(-of_label - logits.shape[1] * of_each).add_(of_each)
         grad.scatter_(1, labels[:, None], grad.gather(1, labels[:, None]) + of_label)
         return torch.stack(columns, 1), grad
+
+    def linear(self, states: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+        return functional.linear(states, matrix, bias)
 
     def add_matmul(self, total: Tensor, left: Tensor, right: Tensor) -> None:
         total += left @ right

@@ -5,6 +5,7 @@ every self-attention of a stack: a bias on the scores, or a rotation of queries 
 """
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -38,12 +39,21 @@ class Rotary(Positions):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        steps = torch.arange(0, config.head_size, 2, device="cpu") / config.head_size
-        self.register_buffer("rates", 1 / config.rotary_base**steps, persistent=False)
+        rates, self.gain = _rotary_rates(
+            config.head_size, config.rotary_base, config.rotary_scaling
+        )
+        local = config.local_rotary_base
+        self.register_buffer("rates", rates, persistent=False)
+        self.register_buffer(
+            "local_rates",
+            _rotary_rates(config.head_size, local)[0] if local else None,
+            persistent=False,
+        )
 
     def forward(self, positions: Tensor, window: int) -> Placement:
-        angles = positions[:, None] * self.rates
-        return None, torch.stack([angles.cos(), angles.sin()], 1)
+        is_local = window and self.local_rates is not None
+        angles = positions[:, None] * self.get_buffer("local_rates" if is_local else "rates")
+        return None, torch.stack([angles.cos(), angles.sin()], 1) * (1 if is_local else self.gain)
 
 
 class Rotate(nn.Module):
@@ -118,6 +128,34 @@ def sinusoids(positions: Tensor, dim: int, fairseq: bool = False) -> Tensor:
         rates = 10_000 ** (-torch.arange(0, dim, 2, device=positions.device) / dim)
         angles = positions[:, None] * rates
     return torch.cat([angles.sin(), angles.cos()], dim=1)[:, :dim]
+
+
+def _rotary_rates(
+    size: int, base: float, scaling: dict[str, Any] | None = None
+) -> tuple[Tensor, float]:
+    """The angle by which each pair turns for one position, and a gain on queries and keys.
+
+    To read `factor` times as far as in its first training, a model slows pairs by that factor: all
+    of them, or with llama3 and YaRN (Peng et al. 2023) those that turned seldom in that length.
+    """
+    pairs = torch.arange(size // 2, device="cpu")
+    rates, gain = 1 / base ** (2 * pairs / size), 1.0
+    if not scaling:
+        return rates, gain
+    factor, length = scaling["factor"], scaling.get("original_max_position_embeddings")
+    slowed = torch.ones_like(rates)
+    if scaling["rope_type"] == "llama3":
+        few, many = scaling["low_freq_factor"], scaling["high_freq_factor"]
+        slowed = (many - length * rates / math.tau) / (many - few)
+    elif scaling["rope_type"] == "yarn":
+        turns = scaling.get("beta_fast", 32), scaling.get("beta_slow", 1)
+        first, last = (size / 2 * math.log(length / (n * math.tau), base) for n in turns)
+        if scaling.get("truncate", True):
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, size - 1)
+        slowed = (pairs - first) / (last - first or 0.001)
+        gain = scaling.get("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
+    return torch.lerp(rates, rates / factor, slowed.clamp(0, 1)), gain
 
 
 def edge_buckets(config: ModelConfig, leftwards: np.ndarray, causal: bool) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The Transformer: embeddings, two stacks of layers, and the output projection."""
+"""The Transformer: embeddings, an encoder unless it has no layers, a decoder, and the head."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -49,27 +49,37 @@ class Transformer(nn.Module):
         recompute: bool = False,
     ) -> None:
         super().__init__()
-        self.topology, dim, tie = topology, config.dim, config.tie
+        self.topology, self.backend, dim, tie = topology, backend, config.dim, config.tie
         self.target_embedding = table(target_vocab, dim)
         self.source_embedding = table(source_vocab, dim) if tie in ("target", "none") else None
         self.output_embedding = table(target_vocab, dim) if tie in ("inputs", "none") else None
         self.output_bias = nn.Parameter(torch.zeros(target_vocab)) if config.output_bias else None
-        self.source_norm = make_norm(config) if config.embedding_norm else nn.Identity()
+        has_encoder, ends_in_norm = config.encoder_layers > 0, config.norm != "post"
+        self.source_norm = (
+            make_norm(config) if config.embedding_norm and has_encoder else nn.Identity()
+        )
         self.target_norm = make_norm(config) if config.embedding_norm else nn.Identity()
         rate = config.input_dropout
         self.input_dropout = Dropout(config.dropout if rate is None else rate)
 
         shared = LayerConfig(**vars(config), edge_types=topology.type_count, backend=backend)
         self.encoder_layers = Stack(shared, "encoder", cross=False, recompute=recompute)
-        self.decoder_layers = Stack(shared, "decoder", cross=True, recompute=recompute)
-        self.encoder_norm = make_norm(config) if config.norm == "pre" else nn.Identity()
-        self.decoder_norm = make_norm(config) if config.norm == "pre" else nn.Identity()
-        self.classifier_dropout, self.head = Dropout(config.classifier_dropout), Head()
+        self.decoder_layers = Stack(shared, "decoder", cross=has_encoder, recompute=recompute)
+        self.encoder_norm = make_norm(config) if ends_in_norm and has_encoder else nn.Identity()
+        self.decoder_norm = make_norm(config) if ends_in_norm else nn.Identity()
+        self.classifier_dropout, self.head = (
+            Dropout(config.classifier_dropout),
+            Head(config.logit_cap),
+        )
 
         is_learned = config.absolute_positions == "learned"
-        self.source_positions = table(config.max_positions, dim) if is_learned else None
+        self.source_positions = (
+            table(config.max_positions, dim) if is_learned and has_encoder else None
+        )
         self.target_positions = table(config.max_positions, dim) if is_learned else None
-        self.encoder_positions = relative_positions(config, topology, causal=False)
+        self.encoder_positions = (
+            relative_positions(config, topology, causal=False) if has_encoder else Positions()
+        )
         self.decoder_positions = relative_positions(config, topology, causal=True)
         # With the defaults of a user's layers filled in.
         self.config = replace(
@@ -82,7 +92,9 @@ class Transformer(nn.Module):
 
     def decode(self, batch: Batch) -> Tensor:
         """The state that predicts each label: [labels, dim]."""
-        states = self.run_decoder(batch.target, self.encode(batch.source), batch.cross)
+        states = self.run_decoder(
+            batch.target, batch.source and self.encode(batch.source), batch.cross
+        )
         rows = batch.labelled_rows
         return self.classifier_dropout(states if rows is None else states[rows])
 
@@ -92,7 +104,11 @@ class Transformer(nn.Module):
         return self.encoder_norm(self.encoder_layers(states, source, self.encoder_positions))
 
     def run_decoder(
-        self, target: Side, encoded: Tensor, cross: Edges | Blocks, cache: Cache | None = None
+        self,
+        target: Side,
+        encoded: Tensor | None,
+        cross: Edges | Blocks | None,
+        cache: Cache | None = None,
     ) -> Tensor:
         """The last state of each target token. In decoding, `cache` holds the earlier tokens."""
         states = self._embed(target, self.target_embedding, self.target_positions, self.target_norm)
@@ -115,6 +131,14 @@ class Transformer(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.target_embedding.device
+
+    @property
+    def can_replay(self) -> bool:
+        """Whether all its attention runs on the CPU kernel, whose calls can be recorded."""
+        is_plain = self.target_embedding.dtype == torch.float32 and not torch.is_autocast_enabled(
+            "cpu"
+        )
+        return is_plain and self.target_embedding.is_cpu and self.backend in ("auto", "numba")
 
     def batch(
         self, windows: Sequence[Window], framing: Framing = OUR_FRAMING, label_context: bool = False
@@ -141,12 +165,10 @@ class Transformer(nn.Module):
         if config.scale_embedding:
             states = states * config.dim**0.5
         if places is not None:
-            if side.longest > len(places):
-                raise UserError(
-                    f"A sequence has {side.longest} tokens, and this model has learnt only "
-                    f"{len(places)} positions. Lower dataset.context or dataset.max_length."
-                )
-            states = states + functional.embedding(side.positions, places)
+            # A search on a GPU may run a few steps past its limit, and drops what they give.
+            states = states + functional.embedding(
+                side.positions.clamp(max=len(places) - 1), places
+            )
         elif config.absolute_positions:
             states = states + sinusoids(side.positions, config.dim, config.absolute == "fairseq")
         return self.input_dropout(norm(states))
@@ -206,5 +228,7 @@ def _own_layer(target: Target, config: LayerConfig, cross: bool) -> nn.Module:
     if not isinstance(layer, nn.Module):
         raise UserError(f"{target} must make a torch.nn.Module, not a {type(layer).__name__}.")
     if not cross and sublayers(layer, CrossAttention):
-        raise UserError(f"{target} has a CrossAttention, which only a decoder layer can use.")
+        raise UserError(
+            f"{target} has a CrossAttention, which only a decoder with an encoder can use."
+        )
     return layer

@@ -47,6 +47,10 @@ class Framing:
     and it predicts      target_prefix + target + end.
 
     A prefix is T5's task, a language tag or BART's <s>. In a search, `target_prefix` is given.
+
+    A model without an encoder has its prompt in `source_prefix` and `source_suffix`. A window
+    begins with `opening`, and `separator` follows each `end` within it: see `model/prompts.py`.
+    stops: other tokens that end a translation, each with the ids of any text that it holds first.
     """
 
     source_prefix: tuple[int, ...] = ()
@@ -54,3 +58,6 @@ class Framing:
     start: int = BOS
     target_prefix: tuple[int, ...] = ()
     end: int = EOS
+    opening: tuple[int, ...] = ()
+    separator: tuple[int, ...] = ()
+    stops: tuple[tuple[int, tuple[int, ...]], ...] = ()

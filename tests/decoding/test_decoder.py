@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from small_models import GRAPHS, LIKE_BART, LIKE_T5, TAGGED, network, shaken, windows
+from small_models import GRAPHS, LIKE_BART, LIKE_LLAMA, LIKE_T5, TAGGED, network, shaken, windows
 
 from mtgraph.decoding.decoder import Decoder
 from mtgraph.tokenizers.protocol import Framing
@@ -18,8 +18,9 @@ POOLED = {"spans": "pooled", "running_text": True}
         (LIKE_T5 | {"head_dim": 16}, Framing(source_prefix=(5, 6), start=0)),
         (LIKE_T5 | POOLED | {"head_dim": 16, "cross_context": 1}, TAGGED),
         (POOLED | {"target_context": False}, Framing()),
+        (LIKE_LLAMA, TAGGED),
     ],
-    ids=["ours", "bart", "t5", "running text", "source context"],
+    ids=["ours", "bart", "t5", "running text", "source context", "llama"],
 )
 @torch.no_grad()
 def test_incremental_decoding_equals_the_full_pass(graph, settings, framing):

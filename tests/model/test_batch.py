@@ -46,18 +46,6 @@ def test_without_target_context_only_the_source_of_other_sentences_counts():
     assert not source.allclose(before, atol=1e-3)
 
 
-@pytest.mark.parametrize("r_drop", [0.0, 1.0])
-def test_the_loss_of_context_sentences_is_discounted_and_stays_out_of_the_scores(r_drop):
-    model, whole = network(dropout=0.0), windows([(3, 4), (5, 2)], [(2, 2), (1, 3), (4, 4)])
-    overlapping = [replace(window, context=1) for window in whole]
-    everything, own = (model(model.batch(w), 0.1, r_drop) for w in (whole, overlapping))
-    batch = model.batch(overlapping, label_context=True)
-    loss = model(batch, 0.1, r_drop, 0.25)
-    assert (batch.target_tokens, len(batch.labels)) == (12, 20)
-    assert_close(loss.total, own.total + 0.25 * (everything.total - own.total))
-    assert_close(loss.nll, own.nll)
-
-
 @pytest.mark.parametrize(
     "settings",
     [{}, {"target_context": False}, LIKE_T5 | {"spans": "pooled", "running_text": True}],

@@ -14,8 +14,8 @@ from mtgraph.graphs.edge_list import EdgeList
 from mtgraph.graphs.sequence import live_graph
 from mtgraph.graphs.topology import Topology
 from mtgraph.model import layers
-from mtgraph.model.layers import BIAS_GAIN, SPAN_BIAS, LayerContext
-from mtgraph.model.positions import edge_buckets
+from mtgraph.model.layers import LayerContext
+from mtgraph.model.positions import BIAS_GAIN, SPAN_BIAS, edge_buckets
 from mtgraph.model.transformer import Transformer
 from mtgraph.tokenizers.protocol import Framing
 
@@ -28,8 +28,8 @@ def plain_attention(model, sublayer, states, causal, starts):
     graph = model.topology.build(length, causal, starts)
     edges = torch.stack([*graph.edges(), graph.edata["type"]], 1).tolist()
     q, k, v = sublayer.qkv(sublayer.pre_norm(states)).unflatten(1, (3, config.heads, -1)).unbind(1)
-    scale, stack = config.head_size**-0.5 if config.scale_attention else 1, "encoder"
-    stack = "decoder" if causal else stack
+    scale = config.head_size**-0.5 if config.scale_attention else 1
+    positions = model.decoder_positions if causal else model.encoder_positions
     members = {token: [token] for token in range(length)}
     for source, span, _ in edges:
         if span >= length:
@@ -43,8 +43,8 @@ def plain_attention(model, sublayer, states, causal, starts):
             score = (q[reader] * key).sum(1) * scale + math.log(len(tokens))
             if config.relative == "buckets":
                 (bucket,) = edge_buckets(config, np.array([int(reader - np.mean(tokens))]), causal)
-                score = score + getattr(model, f"{stack}_position_bias")[bucket]
-                score = score + BIAS_GAIN * getattr(model, f"{stack}_type_bias")[kind]
+                score = score + positions.by_bucket[bucket]
+                score = score + BIAS_GAIN * positions.by_type[kind]
             scores.append(score)
             values.append(v[tokens].mean(0))
         mixed.append((torch.stack(scores).softmax(0)[..., None] * torch.stack(values)).sum(0))
@@ -67,7 +67,8 @@ def test_pooled_attention_equals_its_definition(graph, settings, causal):
     sublayer = getattr(model, f"{stack}_layers")[0].self_attention
     states, grad = torch.randn(21, 32, requires_grad=True), torch.randn(21, 32)
 
-    ours = sublayer(states, LayerContext(side.graph, model.position_bias(stack), False))
+    placement = getattr(model, f"{stack}_positions")(side.positions, 0)
+    ours = sublayer(states, LayerContext(side.graph, *placement, None, None, None))
     parts = zip(states.split([14, 7]), [(0, 5), (0,)], strict=True)
     plain = torch.cat([plain_attention(model, sublayer, s, causal, starts) for s, starts in parts])
     assert_close(ours, plain, atol=1e-4, rtol=1e-4)
@@ -88,7 +89,7 @@ def test_a_long_window_recomputes_attention_and_keeps_the_gradient(monkeypatch):
     def gradients(checkpoint):
         monkeypatch.setattr(layers, "checkpoint", checkpoint)
         torch.manual_seed(0)
-        return torch.autograd.grad(model(batch).total, list(model.parameters()))
+        return torch.autograd.grad(model(batch).sum(), list(model.parameters()))
 
     assert_close(gradients(calls), gradients(lambda function, *inputs, **_: function(*inputs)))
     assert calls.call_count == 6
@@ -149,16 +150,18 @@ def test_in_running_text_only_other_sentences_spans_are_damped():
     assert not is_damped[0].any()
     assert 0 < is_damped[1].sum() < joined.log_sizes.count_nonzero()
     assert joined.log_sizes[is_damped[1]].all()
-    table = model.position_bias("encoder")
+    table = model.encoder_positions(None, 0)[0]
     assert_close(table[8:16], table[:8] + SPAN_BIAS)
 
 
 @pytest.mark.parametrize("graph", ["dense", "bpt"])
 @pytest.mark.parametrize("running_text", [False, True])
 def test_running_text_leaves_out_the_decoders_last_bucket(graph, running_text):
-    model = network(graph, spans="pooled", running_text=running_text, **LIKE_T5)
-    model(model.batch(windows([(9, 9), (9, 9)]))).total.backward()
-    assert model.decoder_position_bias.grad[-1].any() != running_text
+    model = network(
+        graph, spans="pooled", running_text=running_text, spare_last_bucket=True, **LIKE_T5
+    )
+    model(model.batch(windows([(9, 9), (9, 9)]))).sum().backward()
+    assert model.decoder_positions.by_bucket.grad[-1].any() != running_text
 
 
 def test_a_span_that_reads_no_token_is_refused():

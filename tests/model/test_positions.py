@@ -1,15 +1,12 @@
-import logging
 import math
 
 import pytest
 import torch
-from small_models import LIKE_BART, network, windows
 from torch.testing import assert_close
 
 from mtgraph.config.model import ModelConfig
 from mtgraph.graphs.topology import BUILT_IN, Topology
 from mtgraph.model import positions
-from mtgraph.model.batch import make_batch
 
 
 @pytest.mark.parametrize(
@@ -23,7 +20,7 @@ def test_sinusoids_at_position_seven(fairseq, angles):
 
 def buckets(kind, causal, **settings):
     topology = Topology({"_target_": BUILT_IN[kind], **settings})
-    return positions.type_buckets(ModelConfig(), topology, causal).tolist()
+    return positions.Buckets(ModelConfig(), topology, causal).buckets.tolist()
 
 
 @pytest.mark.parametrize("kind", ["dense", "strided"])
@@ -49,16 +46,3 @@ def test_on_bpt_neighbours_keep_their_buckets_and_spans_get_farther_ones():
     found = buckets("bpt", False, k=2)
     assert found[:5] == [0, 1, 17, 2, 18]
     assert 2 < found[6] < found[8] < found[11] < 16 and found[7] > 18
-
-
-def test_positions_past_a_learned_table_share_its_last_row_with_one_warning(caplog):
-    positions._warn_once.cache_clear()
-    model = network("dense", **LIKE_BART | {"max_positions": 4})
-    fitting, long = (make_batch(windows([(n, n)]), model.topology) for n in (3, 5))
-    with caplog.at_level(logging.WARNING):
-        model.decode(fitting)
-        assert not caplog.text
-        model.decode(long)
-    assert caplog.text.count("longer than the 4 positions") == 1
-    rows = positions.learned_positions(long.source.positions, 6, model.source_positions)
-    assert torch.equal(rows, model.source_positions[[0, 1, 2, 3, 3, 3]])

@@ -2,7 +2,17 @@ from copy import deepcopy
 
 import pytest
 import torch
-from small_models import GRAPHS, LIKE_BART, LIKE_T5, TAGGED, VOCABULARY, network, shaken, windows
+from small_models import (
+    GRAPHS,
+    LIKE_BART,
+    LIKE_LLAMA,
+    LIKE_T5,
+    TAGGED,
+    VOCABULARY,
+    network,
+    shaken,
+    windows,
+)
 from torch import nn
 from torch.testing import assert_close
 
@@ -17,7 +27,7 @@ SHAPES = [[(5, 7), (9, 4), (2, 8)], [(1, 1)], [(18, 21)]]
 
 
 def loss_and_gradients(model, examples):
-    loss = model(make_batch(examples, model.topology), 0.1).total
+    loss = -model(model.batch(examples)).sum()
     return loss, torch.autograd.grad(loss, list(model.parameters()))
 
 
@@ -154,7 +164,7 @@ def test_each_dropout_acts_in_training_only_and_survives_recomputation(kind):
     results = []
     for training, recompute in [(False, False), (True, False), (True, True)]:
         torch.manual_seed(1)
-        model.recompute = recompute
+        model.encoder_layers.recompute = model.decoder_layers.recompute = recompute
         results.append(loss_and_gradients(model.train(training), windows(*SHAPES)))
     assert results[0][0] == loss_and_gradients(network(dropout=0.0), windows(*SHAPES))[0]
     assert results[0][0] != results[1][0]
@@ -190,23 +200,39 @@ def test_the_position_bias_learns_alike_on_each_back_end(graph, backend):
     assert all(gradient.any() for gradient in ours[1])
 
 
-@pytest.mark.parametrize("settings", [LIKE_T5, LIKE_BART], ids=["t5", "bart"])
-@pytest.mark.parametrize("r_drop", [0.0, 1.0])
-def test_the_loss_is_the_cross_entropy_of_the_logits(settings, r_drop):
-    model = shaken(network("dense", backend="torch", **settings))
-    batch = make_batch(windows(*SHAPES), model.topology, TAGGED)
-    logits = model.logits(model.decode(batch))
-    losses = (
-        model(batch, 0.0, r_drop).total,
-        nn.functional.cross_entropy(logits, batch.labels, reduction="sum"),
-    )
-    assert_close(*losses)
-    weights = list(model.parameters())
-    assert_close(*(torch.autograd.grad(x, weights) for x in losses), atol=1e-3, rtol=1e-3)
+@pytest.mark.parametrize("graph", ["dense", "bpt", "window"])
+@pytest.mark.parametrize("backend", ["sdpa", "torch", "numba"])
+def test_grouped_keys_and_windows_learn_alike_on_each_back_end(graph, backend):
+    models = [network(graph, backend=name, **LIKE_LLAMA) for name in (backend, REFERENCE)]
+    assert_close(*(loss_and_gradients(m, windows(*SHAPES)) for m in models), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("graph", ["dense", "window"])
+def test_grouped_keys_rotary_positions_and_windows_follow_their_formula(graph):
+    model = shaken(network(graph, **LIKE_LLAMA | {"layer_windows": [2, 0]}))
+    source, reach = model.batch(windows([(6, 1)])).source, {"dense": 7, "window": 3}[graph]
+    distances = (torch.arange(7)[:, None] - torch.arange(7)).abs()
+    turns = torch.exp(1j * torch.arange(7)[:, None, None] * 10_000 ** (-torch.arange(8) / 8))
+    x = model.source_norm(model.target_embedding[source.ids] * 32**0.5)
+    for layer, window in zip(model.encoder_layers, [2, reach, 2], strict=True):
+        own = layer.self_attention
+        q, k, v = own.qkv(own.norm(x)).view(7, 8, 16).split([4, 2, 2], 1)
+        q, k = (torch.complex(*part.chunk(2, 2)) * turns for part in (q, k))
+        scores = torch.einsum("vhd,uhd->hvu", q, k[:, [0, 0, 1, 1]].conj()).real / 4
+        weights = scores.masked_fill(distances >= window, -torch.inf).softmax(2)
+        mixed = torch.einsum("hvu,uhd->vhd", weights, v[:, [0, 0, 1, 1]])
+        x = layer.feed_forward(x + own.output(mixed.flatten(1)))
+    assert_close(model.encode(source), model.encoder_norm(x), atol=1e-4, rtol=1e-4)
+
+
+def test_learned_spans_have_no_position_to_rotate_by():
+    with pytest.raises(UserError, match=r"model\.spans=pooled"):
+        network("bpt", relative="rotary")
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"tie": "none", "positions": "both"}, LIKE_T5 | {"bias": True}, LIKE_BART]
+    "settings",
+    [{}, {"tie": "none", "positions": "both"}, LIKE_T5 | {"bias": True}, LIKE_BART, LIKE_LLAMA],
 )
 def test_the_config_counts_the_weights_that_are_built(settings):
     model = network(**settings)
@@ -221,6 +247,7 @@ def test_the_config_counts_the_weights_that_are_built(settings):
         ({"decoder_layers": 1_000_000}, "model.decoder_layers=1000000 .* limit is 1,024"),
         ({"ff_dim": 10**9}, "model.ff_dim=.* limit"),
         ({"dim": 8192, "heads": 1}, "model.heads=1 .* more heads"),
+        ({"kv_heads": 3}, "must divide model.heads"),
         ({"absolute": "learned"}, "needs model.positions=absolute"),
         ({"positions": "absolute", "relative": "buckets"}, "needs model.positions=relative"),
         ({"buckets": 64, "bucket_distance": 32}, "model.bucket_distance=32"),
@@ -273,8 +300,10 @@ def test_the_options_of_t5_follow_its_formula():
             x = x + forward.output(gate * forward.expand(inputs))
         return x
 
-    source = stack(model.encoder_layers, batch.source.ids, model.encoder_position_bias)
+    source = stack(model.encoder_layers, batch.source.ids, model.encoder_positions.by_bucket)
     source = norm(model.encoder_norm, source)
-    target = stack(model.decoder_layers, batch.target.ids, model.decoder_position_bias, source)
+    target = stack(
+        model.decoder_layers, batch.target.ids, model.decoder_positions.by_bucket, source
+    )
     expected = norm(model.decoder_norm, target) / 32**0.5 @ model.output_embedding.T
     assert_close(model.logits(model.decode(batch)), expected, atol=1e-4, rtol=1e-4)

@@ -28,6 +28,7 @@ def attend(
     relative: Tensor | None,
     bias: Tensor | None,
     dropout_mask: DropoutMask,
+    cap: float = 0.0,
 ) -> Tensor:
     if edges.key_bounds is None and torch.is_grad_enabled():
         edges = replace(
@@ -35,13 +36,15 @@ def attend(
             query_bounds=np.array([[0, len(queries)]]),
             key_bounds=np.array([[0, len(keys)]]),
         )
-    if edges not in _plans:
-        _plans[edges] = EdgeBlocks(edges)
-    plan = _plans[edges]
+    if (plan := _plans.get(edges)) is None:
+        plan = _plans[edges] = EdgeBlocks(edges)
     check_rows(plan, len(keys), *(len(table) for table in (relative, bias) if table is not None))
     relative = queries.new_empty(0, queries.shape[2]) if relative is None else relative.contiguous()
     bias = queries.new_empty(queries.shape[1], 0) if bias is None else bias.T.contiguous()
-    return NumbaAttention.apply(queries, keys, values, relative, bias, plan, dropout_mask)
+    if torch.is_grad_enabled():
+        return NumbaAttention.apply(queries, keys, values, relative, bias, plan, dropout_mask, cap)
+    arrays = list(map(cpu.array, (queries, keys, values, relative)))
+    return torch.from_numpy(run_forward(plan, arrays, cpu.array(bias), dropout_mask, cap)[0])
 
 
 def check_rows(plan: EdgeBlocks, keys: int, *tables: int) -> None:
@@ -51,7 +54,7 @@ def check_rows(plan: EdgeBlocks, keys: int, *tables: int) -> None:
 
 
 def common_arguments(
-    plan: EdgeBlocks, arrays: Sequence[np.ndarray], buffers: int
+    plan: EdgeBlocks, arrays: Sequence[np.ndarray], cap: float, buffers: int
 ) -> tuple[int, tuple]:
     """The number of threads, and the arguments with which both kernels begin."""
     q, k, v, relative = arrays
@@ -62,15 +65,19 @@ def common_arguments(
     type_counts = plan.type_counts if len(relative) else np.zeros(len(q), np.int32)
     graph = plan.offsets, plan.sources, plan.types, type_counts
     blocks = plan.query_bounds, plan.key_rows, plan.key_bounds, plan.pools, plan.members
-    return threads, (*shared, *graph, *blocks, q, k, v, relative)
+    return threads, (*shared, *graph, *blocks, q, k, v, relative, np.float32(cap))
 
 
 def run_forward(
-    plan: EdgeBlocks, arrays: Sequence[np.ndarray], bias: np.ndarray, dropout_mask: DropoutMask
+    plan: EdgeBlocks,
+    arrays: Sequence[np.ndarray],
+    bias: np.ndarray,
+    dropout_mask: DropoutMask,
+    cap: float,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """arrays: q, k, v and relative. Returns the kernel's out, weights and norms."""
     count, heads, size = arrays[0].shape
-    threads, common = common_arguments(plan, arrays, buffers=2)
+    threads, common = common_arguments(plan, arrays, cap, buffers=2)
     weights, norms = (np.empty((heads, n), np.float32) for n in (len(plan.sources), count))
     out, (seed, threshold, boost) = cpu.empty(count, heads, size), dropout_mask
     args = bias, plan.log_sizes, np.float32(boost), weights, norms, seed, threshold, out
@@ -91,9 +98,11 @@ class NumbaAttention(torch.autograd.Function):
         bias: Tensor,
         plan: EdgeBlocks,
         dropout_mask: DropoutMask,
+        cap: float,
     ) -> Tensor:
         arrays = list(map(cpu.array, (q, k, v, relative)))
-        out, weights, norms = run_forward(plan, arrays, cpu.array(bias), dropout_mask)
+        out, weights, norms = run_forward(plan, arrays, cpu.array(bias), dropout_mask, cap)
+        ctx.cap = cap
         ctx.save_for_backward(q, k, v, relative, torch.from_numpy(weights), torch.from_numpy(norms))
         ctx.plan, ctx.boost, ctx.bias_shape = plan, np.float32(dropout_mask.scale), bias.shape
         return torch.from_numpy(out)
@@ -103,7 +112,9 @@ class NumbaAttention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, relative, weights, norms = ctx.saved_tensors
         plan, (_, heads, size) = ctx.plan, q.shape
-        threads, common = common_arguments(plan, list(map(cpu.array, (q, k, v, relative))), 4)
+        threads, common = common_arguments(
+            plan, list(map(cpu.array, (q, k, v, relative))), ctx.cap, 4
+        )
         inputs = ctx.boost, weights.numpy(), norms.numpy(), *plan.readers, cpu.array(grad)
         dscores = cpu.empty(threads, len(plan.sources))
         grads = [cpu.empty(len(x), heads, size) for x in (q, k, v)]
@@ -116,4 +127,9 @@ class NumbaAttention(torch.autograd.Function):
         cpu.run(attention_kernel.backward, threads, size, *common, *inputs, *outputs)
         if k.shape[1] < heads:
             grads[1:] = [x.reshape(*k.shape[:2], -1, size).sum(2) for x in grads[1:]]
-        return *map(torch.from_numpy, (*grads, drelative.sum((0, 1)), dbias.sum(0))), None, None
+        return (
+            *map(torch.from_numpy, (*grads, drelative.sum((0, 1)), dbias.sum(0))),
+            None,
+            None,
+            None,
+        )

@@ -5,6 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from mtgraph.graphs.edges import Edges, bounds, ranges
+from mtgraph.kernels.cpu.threads import shared
 
 TASK_QUERIES = 64  # Short blocks are merged until they have about this many queries.
 
@@ -16,32 +17,32 @@ class EdgeBlocks:
 
     sources: [E], counted within those. Decoding has no key_rows, and counts from row 0.
     type_counts: [Q], one more than a query's highest type. It is 0 if all its edges share one
-        type, since that cancels in the softmax.
+        type, since that cancels in the softmax, and -1 if it is not known.
     pools, members: pooled span s is the mean of members[pools[s] : pools[s + 1]], counted likewise.
     longest: the most queries or keys that the kernel copies for one block.
     """
 
     def __init__(self, edges: Edges) -> None:
-        self.offsets = np.ascontiguousarray(edges.offsets.numpy(), np.int32)
-        self.rows = self.sources = np.ascontiguousarray(edges.sources.numpy(), np.int32)
+        self.offsets = np.ascontiguousarray(shared(edges.offsets), np.int32)
+        self.rows = self.sources = np.ascontiguousarray(shared(edges.sources), np.int32)
         self.key_count = rows_needed(self.rows)
-        log_sizes = () if edges.log_sizes is None else edges.log_sizes.numpy()
+        log_sizes = () if edges.log_sizes is None else shared(edges.log_sizes)
         self.log_sizes = np.ascontiguousarray(log_sizes, np.float32)
         starts, self.pools, self.members = self.offsets[:-1], self.offsets[:1], self.rows[:0]
         self.types, self.type_count = self.rows[:0], 0
         self.type_counts = np.zeros(len(starts), np.int32)
         if edges.types is not None:
-            self.types = np.ascontiguousarray(edges.types.numpy(), np.int32)
+            self.types = np.ascontiguousarray(shared(edges.types), np.int32)
             self.type_count = rows_needed(self.types)
-            highest = np.maximum.reduceat(self.types, starts)
-            self.type_counts = (highest + 1) * (np.minimum.reduceat(self.types, starts) < highest)
-
         if edges.query_bounds is None or edges.key_bounds is None:
-            self.query_bounds = np.append(np.arange(0, len(starts), TASK_QUERIES), len(starts))[
-                None
-            ]
+            # A decoding step. Nothing here may depend on its numbers, as it may be replayed.
+            self.query_bounds = np.array([[*range(0, len(starts), TASK_QUERIES), len(starts)]])
+            self.type_counts[:] = -1
             self.key_rows, self.key_bounds, self.longest = np.arange(0), np.arange(0), 0
             return
+        if edges.types is not None:
+            highest = np.maximum.reduceat(self.types, starts)
+            self.type_counts = (highest + 1) * (np.minimum.reduceat(self.types, starts) < highest)
         tasks = edges.query_bounds.sum(0) // TASK_QUERIES
         cuts = np.append(np.flatnonzero(np.diff(tasks[:-1], prepend=-1)), len(tasks) - 1)
         self.query_bounds = edges.query_bounds.take(cuts, 1).astype(np.int64)

@@ -27,7 +27,8 @@ index = np.uint64  # Numba tests every signed index for wrapping around.
 def next_task(counter, threads, blocks, heads):
     """A block and a range of heads, which is empty at the end. Few blocks are cut finer."""
     shares = min(heads, 1 + 8 * threads // blocks)
-    task = claim(counter)
+    # Each thread claims one too many. The counter then serves a replay of the call as well.
+    task = claim(counter) % (shares * blocks + threads)
     share = task // blocks
     return task % blocks, share * heads // shares, min(heads, (share + 1) * heads // shares)
 
@@ -35,8 +36,8 @@ def next_task(counter, threads, blocks, heads):
 @jitable
 def forward(
     thread, threads, size, counter, scratch, by_type, offsets, sources, types, type_counts,
-    query_bounds, key_rows, key_bounds, pools, members, queries, keys, values, relative, bias,
-    log_sizes, boost, weights, norms, seed, threshold, out,
+    query_bounds, key_rows, key_bounds, pools, members, queries, keys, values, relative, cap,
+    bias, log_sizes, boost, weights, norms, seed, threshold, out,
 ):  # fmt: skip
     while True:
         block, low, high = next_task(counter, threads, query_bounds.shape[1] - 1, out.shape[1])
@@ -57,7 +58,8 @@ def forward(
                     queries[first:, head],
                 )
                 table, own = by_type[thread], bias[head]
-                score(size, ends, sources, types, counts, q, k, relative, own, log_sizes, table, w)
+                terms = relative, cap, own, log_sizes
+                score(size, ends, sources, types, counts, q, k, terms, table, w)
                 weigh(w[ends[0] : ends[-1]], head * len(w) + ends[0], seed, threshold)
                 mix(size, ends, sources, v, w, boost, norms[head, first:], out[first:, head])
 
@@ -84,7 +86,8 @@ def mean_of(size, x, members):
 
 
 @jitable
-def score(size, ends, sources, types, type_counts, q, k, relative, bias, log_sizes, table, w):
+def score(size, ends, sources, types, type_counts, q, k, terms, table, w):
+    relative, cap, bias, log_sizes = terms
     scale = np.float32(q.shape[1] ** -0.5)
     for i in range(len(ends) - 1):
         prefetch(q, i + AHEAD, size)
@@ -102,6 +105,8 @@ def score(size, ends, sources, types, type_counts, q, k, relative, bias, log_siz
                 value = total(query * (key + load(relative, types[e], size)))
             else:
                 value = total(query * key)
+            if cap:
+                value = cap * tanh(value / cap)
             if len(bias):
                 value += bias[index(types[e])]
             if len(log_sizes):
@@ -133,6 +138,12 @@ def mix(size, ends, sources, v, w, boost, norms, out):
 
 
 @jitable
+def tanh(x):
+    small = exp(np.float32(-2) * abs(x))
+    return np.copysign((ONE - small) / (ONE + small), x)
+
+
+@jitable
 def at_least(floor, x):
     return floor if x < floor else x
 
@@ -140,9 +151,9 @@ def at_least(floor, x):
 @jitable
 def backward(
     thread, threads, size, counter, scratch, by_type, offsets, sources, types, type_counts,
-    query_bounds, key_rows, key_bounds, pools, members, queries, keys, values, relative, boost,
-    weights, norms, reader_offsets, readers, grad, dscores, dqueries, dkeys, dvalues, drelative,
-    dbias,
+    query_bounds, key_rows, key_bounds, pools, members, queries, keys, values, relative, cap,
+    boost, weights, norms, reader_offsets, readers, grad, dscores, dqueries, dkeys, dvalues,
+    drelative, dbias,
 ):  # fmt: skip
     """drelative: zeros [blocks, H, types, D]. dbias: zeros [blocks, H, types]."""
     k, v, q, g = scratch[thread, 0], scratch[thread, 1], scratch[thread, 2], scratch[thread, 3]
@@ -161,7 +172,7 @@ def backward(
                 first, stop = query_bounds[run, block], query_bounds[run, block + 1]
                 differentiate(
                     size, offsets[first : stop + 1], sources, types, type_counts[first:], k, v,
-                    relative, weights[head], boost, norms[head, first:], queries[first:, head],
+                    relative, cap, weights[head], boost, norms[head, first:], queries[first:, head],
                     grad[first:, head], q[done:], g[done:], by_type[thread], ds,
                     dqueries[first:, head], drelative[block, head],
                 )  # fmt: skip
@@ -175,8 +186,8 @@ def backward(
 
 @jitable
 def differentiate(
-    size, ends, sources, types, type_counts, k, v, relative, w, boost, norms, queries, grad,
-    q, g, shares, ds, dq, dr,
+    size, ends, sources, types, type_counts, k, v, relative, cap, w, boost, norms, queries,
+    grad, q, g, shares, ds, dq, dr,
 ):  # fmt: skip
     """The gradients of the scores, the queries and `relative`. Gathers q and g on the way."""
     scale = np.float32(k.shape[1] ** -0.5)
@@ -191,7 +202,11 @@ def differentiate(
         store(q, i, load(queries, i, size))
         dquery, mean, count = zeros(size), mean * norms[i], type_counts[i]
         for e in range(index(ends[i]), index(ends[i + 1])):
-            ds[e] = dscore = (ds[e] - abs(w[e]) * mean) * scale
+            dscore = (ds[e] - abs(w[e]) * mean) * scale
+            if cap:
+                capped = tanh(total(load(q, i, size) * load(k, sources[e], size)) * scale / cap)
+                dscore *= ONE - capped * capped
+            ds[e] = dscore
             dquery += load(k, sources[e], size) * dscore
             if count:
                 shares[index(types[e])] += dscore

@@ -68,16 +68,14 @@ class Int8Linear(nn.Module):
         """[..., inputs] -> [..., outputs]"""
         if inputs.shape[-1:] != (self.inputs,):  # The kernel would read outside its arrays.
             raise ValueError(f"{list(inputs.shape)} is not rows of {self.inputs} numbers.")
-        rows = self.product(cpu.array(inputs.reshape(-1, self.inputs).contiguous()))
-        return torch.from_numpy(rows).view(*inputs.shape[:-1], self.outputs)
-
-    def product(self, inputs: np.ndarray) -> np.ndarray:
-        x, x_scales = rounded_rows(inputs, self.gains)
+        x, x_scales = rounded_rows(
+            cpu.array(inputs.contiguous()).reshape(-1, self.inputs), self.gains
+        )
         out = np.empty((len(x), self.outputs), np.float32)
         threads = cpu.thread_count(x.size * self.outputs // 8)
         own = self.panels, self.shifts, self.scales, self.added, cpu.scratch(threads, PANEL)
         cpu.run(multiply, threads, PANEL, x.view(np.int32), x_scales, *own, out)
-        return out
+        return torch.from_numpy(out.reshape(*inputs.shape[:-1], self.outputs))
 
 
 def rounded_rows(

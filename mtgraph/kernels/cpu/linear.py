@@ -48,15 +48,15 @@ def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 def own_matmul(rows: Tensor) -> Callable[..., Tensor] | None:
     """The matmul of ours that should take these rows, if any."""
+    is_in_bf16 = not torch.compiler.is_compiling() and _in_bf16.get()
     if (
         torch.compiler.is_compiling()
+        or not (is_in_bf16 or (is_amd_with_avx512() and rows.shape[0] >= MIN_ROWS))
         or not (rows.is_cpu and rows.dtype == torch.float32 and rows.ndim == 2 and rows.numel())
         or torch.is_autocast_enabled("cpu")
     ):
         return None
-    if _in_bf16.get():
-        return bf16_matmul
-    return matmul if is_amd_with_avx512() and len(rows) >= MIN_ROWS else None
+    return bf16_matmul if is_in_bf16 else matmul
 
 
 @contextmanager

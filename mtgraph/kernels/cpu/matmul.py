@@ -48,9 +48,9 @@ def product_by(
     assert out.shape == (count, width) and out.is_contiguous()
     added = NOTHING if plus is None else cpu.array(plus).reshape(1, -1, width)
     threads = cpu.thread_count(count * depth * width // 8)
-    a, b = form(left.detach().numpy())[None], form(right.detach().numpy().T).T[None]
+    a, b = form(cpu.shared(left))[None], form(cpu.shared(right).T).T[None]
     panels = cpu.scratch(threads, (DEPTH + 1) * PANEL).reshape(-1, PANEL)
-    cpu.run(kernel, threads, PANEL, a, b, added, panels, out.detach().numpy()[None])
+    cpu.run(kernel, threads, PANEL, a, b, added, panels, cpu.shared(out)[None])
     return out
 
 

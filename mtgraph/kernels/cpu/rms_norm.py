@@ -19,13 +19,18 @@ vectorised = register_jitable(fastmath={"reassoc", "contract"}, **cpu.OPTIONS)
 
 def rms_norm(x: Tensor, gain: Tensor, eps: float | None) -> Tensor:
     """As torch's, whose place the kernel takes for float32 on a CPU."""
-    is_fused = x.is_cpu and eps and gain is not None and x.dtype == gain.dtype == torch.float32
-    if torch.compiler.is_compiling() or not is_fused or x.shape[-1:] != gain.shape:
+    is_fused = (
+        x.is_cpu
+        and x.ndim == 2
+        and eps
+        and gain is not None
+        and x.dtype == gain.dtype == torch.float32
+    )
+    if torch.compiler.is_compiling() or not is_fused or x.shape[1:] != gain.shape:
         return functional.rms_norm(x, x.shape[-1:] if gain is None else gain.shape, gain, eps)
-    rows = x.reshape(-1, len(gain)).contiguous()
     if torch.is_grad_enabled():
-        return NumbaRMSNorm.apply(rows, gain, eps).view_as(x)
-    return torch.from_numpy(normalised(cpu.array(rows), cpu.array(gain), eps)[0].reshape(x.shape))
+        return NumbaRMSNorm.apply(x.contiguous(), gain, eps)
+    return torch.from_numpy(normalised(cpu.shared(x.contiguous()), cpu.shared(gain), eps)[0])
 
 
 def normalised(x: np.ndarray, gain: np.ndarray, eps: Any) -> tuple[np.ndarray, np.ndarray]:

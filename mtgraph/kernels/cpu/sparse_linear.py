@@ -58,7 +58,7 @@ def _suits(rows: Tensor, weight: Tensor, dim: int) -> bool:
 
 def _is_sparse(hidden: Tensor) -> bool:
     """By a sample of the rows and not by a timing, so that runs stay repeatable."""
-    sample = hidden.detach().numpy()[:: 1 + len(hidden) // 16]
+    sample = cpu.shared(hidden)[:: 1 + len(hidden) // 16]
     return int(np.count_nonzero(sample > 0)) < MAX_DENSITY * sample.size
 
 
@@ -111,7 +111,7 @@ def _run(kernel: Any, sparse: Tensor, dense: Tensor, out: Tensor, *more: Tensor)
     threads = cpu.thread_count(sparse.numel())
     found = np.empty((threads, tile + 16), np.uint32)  # Threads share no cache line.
     arrays = (cpu.array(x.contiguous()).reshape(-1, VECTOR) for x in (dense, *more))
-    result = out.numpy() if more else out.numpy().reshape(-1, VECTOR)
+    result = cpu.shared(out) if more else cpu.shared(out).reshape(-1, VECTOR)
     shape = tile, index(dim // VECTOR)
     cpu.run(kernel, threads, VECTOR, *shape, found, cpu.array(sparse.contiguous()), *arrays, result)
     return out

@@ -24,6 +24,7 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic, register_jitable
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from mtgraph.kernels.cpu.simd import Generated, Vector
 from mtgraph.kernels.dropout_mask import scramble
@@ -35,6 +36,7 @@ jitable(scramble)
 
 PARALLEL_WORK = 2**16  # For fewer multiplications, waking threads costs more than they save.
 CACHE_LINE, HUGE_PAGE = 64, 2**21
+SMALL = 2**13  # To align fewer numbers would take longer than it saves.
 CALLBACK = numba.void(numba.intp, numba.intp, numba.intp)
 
 _launchers: dict[tuple[Callable[..., None], int], Callable[..., None]] = {}
@@ -49,6 +51,9 @@ def run(kernel: Callable[..., None], threads: int, size: int, *args: Any) -> Non
     The arguments must have the same types at every call. Arrays of three dimensions may have
     any strides, and the others must be contiguous.
     """
+    if has_torch_function_unary(None):  # A `Tape` may be recording.
+        handle_torch_function(run, (), kernel, threads, size, *args)
+        return
     with _lock:
         if (kernel, size) not in _launchers:
             _launchers[kernel, size] = launcher(kernel, size, args)
@@ -146,7 +151,8 @@ def empty(*shape: int) -> np.ndarray:
 
     NumPy asks the system for huge pages and torch does not, which spares most page faults.
     """
-    size = math.prod(shape)
+    if (size := math.prod(shape)) < SMALL:
+        return np.empty(shape, np.float32)
     unit = HUGE_PAGE if 4 * size >= 4 * HUGE_PAGE else CACHE_LINE
     memory = np.empty(size + unit // 4, np.float32)
     start = -memory.ctypes.data % unit // 4
@@ -158,11 +164,17 @@ def scratch(*shape: int) -> np.ndarray:
     global _scratch
     size, memory = math.prod(shape), _scratch
     if len(memory) < size:
-        _scratch = memory = empty(size)
+        _scratch = memory = empty(max(size, SMALL))
     return memory[:size].reshape(shape)
 
 
 def array(x: Tensor) -> np.ndarray:
     """A tensor as float32 with a contiguous last dimension, copied only if it is not."""
-    x = x.detach().float()
-    return (x if x.stride(-1) == 1 else x.contiguous()).numpy()
+    return shared(x if x.dtype is torch.float32 and x.stride(-1) == 1 else x.float().contiguous())
+
+
+def shared(x: Tensor) -> np.ndarray:
+    """A tensor's own memory, for a kernel. Unlike `.numpy()`, it lets a step be replayed."""
+    if has_torch_function_unary(x):
+        return handle_torch_function(shared, (x,), x)
+    return (x.detach() if x.requires_grad else x).numpy()

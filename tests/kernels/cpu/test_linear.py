@@ -4,11 +4,13 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from mtgraph.accelerate import FastHead
+from mtgraph.accelerate import FastProjection as Projection
 from mtgraph.kernels.cpu import linear, threads
 from mtgraph.kernels.cpu.bf16 import bf16_matmul
-from mtgraph.kernels.cpu.linear import Projection, bf16_factors
+from mtgraph.kernels.cpu.linear import bf16_factors
 from mtgraph.kernels.cpu.matmul import matmul, multiply
-from mtgraph.model import loss
+from mtgraph.model import log_probs
 
 
 @pytest.fixture(autouse=True)
@@ -90,15 +92,17 @@ def test_a_projection_equals_the_plain_product(inputs, outputs, is_transposed):
 
 
 def test_the_loss_equals_that_of_plain_products(monkeypatch):
-    monkeypatch.setattr(loss, "chunk_rows", lambda *_: 256)
+    monkeypatch.setattr(log_probs, "chunk_rows", lambda *_: 256)
     states, matrix = torch.randn(600, 8, requires_grad=True), torch.randn(50, 8, requires_grad=True)
-    labels = torch.randint(50, [600])
-    fast, plain = by_our_product_and_torchs(
-        lambda: loss.projected_loss(states, matrix, labels, 0.1).total / 600, [states, matrix]
-    )
+    labels, weights = torch.randint(50, [600]), torch.tensor([[-0.9, -0.002]] * 600) / 600
+
+    def loss():
+        return FastHead().weighted_sum((states, matrix, None), labels, weights)[0]
+
+    fast, plain = by_our_product_and_torchs(loss, [states, matrix])
     assert_close(fast, plain, atol=1e-5, rtol=1e-4)
     with bf16_factors():
-        mean = loss.projected_loss(states, matrix, labels, 0.1).total / 600
+        mean = loss()
     rounded = [mean, *torch.autograd.grad(mean.square(), [states, matrix])]
     errors = [(a - b).norm() / b.norm() for a, b in zip(rounded, plain, strict=True)]
     assert 1e-4 < max(errors) < 1e-2

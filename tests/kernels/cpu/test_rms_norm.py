@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from mtgraph.accelerate import FastRMSNorm as RMSNorm
 from mtgraph.kernels.cpu import threads as cpu
-from mtgraph.kernels.cpu.rms_norm import RMSNorm
 
 
 def results(norm, x, forward):
@@ -29,5 +29,5 @@ def test_output_and_gradients_equal_torchs(rows, dim, size, monkeypatch):
 
 
 def test_rows_of_another_width_are_refused():
-    with pytest.raises(ValueError, match="do not fit"):
+    with pytest.raises(RuntimeError, match="normalized_shape"):
         RMSNorm(4, 1e-6)(torch.ones(2, 5))

@@ -4,9 +4,9 @@ from torch.nn.functional import linear
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+from mtgraph.accelerate import AfterRelu, BeforeRelu
 from mtgraph.kernels.cpu import sparse_linear
 from mtgraph.kernels.cpu import threads as cpu
-from mtgraph.kernels.cpu.sparse_linear import AfterRelu, BeforeRelu
 
 DIM, UNITS = 256, 2100  # Several tiles, the last of them short.
 
@@ -58,12 +58,14 @@ def test_output_and_gradients_equal_the_dense_products(is_frozen, function, kern
     assert kernels_run.count("transposed_product") == (0 if is_frozen else 2)
 
 
-def test_the_number_of_threads_changes_no_bit(monkeypatch):
+def test_the_number_of_threads_changes_no_bit(monkeypatch, kernels_run):
     found = []
-    for threads in 1, min(2, cpu.numba.config.NUMBA_NUM_THREADS):
+    monkeypatch.setattr(cpu.numba, "set_num_threads", lambda _: None)
+    for threads in 1, 3:
         monkeypatch.setattr(cpu, "thread_count", lambda _, threads=threads: threads)
         found.append(results(fast, *parts(257)))
     assert_close(*found, atol=0, rtol=0)
+    assert kernels_run.count("transposed_product") == 4
 
 
 @torch.no_grad()
@@ -81,7 +83,8 @@ def test_many_non_zeros_take_the_dense_products(kernels_run):
     assert not kernels_run
 
 
-def test_a_row_that_is_not_a_number_stays_so():
+def test_a_row_of_nan_stays_so(kernels_run):
     expand, output, x = parts(257)
     x.data[5, 0] = torch.nan
     assert fast(expand, output, x).isnan().any(1).nonzero().tolist() == [[5]]
+    assert kernels_run == ["product"]

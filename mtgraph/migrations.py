@@ -6,6 +6,7 @@ and leaves it as today's code would have written it. Its `format_version` stays.
 
 import json
 import logging
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from copy import deepcopy
@@ -72,6 +73,17 @@ FORMER_VALUES: dict[str, Any] = {
     "finetune.new_vocabulary": False,
     "decoding.min_length": 0,
     "decoding.no_repeat_ngram": 0,
+    "model.kv_heads": None,
+    "model.layer_windows": [],
+    "model.spare_last_bucket": True,
+    "model.rotary_base": 10_000.0,
+    "model.rotary_scaling": None,
+    "model.local_rotary_base": None,
+    "model.biases": [],
+    "model.qk_norm": None,
+    "model.attention_scale": None,
+    "model.attention_cap": 0.0,
+    "model.logit_cap": 0.0,
 }
 # The same for the rest of a model's description.
 FORMER_FACTS: dict[str, Any] = {
@@ -82,6 +94,12 @@ FORMER_FACTS: dict[str, Any] = {
     "annotations": None,
     "parser": None,
     "pairs": None,
+}
+# The ends of weights' names up to format 2, and since.
+FORMER_NAMES = {
+    "coder_position_bias": "coder_positions.by_bucket",
+    "coder_type_bias": "coder_positions.by_type",
+    "coder_context_bias": "coder_positions.of_context",
 }
 
 
@@ -109,6 +127,10 @@ def description(stored: Mapping[str, Any], folder: Path) -> dict[str, Any]:
 def record(stored: Mapping[str, Any], checkpoint: Path) -> dict[str, Any]:
     """A checkpoint's training.json."""
     filled = {"inherited": {}, "optimizer": {"state": {}, "groups": []}, **stored}
+    filled["optimizer"] = {
+        **filled["optimizer"],
+        "state": tensors(dict(filled["optimizer"]["state"]), {}),
+    }
     filled["identity"] = deepcopy(FORMER_VALUES) | stored["identity"]
     if "precision" not in stored:  # Format 1 named it only in the run's config, and had no TF32.
         name = _run_config(checkpoint).get("trainer", {}).get("precision")
@@ -124,8 +146,11 @@ def results(stored: Mapping[str, Any]) -> dict[str, Any]:
 def tensors(stored: dict[str, Any], description: Mapping[str, Any]) -> dict[str, Any]:
     """The weights, frozen weights or training state of the model that has this description.
 
-    A name in the training state ends in its weight's, as in optimizer/mean/NAME. None has changed.
+    A name in the training state ends in its weight's, as in optimizer/mean/NAME.
     """
+    for old, new in FORMER_NAMES.items():
+        for name in filter(re.compile(rf"(.*/)?(en|de){old}").fullmatch, list(stored)):
+            stored[name.replace(old, new)] = stored.pop(name)
     if "impossible_ids" in description and "output_bias" in stored:
         stored["output_bias"] = stored["output_bias"].clone()  # It may map the file.
         stored["output_bias"][description["impossible_ids"]] = IMPOSSIBLE

@@ -29,7 +29,7 @@ GRAPHS = {
     "sentences": {"_target_": "small_models.sentence_nodes"},
 }
 VOCABULARY = 20
-# Between them, these three differ from the default model in every option.
+# Between them, these differ from the default model in every option.
 LIKE_T5 = {
     "head_dim": 8,
     "norm_type": "rms",
@@ -62,6 +62,19 @@ LIKE_LLAMA = {
     "layer_windows": [4, 0],
     "spans": "pooled",
 }
+LIKE_GEMMA = LIKE_LLAMA | {
+    "encoder_layers": 0,
+    "norm": "both",
+    "norm_type": "rms",
+    "qk_norm": "before",
+    "biases": ["qkv"],
+    "attention_scale": 0.4,
+    "attention_cap": 3.0,
+    "logit_cap": 4.0,
+    "local_rotary_base": 100.0,
+    "rotary_scaling": {"rope_type": "linear", "factor": 2.0},
+}
+PROMPTED = Framing((5, 6), (7, 8), end=1, opening=(2, 9, 9, 4), separator=(4,))
 # As in mBART-50: a language tag on each side, and a decoder that starts with the end token.
 TAGGED = Framing(source_prefix=(5, 6), source_suffix=(1, 7), start=1, target_prefix=(8, 9), end=1)
 LINES = [

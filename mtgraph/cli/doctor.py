@@ -77,7 +77,7 @@ def _back_ends() -> str:
     def gradients(backend: str, device: torch.device) -> torch.Tensor:
         torch.manual_seed(0)
         network = Transformer(ModelConfig(2, 2, 64, 64, 4), topology, 30, 30, backend)
-        network.to(device).eval()(batch.to(device)).total.backward()
+        network.to(device).eval()(batch.to(device)).sum().backward()
         return torch.cat(
             [w.grad.cpu().flatten() for w in network.parameters() if w.grad is not None]
         )

@@ -138,7 +138,7 @@ def _fill_stack(spec: Any, model: TranslationModel, weights: Arrays, stack: str,
             for linear, matrix in zip(part.linear, MATRICES[name], strict=True):
                 _fill_linear(linear, weights, f"{ours}.{name}.{matrix}")
         if config.relative_positions == "buckets":
-            attention.relative_attention_bias = weights[f"{stack}_position_bias"]
+            attention.relative_attention_bias = weights[f"{stack}_positions.by_bucket"]
             attention.relative_attention_max_distance = np.int32(config.bucket_distance)
         elif config.relative_positions:
             # Their rows run from the farthest key on the left to the farthest on the right.

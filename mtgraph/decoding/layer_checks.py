@@ -38,7 +38,11 @@ def check_layers(config: ModelConfig, topology: Topology) -> None:
             continue
         # The other side is built in, so it cannot be at fault. Unscaled attention on random
         # weights would magnify rounding errors.
-        changes: dict[str, Any] = {other: None, f"{other}s": 1, "scale_attention": True}
+        changes: dict[str, Any] = {
+            other: None,
+            f"{other}s": min(1, getattr(config, f"{other}s")),
+            "scale_attention": True,
+        }
         with torch.random.fork_rng(devices=[]), torch.enable_grad():
             _seed()
             shape = replace(config, **changes)
@@ -85,11 +89,13 @@ def _check_leaks(network: Transformer) -> None:
         return network.decode(batch)
 
     before, first = states(), len(PAIRS[0].target[0]) + 1
-    for side in "source", "target":
+    # Without an encoder, the decoder's rows hold the sources too.
+    rows = network.batch(PAIRS).target.words[0]
+    for side in ["target"] + ["source"] * bool(network.encoder_layers):
         from_second = _differ(states(side, -2)[:first], before[:first])
         if from_second or _differ(states(side, 2)[first:], before[first:]):
             raise ContractError(f"lets the sentences of a batch affect each other. {ROW_RULE}")
-    if _differ(states("target", first - 1)[: first - 1], before[: first - 1]):
+    if _differ(states("target", rows[1] - 1)[: first - 1], before[: first - 1]):
         raise ContractError(f"lets a target token see a later one. {ROW_RULE}")
 
 
@@ -103,8 +109,9 @@ def _check_decoding(network: Transformer) -> None:
         raise ContractError(f"gives a sentence other states in a batch than alone. {ROW_RULE}")
 
     decoder = Decoder(network, [PAIRS[0].source])
-    tokens = batch.target.ids[: len(alone[0])]
+    tokens = batch.target.ids[: batch.target.words[0, 1]][-len(alone[0]) :]
     decoder.begin([0], [len(tokens)])
+    decoder.admit(np.arange(1))
     steps = torch.cat([decoder.step(token[None]) for token in tokens])
     if _differ(steps, network.logits(alone[0])):
         raise ContractError(

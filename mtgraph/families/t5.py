@@ -68,6 +68,9 @@ class T5(Family):
         kind, is_tied = theirs["feed_forward_proj"], theirs["tie_word_embeddings"]
         activation = "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")
         ours["activation"] = our_activation(theirs.get("dense_act_fn", activation))
+        # It has hardly learnt from targets that reach the last bucket. In t5-small that holds biases
+        # of up to 48, against 5 in the others, so any token that far back would take all attention.
+        ours["spare_last_bucket"] = True
         ours["gated"] = kind.startswith("gated-")
         # From version 5, transformers calls every T5 tied. Only those that scale really are.
         ours |= {"scale_output": theirs.get("scale_decoder_outputs", is_tied), **self.fixed}
@@ -91,7 +94,7 @@ class T5(Family):
                     names[f"{stack}_layers.{n}.{ours}.weight"] = theirs
             names[f"{stack}_norm.weight"] = [f"{stack}.final_layer_norm.weight"]
             buckets = f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
-            names[f"{stack}_position_bias"] = [buckets]
+            names[f"{stack}_positions.by_bucket"] = [buckets]
         return names
 
     def their_weights(self, config: ModelConfig, layers: Weights, tables: Weights) -> Weights:

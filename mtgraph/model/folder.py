@@ -13,7 +13,7 @@ from mtgraph.errors import UserError
 from mtgraph.storage import DamagedError
 
 log = logging.getLogger(__name__)
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 # In a model folder, and so in a checkpoint.
 WEIGHTS = "model.safetensors"

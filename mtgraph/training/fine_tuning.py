@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 # A text with this share of new characters is in a new script. For fewer, the layers learn to use
 # the new rows as they are, and LoRA need not train the tables.
 NEW_SCRIPT_SHARE = 0.2
-TYPE_TABLES = (".relative", "_type_bias")  # These weights have a row for each edge type.
+TYPE_TABLES = (".relative", ".by_type")  # These weights have a row for each edge type.
 
 
 @dataclass
@@ -122,7 +122,7 @@ def copy_weights(initial: InitialModel, network: Transformer) -> set[str]:
     }
     for name in fresh:
         # Zero, or the new positions would drown what the model knows.
-        is_position = name.endswith((".relative", "_position_bias", "_positions"))
+        is_position = name.endswith((".relative", ".by_bucket", "_positions"))
         weights[name] = torch.zeros_like(own[name]) if is_position else own[name]
     # A union that begins with the old graph has the old types first.
     grown = {name for name in fresh if kept_types and name.endswith(TYPE_TABLES)} & {
@@ -131,7 +131,11 @@ def copy_weights(initial: InitialModel, network: Transformer) -> set[str]:
     for name in grown:
         weights[name][:kept_types] = initial.weights[name][:kept_types]
     # A new bias starts where it changes nothing, which needs no warning.
-    lost = {name for name in fresh - grown if not name.endswith(("_type_bias", "context_bias"))}
+    lost = {
+        name
+        for name in fresh - grown
+        if not name.endswith((".by_type", ".of_context", ".context_bias"))
+    }
     for names, fate in (lost, "start afresh"), (weights.keys() - own.keys(), "are left out"):
         if names:
             log.warning(

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from torch import Tensor
 
 from mtgraph import migrations
+from mtgraph.accelerate import accelerate
 from mtgraph.config.run import Job, RunConfig
 from mtgraph.data.prepare import PreparedData, prepare
 from mtgraph.data.sampler import BatchPlan
@@ -202,7 +203,9 @@ def _first_network(
 
 def _build(config: RunConfig, subwords: Subwords, topology: Topology) -> Transformer:
     sizes, trainer = (len(subwords.source), len(subwords.target)), config.trainer
-    return Transformer(config.model, topology, *sizes, trainer.attention, trainer.recompute)
+    return accelerate(
+        Transformer(config.model, topology, *sizes, trainer.attention, trainer.recompute)
+    )
 
 
 def _freeze(network: Transformer, names: set[str]) -> None:

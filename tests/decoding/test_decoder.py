@@ -1,7 +1,18 @@
 import numpy as np
 import pytest
 import torch
-from small_models import GRAPHS, LIKE_BART, LIKE_LLAMA, LIKE_T5, TAGGED, network, shaken, windows
+from small_models import (
+    GRAPHS,
+    LIKE_BART,
+    LIKE_GEMMA,
+    LIKE_LLAMA,
+    LIKE_T5,
+    PROMPTED,
+    TAGGED,
+    network,
+    shaken,
+    windows,
+)
 
 from mtgraph.decoding.decoder import Decoder
 from mtgraph.tokenizers.protocol import Framing
@@ -19,8 +30,9 @@ POOLED = {"spans": "pooled", "running_text": True}
         (LIKE_T5 | POOLED | {"head_dim": 16, "cross_context": 1}, TAGGED),
         (POOLED | {"target_context": False}, Framing()),
         (LIKE_LLAMA, TAGGED),
+        (LIKE_GEMMA, PROMPTED),
     ],
-    ids=["ours", "bart", "t5", "running text", "source context", "llama"],
+    ids=["ours", "bart", "t5", "running text", "source context", "llama", "no encoder"],
 )
 @torch.no_grad()
 def test_incremental_decoding_equals_the_full_pass(graph, settings, framing):
@@ -35,6 +47,7 @@ def test_incremental_decoding_equals_the_full_pass(graph, settings, framing):
     decoder = Decoder(model, [window.source for window in examples], 1, framing)
     for turn, active in enumerate([[0, 1, 2], [0, 2], [0]]):
         firsts = decoder.begin(active, [len(examples[w].target[turn]) + 1 for w in active])
+        decoder.admit(np.arange(len(active)))
         inputs = {w: [t, *examples[w].target[turn]] for w, t in zip(active, firsts, strict=True)}
         alive, rows = active, np.arange(len(active))
         for step in range(max(map(len, inputs.values()))):

@@ -87,8 +87,8 @@ def test_our_layers_named_as_own_ones_give_the_same_model(recompute):
     }
     results = []
     for model in network(dropout=0.0, **named).train(), network(dropout=0.0):
-        model.recompute = recompute
-        loss = model(make_batch(windows([(9, 12)], [(3, 5)]), model.topology)).total
+        model.encoder_layers.recompute = model.decoder_layers.recompute = recompute
+        loss = model(make_batch(windows([(9, 12)], [(3, 5)]), model.topology)).sum()
         results.append([loss, *torch.autograd.grad(loss, list(model.parameters()))])
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 

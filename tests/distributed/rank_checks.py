@@ -45,7 +45,7 @@ def shares_of_base_sent(me):
         network.encoder_norm.weight.register_hook(partial(note, "before the encoder"))
         network.target_embedding.register_hook(partial(note, "before the last gradient"))
         ids = np.arange(5, 12) + me.number
-        gradients.backward(network(network.batch([Window([ids], [ids])])).total, is_last=True)
+        gradients.backward(network(network.batch([Window([ids], [ids])])).sum(), is_last=True)
         gradients.all_reduce()
         return world.gather(shares)
 
@@ -69,7 +69,7 @@ def equals_ddp(trainer, world):
     for micro_batch in shard.micro_batches:
         seed_dropout(world.device, theirs.config.seed, 1, *micro_batch.place)
         with nullcontext() if micro_batch is shard.micro_batches[-1] else wrapped.no_sync():
-            loss = wrapped(micro_batch.batch, 0.1).total
+            loss = -wrapped(micro_batch.batch).sum()
             (loss * world.size / shard.global_tokens).backward()
     expected = torch.cat([weight.grad.flatten() for weight in network.weights_in_backward_order()])
     return error(gradient(trainer(micro_batch_tokens=36)), expected)

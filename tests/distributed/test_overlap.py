@@ -22,7 +22,7 @@ def test_weights_are_listed_as_their_gradients_arrive(tmp_path, cache, tie):
     network, arrivals = trainer.state.network, []
     for weight in network.parameters():
         weight.register_post_accumulate_grad_hook(arrivals.append)
-    network(next(trainer.loader.shards(0, 0)).micro_batches[0].batch).total.backward()
+    network(next(trainer.loader.shards(0, 0)).micro_batches[0].batch).sum().backward()
     names = {weight: name for name, weight in network.named_parameters()}
 
     def parts(weights):

@@ -157,6 +157,6 @@ def test_the_fused_kernel_equals_the_reference_on_two_edges_between_two_tokens(m
         torch.manual_seed(0)
         config, size = ModelConfig(2, 1, 32, 48, 2, **model), len(subwords().source)
         network = shaken(Transformer(config, graph, size, size, backend).eval())
-        loss = network(network.batch([window])).total
+        loss = network(network.batch([window])).sum()
         results.append((loss, torch.autograd.grad(loss, [*network.parameters()])))
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)

@@ -69,7 +69,7 @@ def check_model_with_pooled_spans():
         layers = {"encoder_layers": 1, "decoder_layers": 1}
         model = shaken(network(backend=backend, spans="pooled", **layers, **LIKE_T5))
         with backends_used() as names:
-            loss = model(model.batch(windows([(9, 6), (4, 7)], [(3, 2)])).planned()).total
+            loss = model(model.batch(windows([(9, 6), (4, 7)], [(3, 2)])).planned()).sum()
         assert names == {backend}
         return [loss, *torch.autograd.grad(loss, list(model.parameters()))]
 

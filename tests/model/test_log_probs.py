@@ -7,7 +7,7 @@ from mtgraph.model import log_probs
 from mtgraph.model.log_probs import Head
 
 
-@pytest.mark.parametrize("head", [Head(), FastHead()], ids=["plain", "fast"])
+@pytest.mark.parametrize("head", [Head(), FastHead(), FastHead(5.0)], ids=["plain", "fast", "cap"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize(("size", "scale"), [(5, 1), (83, 1), (83, 30)])
 def test_log_probs_and_their_gradients_equal_the_formula(monkeypatch, head, dtype, size, scale):
@@ -16,7 +16,8 @@ def test_log_probs_and_their_gradients_equal_the_formula(monkeypatch, head, dtyp
     shapes = (24, 6), (size, 6), (size,), (24, 2)
     states, matrix, bias, weights = (torch.randn(shape, dtype=dtype) for shape in shapes)
     inputs = tuple(x.requires_grad_() for x in (scale * states, matrix, bias))
-    every, labels = (inputs[0] @ matrix.T + bias).log_softmax(1), torch.randint(size, [24])
+    logits, labels = inputs[0] @ matrix.T + bias, torch.randint(size, [24])
+    every = (5 * (logits / 5).tanh() if head.cap else logits).log_softmax(1)
     expected = torch.stack([every[range(24), labels], every.sum(1), every.amax(1)], 1)
     found = head.log_probs(inputs, labels)
     total, of_labels = head.weighted_sum(inputs, labels, weights)

@@ -5,6 +5,7 @@ import torch
 from small_models import (
     GRAPHS,
     LIKE_BART,
+    LIKE_GEMMA,
     LIKE_LLAMA,
     LIKE_T5,
     TAGGED,
@@ -202,8 +203,9 @@ def test_the_position_bias_learns_alike_on_each_back_end(graph, backend):
 
 @pytest.mark.parametrize("graph", ["dense", "bpt", "window"])
 @pytest.mark.parametrize("backend", ["sdpa", "torch", "numba"])
-def test_grouped_keys_and_windows_learn_alike_on_each_back_end(graph, backend):
-    models = [network(graph, backend=name, **LIKE_LLAMA) for name in (backend, REFERENCE)]
+@pytest.mark.parametrize("settings", [LIKE_LLAMA, LIKE_GEMMA], ids=["llama", "gemma"])
+def test_grouped_keys_windows_and_caps_learn_alike_on_each_back_end(graph, backend, settings):
+    models = [network(graph, backend=name, **settings) for name in (backend, REFERENCE)]
     assert_close(*(loss_and_gradients(m, windows(*SHAPES)) for m in models), atol=1e-3, rtol=1e-3)
 
 
@@ -232,7 +234,14 @@ def test_learned_spans_have_no_position_to_rotate_by():
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"tie": "none", "positions": "both"}, LIKE_T5 | {"bias": True}, LIKE_BART, LIKE_LLAMA],
+    [
+        {},
+        {"tie": "none", "positions": "both"},
+        LIKE_T5 | {"bias": True},
+        LIKE_BART,
+        LIKE_LLAMA,
+        LIKE_GEMMA,
+    ],
 )
 def test_the_config_counts_the_weights_that_are_built(settings):
     model = network(**settings)

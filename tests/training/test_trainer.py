@@ -28,6 +28,7 @@ from mtgraph.errors import UserError
 from mtgraph.model.stored import load_model
 from mtgraph.model.transformer import Transformer
 from mtgraph.training.launch import launch
+from mtgraph.training.objective import cross_entropy
 from mtgraph.training.validation import Validator
 
 NO_DROPOUT = {"model__dropout": 0.0, "model__attention_dropout": 0.0}
@@ -85,7 +86,7 @@ def test_dev_scores_equal_their_formulas(tmp_path, cache):
 def test_accumulated_gradient_is_that_of_the_whole_batch(tmp_path, cache):
     trainer = trainer_for(tmp_path, cache, micro_batch_tokens=192, **NO_DROPOUT)
     (whole,) = next(trainer.loader.shards(0, 0)).micro_batches
-    loss = trainer.state.network(whole.batch, 0.1).total / whole.batch.target_tokens
+    loss = cross_entropy(trainer.state.network, whole.batch, 0.1).total / whole.batch.target_tokens
     loss.backward()
     parts = first_gradient(trainer_for(tmp_path, cache, **NO_DROPOUT))
     torch.testing.assert_close(parts, trainer.gradients.flat)

@@ -27,6 +27,7 @@ from mtgraph.distributed.world import World
 from mtgraph.graphs.topology import Topology
 from mtgraph.memory import peak_memory, reuse_freed_memory
 from mtgraph.model.transformer import Transformer
+from mtgraph.training.objective import cross_entropy
 from mtgraph.training.optimizers import build_optimizer, take_step
 
 TOKENS, SENTENCE, VOCABULARY = 8192, 32, 8000
@@ -59,7 +60,7 @@ def training_step(overrides: list[str], window: int) -> tuple[float, float]:
         ids = random.integers(4, VOCABULARY, (windows, 2, length // SENTENCE, SENTENCE - 1))
         batch = network.batch([Window(list(s), list(t)) for s, t in ids])
         network.zero_grad(set_to_none=False)
-        (network(batch, 0.1).total / batch.target_tokens).backward()
+        (cross_entropy(network, batch, 0.1).total / batch.target_tokens).backward()
         take_step(optimizer, 1e-4)
 
     step(1, 2 * SENTENCE)

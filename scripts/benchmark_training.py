@@ -36,6 +36,7 @@ from mtgraph.data.sampler import BatchPlan
 from mtgraph.graphs.topology import Topology
 from mtgraph.kernels.cpu import linear
 from mtgraph.model.transformer import Transformer
+from mtgraph.training.objective import cross_entropy
 
 # Sockeye's optimizer, with no running average.
 ADAM = ["dataset=multi30k", "optimizer=noam", "trainer.ema=false"]
@@ -62,7 +63,7 @@ def flops_per_token(config: RunConfig, data: PreparedData) -> float:
         mock.patch.object(linear, "is_amd_with_avx512", return_value=False),
         FlopCounterMode(display=False) as counter,
     ):
-        network(batch).total.backward()
+        cross_entropy(network, batch).total.backward()
     return counter.get_total_flops() / batch.target_tokens
 
 

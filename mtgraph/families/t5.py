@@ -68,7 +68,7 @@ class T5(Family):
         kind, is_tied = theirs["feed_forward_proj"], theirs["tie_word_embeddings"]
         activation = "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")
         ours["activation"] = our_activation(theirs.get("dense_act_fn", activation))
-        # It has hardly learnt from targets that reach the last bucket. In t5-small that holds biases
+        # It has hardly learnt from targets that reach the last bucket. In t5-small that has biases
         # of up to 48, against 5 in the others, so any token that far back would take all attention.
         ours["spare_last_bucket"] = True
         ours["gated"] = kind.startswith("gated-")

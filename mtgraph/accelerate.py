@@ -9,11 +9,12 @@ from collections.abc import Collection
 import torch
 from torch import Tensor, nn
 
-from mtgraph.kernels.cpu import linear, loss, rms_norm, sparse_linear
+from mtgraph.kernels.cpu import elementwise, linear, loss, rms_norm, sparse_linear
 from mtgraph.kernels.cpu.dropout import dropout
 from mtgraph.kernels.cpu.int8 import Int8Linear
-from mtgraph.model.layers import Dropout, FeedForward, Projection
+from mtgraph.model.layers import Activation, Dropout, FeedForward, Projection
 from mtgraph.model.log_probs import Head
+from mtgraph.model.positions import Rotate
 from mtgraph.model.transformer import Transformer, sublayers
 
 
@@ -42,6 +43,20 @@ class FastDropout(Dropout):
         return dropout(input, self.p if self.training else 0.0, residual)
 
 
+class FastActivation(Activation):
+    def forward(self, x: Tensor, up: Tensor | None = None) -> Tensor:
+        if up is not None and self.name == "silu" and elementwise.suits(x, up):
+            return elementwise.swiglu(x, up)
+        return super().forward(x, up)
+
+
+class FastRotate(Rotate):
+    def forward(self, x: Tensor, rotation: Tensor) -> Tensor:
+        return (elementwise.rotate if elementwise.suits(x, rotation) else super().forward)(
+            x, rotation
+        )
+
+
 class FastHead(Head):
     def linear(self, states: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
         return linear.linear(states, matrix, bias)
@@ -67,6 +82,8 @@ FAST: dict[type[nn.Module], type[nn.Module]] = {
     Projection: FastProjection,
     nn.RMSNorm: FastRMSNorm,
     Dropout: FastDropout,
+    Activation: FastActivation,
+    Rotate: FastRotate,
     Head: FastHead,
 }
 

@@ -53,7 +53,7 @@ def training_step(overrides: list[str], window: int) -> tuple[float, float]:
     """Seconds of a run's second step, and the memory needed beyond the model and its optimizer."""
     reuse_freed_memory()
     config, random = compose(overrides), np.random.default_rng(0)
-    network = build(config)
+    network = accelerate(build(config))
     optimizer = build_optimizer(config.optimizer, network, World())
 
     def step(windows: int, length: int) -> None:

@@ -23,8 +23,9 @@ from mtgraph.data.formats.readers import read_side
 from mtgraph.data.windows import Window
 from mtgraph.decoding import decoder, search
 from mtgraph.kernels.cpu import linear, top_k
-from mtgraph.model.layers import Dropout, FeedForward, Projection
+from mtgraph.model.layers import Activation, Dropout, FeedForward, Projection
 from mtgraph.model.log_probs import Head
+from mtgraph.model.positions import Rotate
 from mtgraph.model.stored import TranslationModel, load_model
 from mtgraph.training.objective import cross_entropy
 from mtgraph.translation.translator import Translator
@@ -35,6 +36,8 @@ MODULES = {
     "ReLU's zeros": [FeedForward],
     "RMS norm": [nn.RMSNorm],
     "dropout": [Dropout],
+    "RoPE": [Rotate],
+    "SwiGLU": [Activation],
     "head": [Head],
 }
 PATCHES = {

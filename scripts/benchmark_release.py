@@ -95,10 +95,8 @@ def main() -> None:
             turns = [in_checkout(c, *cases[name]) for c in [HERE, flags.other] * flags.rounds]
             for kind, seconds in zip(["", ", singly"], zip(*turns, strict=True), strict=False):
                 ours, theirs = seconds[::2], seconds[1::2]
-                print(
-                    f"{name}{kind}: {median(ours):.4f} s against {median(theirs):.4f}, {ratios(theirs, ours)} times as fast",
-                    flush=True,
-                )
+                times = f"{median(ours):.4f} s against {median(theirs):.4f}"
+                print(f"{name}{kind}: {times}, {ratios(theirs, ours)} times as fast", flush=True)
 
 
 if __name__ == "__main__":

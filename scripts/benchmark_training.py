@@ -13,7 +13,6 @@ from contextlib import ExitStack, closing
 from itertools import product
 from pathlib import Path
 from statistics import median
-from unittest import mock
 
 import torch
 from measuring import (
@@ -34,7 +33,6 @@ from mtgraph.config.run import RunConfig
 from mtgraph.data.prepare import PreparedData, prepare
 from mtgraph.data.sampler import BatchPlan
 from mtgraph.graphs.topology import Topology
-from mtgraph.kernels.cpu import linear
 from mtgraph.model.transformer import Transformer
 from mtgraph.training.objective import cross_entropy
 
@@ -52,17 +50,13 @@ AGAINST_TORCH = {
 
 
 def flops_per_token(config: RunConfig, data: PreparedData) -> float:
-    """In the matrix products of one step's projections, forward and backward."""
+    """In the matmuls of one step's projections, forward and backward."""
     sizes = len(data.subwords.source), len(data.subwords.target)
     network = Transformer(config.model, Topology(config.graph), *sizes)
     size = config.trainer.batch_tokens
     spans = BatchPlan(data.train, 0, size, size, config.seed).epoch(0)[0].micro_batches[0]
     batch = network.batch(data.train.windows(spans))
-    # The counter does not know our own product.
-    with (
-        mock.patch.object(linear, "is_amd_with_avx512", return_value=False),
-        FlopCounterMode(display=False) as counter,
-    ):
+    with FlopCounterMode(display=False) as counter:  # The network has none of our kernels.
         cross_entropy(network, batch).total.backward()
     return counter.get_total_flops() / batch.target_tokens
 

@@ -59,6 +59,8 @@ LIKE_LLAMA = {
     "kv_heads": 2,
     "head_dim": 16,
     "relative": "rotary",
+    "activation": "silu",
+    "gated": True,
     "layer_windows": [4, 0],
     "spans": "pooled",
 }

@@ -196,14 +196,15 @@ class FeedForward(Sublayer):
         self.expand = Projection(config.dim, config.ff_dim, bias)
         self.output = Projection(config.ff_dim, config.dim, bias)
         self.gate = Projection(config.dim, config.ff_dim, bias) if config.gated else None
+        self.activation = Activation(config.activation)
         self.hidden_dropout = Dropout(config.activation_dropout)
 
     def forward(self, states: Tensor) -> Tensor:
-        inputs, activation = self.pre_norm(states), ACTIVATIONS[self.config.activation]
+        inputs = self.pre_norm(states)
         if self.gate is None:
-            hidden = activation(self.expand(inputs))
+            hidden = self.activation(self.expand(inputs))
         else:
-            hidden = activation(self.gate(inputs)) * self.expand(inputs)
+            hidden = self.activation(self.gate(inputs), self.expand(inputs))
         return self.add(
             states, self.output(self.hidden_dropout(hidden) if self.training else hidden)
         )
@@ -242,6 +243,17 @@ class Projection(nn.Linear):
         nn.init.xavier_uniform_(self.weight)
         if bias:
             nn.init.zeros_(self.bias)
+
+
+class Activation(nn.Module):
+    """With the other half of a gated network, so that a kernel can do both in one pass."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.name = name
+
+    def forward(self, x: Tensor, up: Tensor | None = None) -> Tensor:
+        return ACTIVATIONS[self.name](x) if up is None else ACTIVATIONS[self.name](x) * up
 
 
 class Dropout(nn.Dropout):

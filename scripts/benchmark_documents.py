@@ -19,6 +19,7 @@ import torch
 from measuring import matmul_flops, ratios, spread
 
 import mtgraph
+from mtgraph.accelerate import accelerate
 from mtgraph.cli.hydra.compose import compose
 from mtgraph.config.run import RunConfig
 from mtgraph.convert.importing import import_model

@@ -33,13 +33,13 @@ def main() -> None:
                 shard = next(shards)
                 if step < 2:  # The kernels are compiled in the first steps.
                     trainer.step(shard, 1e-4)
-                    trainer.catch_up()
+                    trainer.sync_metrics()
             for _ in range(flags.steps):
                 started = time.perf_counter()
                 shard = next(shards)
                 built = time.perf_counter()
                 trainer.step(shard, 1e-4)
-                trainer.catch_up()
+                trainer.sync_metrics()
                 building += built - started
                 learning += time.perf_counter() - built
                 for micro_batch in shard.micro_batches:

@@ -43,7 +43,7 @@ def measure(config: RunConfig, steps: int, me: Rank) -> dict[str, list[float]]:
                 if world.is_rank_zero or way != "alone":
                     shard = next(feeds[way])
                     trainer.step(shard, 1e-4)
-                    trainer.catch_up()
+                    trainer.sync_metrics()
                     tokens = shard.global_tokens
                 world.max([0.0])  # As the training loop does.
                 copies = world.size if way == "side by side" else 1

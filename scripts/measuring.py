@@ -79,7 +79,7 @@ def speed_of_steps(trainer: Trainer, shards: Iterator[Shard], steps: int) -> flo
     for shard in islice(shards, steps):
         trainer.step(shard, 1e-4)
         tokens += shard.global_tokens
-    trainer.catch_up()
+    trainer.sync_metrics()
     return tokens / (time.perf_counter() - started)
 
 

@@ -1,6 +1,6 @@
 """The shape of the model, and how it searches for translations."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mtgraph.config.checks import Checks
@@ -49,7 +49,7 @@ class ModelConfig:
     classifier_dropout: float = 0.0
 
     # A span is a node with a state of its own, or else just the mean of its tokens.
-    spans: str = "learned"
+    spans: str = "auto"
     # How the sentences of a document window are joined, and what a target sentence reads.
     running_text: bool = False
     target_context: bool = True
@@ -116,7 +116,7 @@ class ModelConfig:
         check.fraction("dropout", "input_dropout", "activation_dropout")
         check.fraction("attention_dropout", "classifier_dropout")
 
-        check.one_of("spans", ("learned", "pooled"))
+        check.one_of("spans", ("auto", "learned", "pooled"))
         check.at_least(0, "cross_context")
         check.that("cross_context", self.cross_context <= 10**6, "The limit is 1,000,000.")
 
@@ -146,6 +146,11 @@ class ModelConfig:
             "It needs rotary or absolute positions, and no cross_context.",
         )
         if not self.encoder_layers:
+            check.that(
+                "absolute",
+                self.absolute != "learned",
+                "A model without an encoder has no table of positions.",
+            )
             remedy = "It needs an encoder, and model.encoder_layers is 0."
             for key in ("running_text", "cross_context", "encoder_layer"):
                 check.that(key, not getattr(self, key), remedy)
@@ -153,6 +158,14 @@ class ModelConfig:
             check.that("tie", self.tie in ("all", "inputs"), f"{remedy} Use one vocabulary.")
         check.at_least(4, "buckets")
         check.at_least(self.buckets // 2 + 1, "bucket_distance")
+
+    def for_graph(self, graph: dict[str, Any]) -> "ModelConfig":
+        """With spans=auto settled. A user's spans may mean anything, so only ours are pooled."""
+        parts = graph["of"] if isinstance(graph.get("of"), list) else [graph.get("_target_")]
+        names = [str(part).removeprefix("mtgraph.graphs.") for part in parts]
+        is_ours = "bpt" in names and not any("." in name for name in names)
+        spans = "pooled" if is_ours else "learned"
+        return replace(self, spans=spans) if self.spans == "auto" else self
 
     @property
     def head_size(self) -> int:

@@ -61,6 +61,7 @@ class RunConfig:
         if self.model.tie in ("all", "inputs") and not self.dataset.joint_vocab:
             # Two vocabularies cannot share a table, so tie all that can be tied.
             self.model = replace(self.model, tie="target" if self.model.tie == "all" else "none")
+        self.model = self.model.for_graph(self.graph)
 
     @property
     def has_sentence_phase(self) -> bool:

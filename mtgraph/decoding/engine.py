@@ -23,7 +23,7 @@ from mtgraph.decoding.options import Options
 from mtgraph.decoding.search import STRETCH, Hypothesis, NaNError, Search, Task, Vocabulary
 from mtgraph.errors import UserError, suggest
 from mtgraph.graphs.edges import bounds
-from mtgraph.graphs.upload import Parcel
+from mtgraph.model.prompts import within_reach
 from mtgraph.model.transformer import Transformer
 from mtgraph.tokenizers.protocol import Framing
 
@@ -38,8 +38,9 @@ SearchFunction = Callable[[Sequence[Task], Options], list[list[Hypothesis]]]
 Policy = Callable[[SearchFunction, list[Task], list[int]], list[list[Hypothesis]]]
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-# More hypotheses a sentence than this get fewer sentences a batch, to keep the memory level.
-USUAL_WIDTH = 5
+# Without an encoder, a sentence takes no memory until its search starts. So this many batches of
+# them wait together, and those that finish make room for others.
+WAITING_BATCHES = 16
 
 
 class Sentence(NamedTuple):
@@ -81,8 +82,8 @@ class Engine:
         translate = partial(self._translate, sentences, found, options, policy)
         with self.inference():
             for wave in self._waves(documents, options):
-                costs = [_cost(sentences[first:stop], options.width) for first, _, stop in wave]
-                for batch in cost_batches(costs, options.batch_tokens):
+                costs = [self._cost(sentences[first:stop], options) for first, _, stop in wave]
+                for batch in cost_batches(costs, WAITING_BATCHES * options.batch_tokens):
                     precision = _safely(translate, [wave[index] for index in batch], precision)
         return found
 
@@ -92,6 +93,8 @@ class Engine:
 
     def token_scores(self, windows: Sequence[Window], batch_tokens: int) -> list[np.ndarray]:
         """For each of those sentences: [tokens + 1], of each token and of the end."""
+        if not (config := self.networks[0].config).encoder_layers:
+            windows = [part for w in windows for part in within_reach(w, self.framing, config)]
         costs = [sum(map(len, window.source + window.target)) // 2 + 1 for window in windows]
         with self.inference():
             return list(chain(*in_batches(self._score, windows, costs, batch_tokens)))
@@ -193,6 +196,10 @@ class Engine:
             waves[wave].append(window)
         return list(waves.values())
 
+    def _cost(self, window: list[Sentence], options: Options) -> int:
+        can_wait = len(window) == 1 and not self.networks[0].config.encoder_layers
+        return options.cost([len(s.ids) for s in window]) * (1 if can_wait else WAITING_BATCHES)
+
     def _translate(
         self,
         sentences: list[Sentence],
@@ -236,7 +243,7 @@ class Engine:
         members = []
         for network in self.networks:
             batch = network.batch(windows, self.framing)
-            members.append(network.log_probs(Parcel(batch, network.device).upload()))
+            members.append(network(batch.to(network.device)))
         of_tokens = torch.stack(members).double().logsumexp(0) - math.log(len(members))
         of_sentences = iter(np.split(of_tokens.cpu().numpy(), bounds(batch.label_counts)[1:-1]))
         return [[next(of_sentences) for _ in w.target[w.context :]] for w in windows]
@@ -274,13 +281,6 @@ def cost_batches(costs: Sequence[int], budget: int) -> list[list[int]]:
     order = sorted(range(len(costs)), key=lambda index: -costs[index])
     cuts = budget_cuts([costs[index] for index in order], budget)
     return [order[start:stop] for start, stop in pairwise(cuts)]
-
-
-def _cost(window: list[Sentence], width: int) -> int:
-    """One sentence of a window has a beam at a time, while the rest is stored only once."""
-    lengths = [len(sentence.ids) for sentence in window]
-    tokens = max(max(lengths), sum(lengths) // width) + 1
-    return tokens * max(width, USUAL_WIDTH) // USUAL_WIDTH
 
 
 def _safely(translate: Callable[[list[Item]], None], batch: list[Item], precision: str) -> str:

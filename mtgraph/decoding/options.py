@@ -7,6 +7,9 @@ import numpy as np
 from mtgraph.config.checks import Checks
 from mtgraph.config.model import DECODING_LIMITS, DecodingConfig
 
+# More hypotheses a sentence than this get fewer sentences a batch, to keep the memory level.
+USUAL_WIDTH = 5
+
 
 @dataclass
 class Options(DecodingConfig):
@@ -47,6 +50,11 @@ class Options(DecodingConfig):
     def width(self) -> int:
         """Hypotheses alive at once for each sentence."""
         return self.n_best if self.sample else max(self.beam, self.n_best)
+
+    def cost(self, lengths: list[int]) -> int:
+        """Of a window's sources. One has a beam at a time, while the rest is stored only once."""
+        tokens = max(max(lengths), sum(lengths) // self.width) + 1
+        return tokens * max(self.width, USUAL_WIDTH) // USUAL_WIDTH
 
     def step_limit(self, source_tokens: int) -> int:
         """The most steps that a translation may take, its EOS included."""

@@ -28,7 +28,7 @@ class Movable:
 
 def upload(record: Record, device: torch.device) -> Record:
     """A record from the host, on the device."""
-    return record if device.type == "cpu" else Parcel(record, device).upload()
+    return record if device.type == "cpu" else PinnedBatch(record, device).upload()
 
 
 def map_tensors(record: Record, change: Callable[[Tensor], Tensor]) -> Record:
@@ -48,7 +48,7 @@ def tensors_in(record: object) -> list[Tensor]:
     return list(found.values())
 
 
-class Parcel(Generic[Record]):
+class PinnedBatch(Generic[Record]):
     """A record whose tensors lie side by side in pinned memory. Any thread may pack one."""
 
     def __init__(self, record: Record, device: torch.device) -> None:

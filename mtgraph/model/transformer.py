@@ -49,6 +49,7 @@ class Transformer(nn.Module):
         recompute: bool = False,
     ) -> None:
         super().__init__()
+        config = config.for_graph(topology.config)
         self.topology, self.backend, dim, tie = topology, backend, config.dim, config.tie
         self.target_embedding = table(target_vocab, dim)
         self.source_embedding = table(source_vocab, dim) if tie in ("target", "none") else None
@@ -73,9 +74,7 @@ class Transformer(nn.Module):
         )
 
         is_learned = config.absolute_positions == "learned"
-        self.source_positions = (
-            table(config.max_positions, dim) if is_learned and has_encoder else None
-        )
+        self.source_positions = table(config.max_positions, dim) if is_learned else None
         self.target_positions = table(config.max_positions, dim) if is_learned else None
         self.encoder_positions = (
             relative_positions(config, topology, causal=False) if has_encoder else Positions()

@@ -11,7 +11,7 @@ from mtgraph.config.training import TrainerConfig
 from mtgraph.data.sampler import BatchPlan
 from mtgraph.data.store import Split
 from mtgraph.distributed.world import World
-from mtgraph.graphs.upload import Parcel
+from mtgraph.graphs.upload import PinnedBatch
 from mtgraph.model.batch import Batch, mask_words
 from mtgraph.model.transformer import Transformer
 from mtgraph.tokenizers.protocol import Framing
@@ -28,12 +28,12 @@ class MicroBatch:
     epoch: int
     place: tuple[int, ...]
     bounds: np.ndarray
-    parcel: Parcel[Batch]
+    pinned: PinnedBatch[Batch]
 
     @property
     def batch(self) -> Batch:
         """On the host."""
-        return self.parcel.record
+        return self.pinned.record
 
 
 @dataclass(frozen=True)
@@ -105,4 +105,4 @@ class Loader:
         if self.config.word_masking:
             random = np.random.default_rng([self.plan.seed, epoch, *bounds.ravel()])
             batch = mask_words(batch, self.config.word_masking, random)
-        return MicroBatch(epoch, place, bounds, Parcel(batch, self.world.device))
+        return MicroBatch(epoch, place, bounds, PinnedBatch(batch, self.world.device))

@@ -16,9 +16,9 @@ from torch import Tensor
 from mtgraph import memory, storage
 from mtgraph.config.run import RunConfig
 from mtgraph.data.prepare import PreparedData
-from mtgraph.distributed.agreement import Agreement
 from mtgraph.distributed.all_reduce import GradientBuffer
 from mtgraph.distributed.signals import Signals, Stopped, requeue
+from mtgraph.distributed.world import Agreement
 from mtgraph.errors import UserError
 from mtgraph.model.stored import TranslationModel, save_model
 from mtgraph.runs import checkpoints
@@ -36,7 +36,7 @@ from mtgraph.training.validation import Validator
 log = logging.getLogger(__name__)
 
 
-class Unread(NamedTuple):
+class PendingStep(NamedTuple):
     """A step whose numbers are still on the device. losses: this rank's sums [loss, nll]."""
 
     step: int
@@ -79,7 +79,7 @@ class Trainer:
         norms = self.state.stability.recent_norms
         self.clipper = Clipper(self.config.trainer, norms, self.world.device)
         self.agreement = Agreement(self.world)
-        self.unread: list[Unread] = []
+        self.pending: list[PendingStep] = []
         self.busy_since = time.monotonic()
         self.validator = Validator(self.eval_model, self.config.trainer, self.world)
         self.saved_step, self.saved_seconds = self.progress.step, self.progress.seconds
@@ -104,7 +104,7 @@ class Trainer:
     def step(self, shard: Shard, rate: float) -> None:
         """One update from the step's global batch, of which `shard` is this rank's part."""
         if self.precision.name == "fp16":
-            self.catch_up()  # The loss scale depends on whether the last step overflowed.
+            self.sync_metrics()  # The loss scale depends on whether the last step overflowed.
         step, scale = self.progress.step + 1, self.state.stability.loss_scale(self.config.trainer)
 
         # Loss and backward, a micro-batch at a time. The weight makes their sum the step's mean.
@@ -122,7 +122,7 @@ class Trainer:
         seed_dropout(self.world.device, self.config.seed, step)
         take_step(self.state.optimizer, rate, clipping)
         self.state.update_average(step, clipping.skips)
-        self.unread.append(Unread(step, shard.global_tokens, losses, norm))
+        self.pending.append(PendingStep(step, shard.global_tokens, losses, norm))
 
     def backward(self, micro_batches: list[MicroBatch], step: int, weight: float) -> Tensor:
         """Leave `weight` times the gradient of their loss in `.grad`. Returns sums [loss, nll]."""
@@ -146,18 +146,18 @@ class Trainer:
         halves = [half for whole in micro_batches for half in self.loader.halves(whole)]
         return self.backward(halves, step, weight)
 
-    def catch_up(self) -> None:
+    def sync_metrics(self) -> None:
         """Wait for the device, and take note of the steps that it has taken since the last time."""
-        if not self.unread:
+        if not self.pending:
             return
-        unread, self.unread = self.unread, []
+        pending, self.pending = self.pending, []
         trainer, stability = self.config.trainer, self.state.stability
-        losses = self.world.sum(torch.stack([step.losses for step in unread]))
-        norms = torch.stack([step.norm for step in unread])
+        losses = self.world.sum(torch.stack([step.losses for step in pending]))
+        norms = torch.stack([step.norm for step in pending])
         rows = torch.column_stack([losses, norms]).tolist()
         started, self.busy_since = self.busy_since, time.monotonic()
         sums = StepSums(seconds=self.busy_since - started)
-        for (step, tokens, *_), (loss, nll, norm) in zip(unread, rows, strict=True):
+        for (step, tokens, *_), (loss, nll, norm) in zip(pending, rows, strict=True):
             if math.isfinite(norm):
                 sums.add(StepSums(loss, nll, tokens))
             elif stability.loss_scale(trainer) == 1:
@@ -248,7 +248,7 @@ class Trainer:
     def _pause(self) -> None:
         """Catch up with the device, then do whatever is due."""
         progress = self.progress
-        self.catch_up()
+        self.sync_metrics()
         self._share_clock_and_signal()
         self.metrics.show(progress, self._seconds_left())
         if progress.step % self.config.trainer.log_every == 0:

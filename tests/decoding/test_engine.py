@@ -6,8 +6,10 @@ import torch
 from small_models import (
     GRAPHS,
     LIKE_BART,
+    LIKE_GEMMA,
     LIKE_T5,
     LINES,
+    PROMPTED,
     TAGGED,
     network,
     saved_model,
@@ -33,6 +35,7 @@ MODELS = {
     "bart": (LIKE_BART, TAGGED),
     "running text": (LIKE_T5 | POOLED | {"head_dim": 16, "cross_context": 1}, TAGGED),
     "source context": (POOLED | {"target_context": False}, Framing()),
+    "no encoder": (LIKE_GEMMA | {"max_positions": 50}, PROMPTED),
 }
 SEARCHES = [
     Options(beam=1),
@@ -51,8 +54,8 @@ def test_a_host_that_looks_seldom_finds_the_same_and_scores_are_the_full_passes(
     """In documents, and with sentences that end between two looks."""
     settings, framing = MODELS[kind]
     graphs = [graph, "window"][: 1 + (kind == "ours")]
-    models = [shaken(network(g, 10, **settings | SHALLOW | {"tie": "none"})) for g in graphs]
-    shapes = [(5, 1), (8, 1), (2, 1)], [(1, 1)], [(3, 1)] * 2
+    models = [shaken(network(g, 10, **SHALLOW | {"tie": "inputs"} | settings)) for g in graphs]
+    shapes = [(5, 1), (8, 1), (2, 1), (3, 1)], [(1, 1)], [(3, 1)] * 2
     sources = [[ids.tolist() for ids in w.source] for w in windows(*shapes, vocabulary=10)]
     documents = [list(map(Sentence, own)) for own in sources]
     translator = Engine(models, framing, mock.Mock(forbidden=torch.arange(10) == 2), context=99)
@@ -68,6 +71,53 @@ def test_a_host_that_looks_seldom_finds_the_same_and_scores_are_the_full_passes(
         totals = translator.score([Window(own, [next(chosen) for _ in own]) for own in sources], 99)
         scores = [best.score * options.penalty(len(best.ids) + 1) for best, *_ in expected]
         assert scores == pytest.approx(totals, abs=1e-3)
+
+
+def prompted_engine(framing=PROMPTED, **settings):
+    """And a list that gains the number of tokens of each pass through its decoder."""
+    model, fed = shaken(network("dense", 12, **LIKE_GEMMA | {"tie": "inputs"} | settings)), []
+    model.decoder_layers.register_forward_pre_hook(lambda _, given: fed.append(len(given[0])))
+    return Engine([model], framing, mock.Mock(forbidden=torch.arange(12) == 2), context=999), fed
+
+
+def sentences(*lengths):
+    return [
+        Sentence(ids.tolist())
+        for ids in windows([(n, 1) for n in lengths], vocabulary=12)[0].source
+    ]
+
+
+def test_no_token_of_a_document_or_of_a_shared_prompt_is_computed_twice(monkeypatch):
+    monkeypatch.setattr("mtgraph.decoding.decoder.REPLAY_ROWS", 0)  # It would skip the hook.
+    (prompted, fed), lines = prompted_engine(), sentences(4, 2, 6, 3, 5)
+    documents = [lines[:3], [lines[3]._replace(ids=[11, *lines[3].ids]), lines[4]]]
+    found = iter(prompted.generate(documents, Options(beam=1)))
+    pairs = [Window([s.ids for s in own], [next(found)[0].ids for _ in own]) for own in documents]
+    alone = [len(prompted.networks[0].batch([pair], PROMPTED).target.ids) for pair in pairs]
+    assert sum(fed) == sum(alone) - len(PROMPTED.opening + PROMPTED.source_prefix)
+
+
+@pytest.mark.parametrize("options", [*SEARCHES, Options(beam=2, min_length=3, no_repeat_ngram=2)])
+def test_finished_sentences_make_room_for_others(options, monkeypatch):
+    (prompted, _), capacities, begin = prompted_engine(), [], Decoder.begin
+    monkeypatch.setattr(Decoder, "begin", lambda d, *a: capacities.append(d.cache) or begin(d, *a))
+    documents = [[sentence] for sentence in sentences(*[2, 5, 3, 4] * 6)]
+    options = replace(options, max_length_ratio=1, max_length_extra=2)
+    expected = prompted.generate(documents, options)
+    assert prompted.generate(documents, replace(options, batch_tokens=4 * options.cost([5]))) == [
+        [h._replace(score=pytest.approx(h.score, abs=1e-4)) for h in own] for own in expected
+    ]
+    whole, refilled = (cache.capacity for cache in capacities)
+    assert refilled < 0.7 * whole
+
+
+def test_a_stop_token_ends_a_translation_and_leaves_its_text():
+    documents, options = [sentences(4)], Options(beam=1, min_length=4)
+    ((free,),) = prompted_engine()[0].generate(documents, options)
+    stop = next(token for token in free.ids if token != free.ids[0])
+    stopping, _ = prompted_engine(replace(PROMPTED, stops=((stop, (3, 3)),)))
+    ((found,),) = stopping.generate(documents, replace(options, min_length=0))
+    assert found.ids == [*free.ids[: free.ids.index(stop)], 3, 3]
 
 
 def on_gpu(model, precision="auto"):

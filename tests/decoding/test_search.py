@@ -54,6 +54,7 @@ def mean_probability_totals(models, source, targets):
 class Scripted:
     """A decoder whose probabilities of the ids 3 (EOS) to 6 depend on the prefix alone."""
 
+    owners = ()
     framing, network = Framing(), mock.Mock(device=torch.device("cpu"))
 
     def __init__(self, probabilities):
@@ -61,6 +62,9 @@ class Scripted:
 
     def begin(self, windows, limits):
         return np.array([BOS])
+
+    def admit(self, sentences):
+        pass
 
     def step(self, tokens):
         self.prefixes = [(*p, t) for p, t in zip(self.prefixes, tokens.tolist(), strict=True)]

@@ -101,7 +101,7 @@ def non_finite(trainer, world):
     if world.rank == 2:
         ours.state.network.target_embedding.register_hook(lambda grad: grad * math.inf)
     ours.step(next(ours.loader.shards(0, 0)), 0.1)
-    ours.catch_up()
+    ours.sync_metrics()
     after = torch.nn.utils.parameters_to_vector(ours.state.network.parameters())
     return [ours.state.stability.skipped, torch.equal(before, after)]
 

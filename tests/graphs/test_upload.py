@@ -4,7 +4,7 @@ import torch
 from stand_in import counting, on_gpu, on_stand_in
 
 from mtgraph.graphs.edges import Blocks, Edges, bounds
-from mtgraph.graphs.upload import ALIGNMENT, Parcel
+from mtgraph.graphs.upload import ALIGNMENT, PinnedBatch
 
 GPU = torch.device("cuda", 0)
 
@@ -16,10 +16,10 @@ def awkward_tensors():
 
 @pytest.mark.gpu
 @on_gpu
-def test_a_parcel_arrives_whole():
+def test_a_pinned_arrives_whole():
     blocks = Blocks(bounds([2, 3]), bounds([2, 3]), True, 2)
     edges, tensors = blocks.listed, awkward_tensors()
-    arrived = Parcel({"tensors": tensors, "graphs": (blocks, edges)}, GPU).upload()
+    arrived = PinnedBatch({"tensors": tensors, "graphs": (blocks, edges)}, GPU).upload()
     for ours, expected in zip(arrived["tensors"], tensors, strict=True):
         assert ours.device == GPU and ours.storage_offset() * ours.itemsize % ALIGNMENT == 0
         torch.testing.assert_close(ours.cpu(), expected, rtol=0, atol=0)
@@ -31,7 +31,7 @@ def test_a_parcel_arrives_whole():
 
 
 @on_stand_in
-def test_a_parcel_is_one_pinned_upload_and_no_wait():
+def test_a_pinned_is_one_pinned_upload_and_no_wait():
     with counting() as counts:
-        Parcel(awkward_tensors(), GPU).upload()
+        PinnedBatch(awkward_tensors(), GPU).upload()
     assert counts.uploads.total() == 1 and not counts.unpinned and not counts.waits, counts

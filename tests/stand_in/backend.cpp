@@ -37,7 +37,7 @@ struct Devices final : c10::impl::NoOpDeviceGuardImpl<c10::kCUDA> {
 auto& pinned_sizes = *new std::map<const char*, size_t, std::greater<>>;
 auto& pinned_lock = *new std::mutex;
 
-struct Pinned final : c10::Allocator {
+struct PinnedBatch final : c10::Allocator {
   c10::DataPtr allocate(size_t size) override {
     void* block = c10::alloc_cpu(size + 1);
     std::lock_guard held(pinned_lock);
@@ -65,7 +65,7 @@ struct CUDAHooks final : CUDAHooksInterface {
   bool hasPrimaryContext(DeviceIndex) const override { return true; }
   Generator getNewGenerator(DeviceIndex) const override { return detail::createCPUGenerator(); }
   Allocator* getPinnedMemoryAllocator() const override {
-    static auto* allocator = new Pinned;
+    static auto* allocator = new PinnedBatch;
     return allocator;
   }
   bool isPinnedPtr(const void* data) const override {

@@ -115,7 +115,7 @@ def test_a_step_is_the_cpus_and_never_waits(tmp_path, cache, corpora, case):
     with kernels(), closing(ours.loader.shards(0, 0)) as shards:
         for trainer, shard in (ours, next(shards)), (plain, next(plain.loader.shards(0, 0))):
             trainer.step(shard, 1e-3)
-            trainer.catch_up()
+            trainer.sync_metrics()
         tolerance = 1e-3 if ours.precision.name == "fp32" else 0.1
         assert ours.progress.total.loss == pytest.approx(plain.progress.total.loss, tolerance / 10)
         assert ours.gradient_norm == pytest.approx(plain.gradient_norm, tolerance)
@@ -217,7 +217,7 @@ def test_the_device_skips_a_bad_step_by_itself(tmp_path, cache, optimizer):
         with never_waiting(uploads=1):
             trainer.step(next(shards), 0.01)
     assert torch.equal(everything(), before)
-    trainer.catch_up()
+    trainer.sync_metrics()
     assert (state.stability.skipped, trainer.progress.total.tokens) == (1, good.global_tokens)
 
 

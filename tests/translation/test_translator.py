@@ -5,10 +5,10 @@ from unittest import mock
 
 import pytest
 import torch
-from mtgraph.decoding.quantization import quantize
 from small_models import GRAPHS, LIKE_BART, LINES, network, saved_model, shaken, windows
 
 import mtgraph
+from mtgraph.accelerate import quantize
 from mtgraph.config.model import DECODING_LIMITS
 from mtgraph.errors import UserError
 from mtgraph.model.batch import make_batch

@@ -58,7 +58,6 @@ OmegaConf.register_new_resolver("oc.env", _from_environment, replace=True)
 _schema = OmegaConf.structured(RunConfig)
 for _key in OWN_PARTS:  # Hydra can add a key only to a mapping.
     OmegaConf.update(_schema, _key, {}, merge=False)
-_schema.model.spans = "auto"  # `_as_config` settles it by the graph.
 ConfigStore.instance().store("schema", _schema)
 offer_unions("bpt+dependency,bpt+repeats")  # For --help and experiments. Others come when typed.
 
@@ -167,8 +166,6 @@ def _as_config(settings: dict[str, Any], typed_keys: set[str]) -> RunConfig:
         own = [key for key in optimizer if not hasattr(OptimizerConfig, key)]
         own += [key for key in ("beta1", "beta2", "epsilon") if f"optimizer.{key}" in typed_keys]
         optimizer["custom"] = (optimizer.get("custom") or {}) | {k: optimizer.pop(k) for k in own}
-    if settings.get("model", {}).get("spans") == "auto":
-        settings["model"]["spans"] = _default_spans(settings.get("graph") or {})
     with short_errors():
         # Merged into the schema again, since a YAML file of the user's may have gone around it.
         typed = OmegaConf.merge(OmegaConf.structured(RunConfig), settings)
@@ -184,13 +181,6 @@ def _as_config(settings: dict[str, Any], typed_keys: set[str]) -> RunConfig:
         if name == start or Path(name).expanduser().is_dir():
             config.init_from = start.removesuffix(name) + absolute(name)
     return config
-
-
-def _default_spans(graph: dict[str, Any]) -> str:
-    """The spans of a user's graph may mean anything, so only ours are pooled unasked."""
-    parts = graph["of"] if isinstance(graph.get("of"), list) else [graph.get("_target_")]
-    names = [str(part).removeprefix("mtgraph.graphs.") for part in parts]
-    return "pooled" if "bpt" in names and not any("." in name for name in names) else "learned"
 
 
 def expand(overrides: list[str]) -> list[list[str]]:

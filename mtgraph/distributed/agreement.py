@@ -1,3 +1,0 @@
-from mtgraph.distributed.world import Agreement
-
-__all__ = ["Agreement"]

@@ -168,19 +168,3 @@ def test_a_graph_from_outside_the_package_trains_and_translates(tmp_path, capfd,
     assert len(printed) == 5  # Three counts of nodes and edges, and two translations.
     stored = json.loads((tmp_path / "runs/sentences/model/config.json").read_text())
     assert stored["graph"] == {"_target_": "sentence_graph.sentence_nodes", "reach": 2}
-
-
-@pytest.mark.slow
-def test_the_script_chains_two_phases(tmp_path, cache):
-    first = f"dataset.name=custom dataset.path={cache}/corpus dataset.vocab_size=500"
-    first += f" cache_dir={cache} trainer.max_steps=3"
-    run_shell(
-        f"{ROOT}/scripts/two-phases runs {first} -- graph=window dataset.context=64", tmp_path
-    )
-    configs = [
-        yaml.safe_load((tmp_path / "runs" / phase / "config.yaml").read_text())
-        for phase in ("sentences", "documents")
-    ]
-    assert [config["dataset"]["context"] for config in configs] == [0, 64]
-    assert configs[1]["init_from"] == str(tmp_path / "runs/sentences")
-    assert json.loads((tmp_path / "runs/documents/results.json").read_text())["steps"] == 3

@@ -133,7 +133,7 @@ class Trainer:
             seed_dropout(device, self.config.seed, step, *micro_batch.place)
             try:
                 with self.precision.autocast(device):
-                    loss = self.loss(micro_batch.parcel.upload(), step)
+                    loss = self.loss(micro_batch.pinned.upload(), step)
                 self.gradients.backward(loss.total * weight, micro_batch is micro_batches[-1])
             except (RuntimeError, MemoryError) as error:
                 self._check_can_split(error, micro_batch)

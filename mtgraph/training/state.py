@@ -76,6 +76,8 @@ class TrainingState:
         restore_state(self.optimizer, _under("optimizer/", tensors), record["optimizer"])
         self.progress = Progress.from_dict(record["progress"])
         self.stability = Stability(**record["stability"])
+        if self.frozen:  # Their file stays as it was written, perhaps in an earlier format.
+            self._frozen_checksum = description["partial"]["frozen"]
 
     @cached_property
     def _frozen_checksum(self) -> str:

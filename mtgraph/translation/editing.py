@@ -9,6 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
 from itertools import groupby, takewhile
 from typing import NamedTuple
 
@@ -27,6 +28,8 @@ EVIDENCE = 1.0
 # Of words with this share of the most evidence, the last is taken. An article before a noun depends
 # on it too, while whatever agrees with it later is told by the noun itself.
 CLEAR_SHARE = 0.6
+# A word that is spelt this much like a form, as its plural is, gains this much evidence.
+LIKENESS, LIKENESS_EVIDENCE = 0.8, 4.0
 # The words just before a term that is already there keep only this share of their evidence.
 MODIFIER_SHARE = 0.3
 # A model can read a term if, given it in the source, it starts it for fewer nats.
@@ -194,6 +197,10 @@ class Editor:
             forms = "|".join(map(re.escape, own.forms))
             for before in re.finditer(rf"(?<!\w)(?:\w+ ){{1,2}}(?=(?:{forms})(?!\w))", draft.text):
                 losses[slice(*offsets[:, 0].searchsorted(before.span()))] *= MODIFIER_SHARE
+            for word in re.finditer(r"\w+", draft.text):
+                if get_close_matches(word[0], own.forms, 1, LIKENESS):
+                    first = offsets[:, 1].searchsorted(word.start(), "right")
+                    losses[first : first + 1] += LIKENESS_EVIDENCE
             yield Evidence(
                 offsets, losses * [not overlaps(span, taken) for span in offsets.tolist()]
             )

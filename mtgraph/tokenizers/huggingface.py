@@ -4,12 +4,12 @@ import json
 import re
 from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import sentencepiece
 
-from mtgraph.errors import UserError, require
+from mtgraph.errors import require
 from mtgraph.tokenizers.offsets import spelt_by, without_spaces
 from mtgraph.tokenizers.protocol import SPACE_MARK
 from mtgraph.tokenizers.sentencepiece import with_pieces, with_unmatchable
@@ -21,7 +21,7 @@ def unused_piece(row: int) -> str:
 
 
 class ImportedTokenizer:
-    """A `Tokenizer` of a pretrained model. It normalises text, and has an unknown token.
+    """A `Tokenizer` of a pretrained model. It may normalise text, and have an unknown token.
 
     table: the piece of each id. specials: the pieces that are no text, and are never written.
     controls: the pattern of tags. Text never becomes one of those or a special, even if it spells
@@ -34,9 +34,7 @@ class ImportedTokenizer:
         self.table, self.specials = table, frozenset(specials)
         self._banned, self._controls = banned, controls
         self.ids = {piece: row for row, piece in enumerate(table)}
-        if "<unk>" not in self.ids:
-            raise UserError("The tokenizer has no token <unk>, unlike all that mtgraph imports.")
-        self.unknown = self.ids["<unk>"]
+        self.unknown = self.ids.get("<unk>", -1)  # A byte-level vocabulary needs none.
         self._silent = {row for row, piece in enumerate(table) if piece == unused_piece(row)} | {
             self.ids[piece] for piece in self.specials if piece in self.ids
         }
@@ -100,10 +98,11 @@ class JsonTokenizer(ImportedTokenizer):
         self._content, parts = content, json.loads(content)
         specials = {*specials, *(t["content"] for t in parts["added_tokens"] if t["special"])}
         names = _hide_controls(parts, specials, controls)
+        self.controls = {*names.values()}
         self._backend = _backend(json.dumps(parts))
         self._backend.encode_special_tokens = True  # That is, as any other text.
         self.is_unigram = type(self._backend.model).__name__ == "Unigram"
-        self.is_byte_level = type(self._backend.decoder).__name__ == "ByteLevel"
+        self.is_byte_level = '"ByteLevel"' in json.dumps(parts["decoder"])
         table = [self._backend.id_to_token(row) or unused_piece(row) for row in range(size)]
         super().__init__([names.get(piece, piece) for piece in table], specials, banned, controls)
 
@@ -134,7 +133,7 @@ class JsonTokenizer(ImportedTokenizer):
         normalizer = self._backend.normalizer
         return normalizer.normalize_str(text) if normalizer else text
 
-    def with_tokens(self, tokens: Sequence[str]) -> "JsonTokenizer":
+    def with_tokens(self, tokens: Sequence[str]) -> Self:
         # They join the subword model itself where they can. An "added token" splits the text,
         # and Metaspace would then put a space after it.
         content = json.loads(_backend(self._content.decode()).to_str())
@@ -151,9 +150,9 @@ class JsonTokenizer(ImportedTokenizer):
             # BPE reaches a longer piece only by merges.
             if whole := [token for token in new if len(token) > 1 or self.is_byte_level]:
                 content["added_tokens"] += [{"id": ids[t], "content": t, **flags} for t in whole]
-                _mark_only_real_spaces(content["pre_tokenizer"])
+                _mark_only_real_spaces(content["pre_tokenizer"] or {})
         grown = json.dumps(content).encode()
-        return JsonTokenizer(grown, len(table), self.specials, self._banned, self._controls)
+        return type(self)(grown, len(table), self.specials, self._banned, self._controls)
 
     def framed_json(self, prefix: Sequence[int], suffix: Sequence[int]) -> bytes:
         """A tokenizer.json that itself puts these ids around a text."""
@@ -274,5 +273,5 @@ def _hide_controls(
 
 def _mark_only_real_spaces(pre_tokenizer: dict[str, Any]) -> None:
     for step in pre_tokenizer.get("pretokenizers", [pre_tokenizer]):
-        if step["type"] == "Metaspace":
+        if step.get("type") == "Metaspace":
             step["prepend_scheme"] = "first"

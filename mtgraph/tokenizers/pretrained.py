@@ -1,6 +1,7 @@
 """From the tokenizer files of a Hugging Face model to its two tokenizers and its framing."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,13 +18,16 @@ from mtgraph.tokenizers.huggingface import (
     MappedSentencePiece,
     unused_piece,
 )
+from mtgraph.tokenizers.prompted import PromptedTokenizer
 from mtgraph.tokenizers.protocol import Framing
 from mtgraph.tokenizers.sentencepiece import with_pieces
 from mtgraph.tokenizers.tagging import english_name, find_tag, language_tags
+from mtgraph.tokenizers.templates import PLAIN, Template, chat_template, plain_template
 
 JSON, SETTINGS, VOCAB = "tokenizer.json", "tokenizer_config.json", "vocab.json"
+CHAT, CHAT_JSON = "chat_template.jinja", "chat_template.json"
 TOKENIZER_FILES = (
-    *(JSON, SETTINGS, "special_tokens_map.json", "added_tokens.json"),
+    *(JSON, SETTINGS, "special_tokens_map.json", "added_tokens.json", CHAT, CHAT_JSON),
     *(VOCAB, "target_vocab.json", "merges.txt"),
     *("spiece.model", "sentencepiece.bpe.model", "source.spm", "target.spm"),
 )
@@ -37,6 +41,7 @@ class PretrainedVocabulary:
     family: its `model_type`. sizes: the rows that its source and target tables came with.
     forced: the id that BART is made to write first. banned: ids that it never writes.
     added: the user's tokens, whose rows come after those.
+    prompt: a decoder-only model's, if it is not the default. ends: its other end tokens.
     """
 
     files: dict[str, bytes]
@@ -47,6 +52,17 @@ class PretrainedVocabulary:
     forced: int | None
     banned: Sequence[int]
     added: Sequence[str] = ()
+    prompt: str | None = None
+    ends: Sequence[int] = ()
+
+    def __post_init__(self) -> None:
+        if self.prompt is not None and not self.is_prompted:
+            title = FAMILIES[self.family].title
+            raise UserError(f"A prompt is for decoder-only models, not for {title}. Leave it out.")
+
+    @property
+    def is_prompted(self) -> bool:
+        return FAMILIES[self.family].is_decoder_only
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -59,6 +75,11 @@ class PretrainedVocabulary:
     @cached_property
     def tokenizers(self) -> tuple[ImportedTokenizer, ImportedTokenizer]:
         """Of the source and of the target. Most models have one for both."""
+        if self.is_prompted:
+            content, size = self._file(JSON), self.sizes[0]
+            whole = PromptedTokenizer(content, size, self._specials, self.banned, self._controls)
+            whole = whole.with_tokens(self.added) if self.added else whole
+            return whole.sides(self.template("de", "en"))
         sides = [self._from_json()] if self.spec.uses_json else self._from_sentencepiece()
         sides = [side.with_tokens(self.added) if self.added else side for side in sides]
         for piece in self.spec.refusals.keys() & sides[0].ids.keys():
@@ -80,13 +101,26 @@ class PretrainedVocabulary:
         return [models[0], models[-1]] if models else []
 
     def task(self, source_lang: str, target_lang: str) -> str:
+        if self.is_prompted:
+            template = self.template(source_lang, target_lang)
+            return f"{template.first}{{source}}{template.cue}"
         task = self.spec.task
         return task and task.format(
             source=english_name(source_lang), target=english_name(target_lang)
         )
 
+    def template(self, source_lang: str, target_lang: str) -> Template:
+        """The text of a decoder-only model's prompt."""
+        names = english_name(source_lang), english_name(target_lang)
+        if self.prompt is None and self._chat:
+            return chat_template(self._chat, self._named_tokens, *names)
+        return plain_template(PLAIN if self.prompt is None else self.prompt, *names)
+
     def framing(self, source_lang: str, target_lang: str) -> Framing:
         source, spec = self.tokenizers[0], self.spec
+        if isinstance(source, PromptedTokenizer):
+            ends = [*self.ends, source.ids.get(self._named_tokens.get("eos_token", ""), self.end)]
+            return source.framing(self.template(source_lang, target_lang), self.end, ends)
         given = {Slot.START: self.start, Slot.END: self.end, Slot.FORCED: self.forced}
 
         def ids(slot: Slot | str) -> list[int]:
@@ -146,7 +180,29 @@ class PretrainedVocabulary:
             marked += [
                 t if isinstance(t, str) else t["content"] for t in self.settings.get(key) or []
             ]
+        if self.is_prompted:
+            # Files leave some unmarked, such as <think>. HTML's tags, which Gemma has, are text.
+            marked += self._named_tokens.values()
+            for token in (t["content"] for t in self._json(JSON).get("added_tokens", [])):
+                is_in_chat = re.fullmatch(r"<.+>|\[.+\]", token) and token in self._chat
+                marked += [token] * bool(is_in_chat or re.fullmatch(r"<\|.+\|>", token))
         return {*self.spec.specials, *self.spec.last_pieces, *marked}
+
+    @cached_property
+    def _named_tokens(self) -> dict[str, str]:
+        named = {key: token for key, token in self.settings.items() if key.endswith("_token")}
+        named = {key: t.get("content") if isinstance(t, dict) else t for key, t in named.items()}
+        return {key: token for key, token in named.items() if isinstance(token, str)}
+
+    @cached_property
+    def _chat(self) -> str:
+        """Its chat template, if it has one."""
+        if CHAT in self.files:
+            return self.files[CHAT].decode()
+        chat = (self._json(CHAT_JSON) | self.settings).get("chat_template") or ""
+        if isinstance(chat, list):
+            return {each["name"]: each["template"] for each in chat}.get("default", "")
+        return chat
 
     @property
     def _controls(self) -> str:

@@ -165,6 +165,8 @@ class Subwords:
     def _description(self) -> dict[str, Any]:
         assert self.pretrained
         values = {key.name: getattr(self.pretrained, key.name) for key in fields(self.pretrained)}
+        if not self.pretrained.is_prompted:
+            del values["prompt"], values["ends"]
         digests = {name: hashlib.sha256(data).hexdigest() for name, data in values["files"].items()}
         return {"languages": self.languages, **values, "files": digests}
 

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import sentencepiece
@@ -13,6 +13,9 @@ from mtgraph.errors import require
 from mtgraph.tokenizers.offsets import spelt_by, without_spaces
 from mtgraph.tokenizers.protocol import SPACE_MARK
 from mtgraph.tokenizers.sentencepiece import with_pieces, with_unmatchable
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 
 def unused_piece(row: int) -> str:
@@ -133,7 +136,7 @@ class JsonTokenizer(ImportedTokenizer):
         normalizer = self._backend.normalizer
         return normalizer.normalize_str(text) if normalizer else text
 
-    def with_tokens(self, tokens: Sequence[str]) -> Self:
+    def with_tokens(self, tokens: Sequence[str]) -> "Self":
         # They join the subword model itself where they can. An "added token" splits the text,
         # and Metaspace would then put a space after it.
         content = json.loads(_backend(self._content.decode()).to_str())

@@ -62,7 +62,7 @@ class PretrainedVocabulary:
 
     @property
     def is_prompted(self) -> bool:
-        return FAMILIES[self.family].is_decoder_only
+        return getattr(FAMILIES[self.family], "is_decoder_only", False)
 
     @cached_property
     def settings(self) -> dict[str, Any]:

@@ -10,7 +10,9 @@ from mtgraph.errors import UserError
 
 # A stored model without a prompt of its own reads one of these two, so they must not change.
 INSTRUCTION = "Translate this from {source_lang} to {target_lang}:\n{source}"
-PLAIN = "Translate this from {source_lang} to {target_lang}:\n{source_lang}: {source}\n{target_lang}:"
+PLAIN = (
+    "Translate this from {source_lang} to {target_lang}:\n{source_lang}: {source}\n{target_lang}:"
+)
 EXAMPLE = r"'{source_lang}: {source}\n{target_lang}:'"
 FIELDS = ("source", "source_lang", "target_lang")
 MAX_PROMPT = 100_000

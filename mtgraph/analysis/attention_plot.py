@@ -33,6 +33,8 @@ def draw_attention(translator: Translator, document: list[str], path: Path, **op
     window = _first_window(translator, document, options)
     subwords = model.subwords
     batch = model.network.batch([window], subwords.framing)
+    if batch.source is None:
+        raise UserError("A decoder-only model has no cross-attention. Leave out --attention.")
     source = _labels(batch.source, subwords.source)
     target = _labels(batch.target, subwords.target)
     # A decoder row is named after the word that it predicts.
@@ -66,7 +68,7 @@ def mean_weights(network: Transformer, batch: Batch) -> list[np.ndarray]:
     calls: dict[str, list[np.ndarray]] = {"encoder": [], "decoder": [], "cross": []}
 
     def record(stack: str) -> Any:
-        tokens = len((batch.source if stack == "encoder" else batch.target).ids)
+        tokens = len((batch.source if stack == "encoder" and batch.source else batch.target).ids)
 
         def hook(module: Attention, inputs: tuple) -> None:
             queries, keys, _, edges, relative, bias = inputs

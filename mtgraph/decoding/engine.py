@@ -20,7 +20,7 @@ from mtgraph.data.sampler import budget_cuts
 from mtgraph.data.windows import Window, window_spans
 from mtgraph.decoding.decoder import Decoder
 from mtgraph.decoding.options import Options
-from mtgraph.decoding.search import STRETCH, Hypothesis, NaNError, Search, Task, Vocabulary
+from mtgraph.decoding.search import Hypothesis, NaNError, Search, Task, Vocabulary
 from mtgraph.errors import UserError, suggest
 from mtgraph.graphs.edges import bounds
 from mtgraph.model.prompts import within_reach
@@ -29,7 +29,8 @@ from mtgraph.tokenizers.protocol import Framing
 
 log = logging.getLogger(__name__)
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 WindowBounds = tuple[int, int, int]  # Its first, start and stop sentence, as in `window_spans`.
 # Searches for the sentences in hand. It may be called again, with other forced tokens or options.
 SearchFunction = Callable[[Sequence[Task], Options], list[list[Hypothesis]]]
@@ -112,15 +113,10 @@ class Engine:
         source = rows - len(framing.source_prefix) - len(framing.source_suffix)
         return source, rows - len(framing.target_prefix) - 1
 
-    @property
-    def longest_translation(self) -> int:
-        """A sentence that is done takes up positions until the host next looks."""
-        return self.room[1] - STRETCH.get(self.networks[0].device.type, 1) + 1
-
     def step_limit(self, sentence: Sentence, options: Options) -> int:
         """The most steps that its translation may take, the end included."""
         usual = options.step_limit(len(sentence.ids)) + len(sentence.forced)
-        return min(usual, self.longest_translation + 1)
+        return min(usual, self.room[1] + 1)
 
     def windows(
         self, documents: Sequence[Sequence[Sized]], target_lengths: Sequence[int]
@@ -135,11 +131,8 @@ class Engine:
         more = (0, 1) if config.running_text else more
 
         def fits(first: int, stop: int) -> bool:
-            source, target, others = (
-                lengths[first:stop],
-                target_lengths[first:stop],
-                stop - first - 1,
-            )
+            source, target = lengths[first:stop], target_lengths[first:stop]
+            others = stop - first - 1
             written = sum(target) + others * more[1] if config.target_context else max(target)
             return sum(source) + others * more[0] <= room[0] and written <= room[1]
 
@@ -156,14 +149,6 @@ class Engine:
                 found.append((first, start, stop))
                 first, start = stop - bool(self.overlap), stop
         return found
-
-    def search_windows(
-        self, documents: Sequence[Sequence[Sentence]], options: Options
-    ) -> list[WindowBounds]:
-        """Those of `generate`, which have room for the longest translations."""
-        spare = self.room[1] - self.longest_translation
-        longest = [self.step_limit(s, options) - 1 + spare for s in chain(*documents)]
-        return self.windows([[s.ids for s in document] for document in documents], longest)
 
     @contextmanager
     def inference(self) -> Iterator[None]:
@@ -190,7 +175,8 @@ class Engine:
     ) -> list[list[WindowBounds]]:
         """A window that reads translations of the one before it comes a wave later."""
         waves, wave = defaultdict(list), 0
-        for window in self.search_windows(documents, options):
+        longest = [self.step_limit(sentence, options) - 1 for sentence in chain(*documents)]
+        for window in self.windows([[s.ids for s in own] for own in documents], longest):
             waits = window[0] < window[1] and self.networks[0].config.target_context
             wave = wave + 1 if waits else 0
             waves[wave].append(window)
@@ -220,7 +206,9 @@ class Engine:
 
         def commit(are_done: np.ndarray) -> None:
             # With source context alone, the window before may come later, and nothing reads it.
-            chosen = [found[n][0].ids if found[n] else [] for n in current[are_done]]
+            chosen: list[list[int]] = [
+                found[n][0].ids if found[n] else [] for n in current[are_done]
+            ]
             for decoder in decoders:
                 decoder.commit(np.flatnonzero(are_done).tolist(), chosen)
 

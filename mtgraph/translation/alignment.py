@@ -148,6 +148,8 @@ def read(
 
 def _weights(network: Transformer, windows: list[Window], framing: Framing) -> list[np.ndarray]:
     batch = network.batch(windows, framing)
+    if batch.cross is None or batch.source is None:
+        raise UserError("A decoder-only model has no cross-attention, so it gives no alignments.")
     cross = batch.cross.listed if isinstance(batch.cross, Blocks) else batch.cross
     edges, of_layers = cross.to(network.device), []
 

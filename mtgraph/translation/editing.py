@@ -111,8 +111,8 @@ class Editor:
             ]
             choices = [edit for own in edits if len(own) > 1 for edit in own]
             scores = iter(self._scores([(self._source_with(edit), edit.text) for edit in choices]))
-            for n, own in zip(lacking, edits, strict=True):
-                drafts[n] = max(own, key=lambda _: next(scores).sum()) if own[1:] else own[0]
+            for n, ways in zip(lacking, edits, strict=True):
+                drafts[n] = max(ways, key=lambda _: next(scores).sum()) if ways[1:] else ways[0]
         return self._agreeing(drafts)
 
     def _with_capitals(self, drafts: Sequence[Draft]) -> list[Draft]:
@@ -312,7 +312,7 @@ class Editor:
             starts = target.offsets(draft.text, ids)[:, 0]
             tokens = [starts.searchsorted(word).tolist() for word in words]
             forced = [*ids[: starts.searchsorted(terms[-1][1]) + 2], self.engine.framing.end]
-            if len(forced) <= self.engine.longest_translation:
+            if len(forced) <= self.engine.room[1]:
                 for _, stop in tokens:
                     forced[stop - 1] = FREE
                 cases.append((n, words, tokens, len(forced) - 1))
@@ -384,7 +384,8 @@ class Editor:
             (new,) = self.alphabet.source.encode(
                 [in_known_characters(texts[own], self.alphabet.knows)]
             )
-            ids[first:stop], origins[first:stop] = new, [first] * len(new)
+            tokens = slice(int(first), int(stop))
+            ids[tokens], origins[tokens] = new, [tokens.start] * len(new)
         room = self.engine.room[0]
         return Sentence(
             ids[:room], (), arcs and replace(arcs, offsets=arcs.offsets[origins[:room]])

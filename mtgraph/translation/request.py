@@ -106,7 +106,7 @@ class Request:
 
     def _finer(self, line: Line, found: Translation) -> Line:
         """The line in smaller pieces, if its translation filled the table or lacks a sentence."""
-        room = self.engine.longest_translation
+        room = self.engine.room[1]
         if any(len(ids) >= room for _, ids in found.pieces):
             return line._replace(by_sentence=True, longest=max(1, min(line.longest, room // 3)))
         count = len(pieces.sentences(line.text))
@@ -121,7 +121,7 @@ class Request:
         """Whether splitting won back text. A model may also have joined two sentences."""
         if not line.by_sentence:
             return False
-        if any(len(ids) >= self.engine.longest_translation for _, ids in whole.pieces):
+        if any(len(ids) >= self.engine.room[1] for _, ids in whole.pieces):
             return True
         new, old = (len(own.candidates[0].text) for own in (split, whole))
         shortest = min(len(self.alphabet.decode(ids)) for _, ids in split.pieces)
@@ -165,7 +165,7 @@ class Request:
         """The line's pieces: none for a line to copy, several for an over-long one."""
         text, number, tokenizer = line.text, line.number, self.alphabet.source
         forced = self.constraints.prefix(line.prefix, text, number)
-        if len(forced) > self.engine.longest_translation:
+        if len(forced) > self.engine.room[1]:
             raise UserError(f"The prefix of line {number} is too long for this model. Shorten it.")
         required = self.glossary.terms(text) if self.glossary else []
         # Lines such as "3 1 4" are copied, unless they are this model's task.

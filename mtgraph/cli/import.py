@@ -1,6 +1,7 @@
-"""Make a model folder from a Hugging Face model: Marian, M2M100, NLLB, mBART, BART, T5 or mT5."""
+"""Make a model folder from a Hugging Face model, such as NLLB, T5, Llama, Qwen or Gemma."""
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 EXAMPLES = [
     "mtgraph import google-t5/t5-small -o t5 --source-lang en --target-lang de",
     "mtgraph import ./nllb -o nllb-cs --source-lang en --target-lang cs --add-characters train.cs",
+    "mtgraph import HuggingFaceTB/SmolLM2-135M-Instruct -o smol --source-lang de --target-lang en",
 ]
 MAX_NEW_TOKENS = 100_000
 
@@ -26,6 +28,13 @@ def main(arguments: list[str]) -> None:
     add("--source-lang", required=True, metavar="L", help="a code such as en, or the model's own")
     add("--target-lang", required=True, metavar="L", help="a code such as de, or the model's own")
     add("--revision", help="a branch, tag or commit (default: main)")
+    add(
+        "--prompt",
+        metavar="TEXT",
+        help="a decoder-only model's whole prompt, with {source}, {source_lang} and {target_lang} "
+        "(default: an instruction in its chat template)",
+    )
+    add("--graph", default="dense", metavar="NAME", help="a built-in graph (default: dense)")
     for flag, text in [
         ("--coverage", "report the characters of this text file that the vocabulary lacks"),
         ("--add-characters", "report them, and add them to the vocabulary"),
@@ -37,19 +46,27 @@ def main(arguments: list[str]) -> None:
     for path in (*flags.coverage, *flags.add_characters, *flags.add_tokens):
         path.stat()  # A missing file is named before the download.
 
-    from mtgraph.convert.importing import import_model
-    from mtgraph.convert.tokens import add_tokens
+    from mtgraph.convert.importing import open_pretrained
+    from mtgraph.convert.tokens import TOKEN_TABLES, grow_tables
     from mtgraph.model.stored import save_model
 
-    model = import_model(flags.name, flags.source_lang, flags.target_lang, flags.revision)
+    languages = flags.source_lang, flags.target_lang
+    disk = next(folder for folder in output.absolute().parents if folder.exists())
+    model, weights = open_pretrained(
+        flags.name, *languages, flags.revision, flags.prompt, flags.graph, disk
+    )
     if tokens := _new_tokens(model, flags):
-        before = len(model.subwords.target)
-        model = add_tokens(model, tokens)
-        print(f"Added {len(model.subwords.target) - before} tokens. Fine-tuning teaches their use.")
+        subwords, rows = model.subwords.with_tokens(tokens)
+        added = len(subwords.target) - len(model.subwords.target)
+        tables = {key: weights[key] for key in TOKEN_TABLES if key in weights}
+        for key, table in grow_tables(tables, rows).items():
+            weights.makers[key] = table.to(tables[key].dtype).detach
+        model = replace(model, subwords=subwords)
+        print(f"Added {added} tokens. Fine-tuning teaches their use.")
     with storage.atomic_folder(output) as folder:
-        save_model(folder, model)
+        save_model(folder, model, weights)
     revision = (model.origin or {})["revision"]
-    parameters = sum(weight.numel() for weight in model.network.parameters())
+    parameters = sum(weight.numel() for weight in weights.values())
     print(
         f"{flags.output} holds {flags.name}{f' at {revision[:10]}' if revision else ''}: "
         f"{parameters:,} parameters, from {flags.source_lang} to {flags.target_lang}."

@@ -2,16 +2,20 @@
 
 import json
 import pickle
+import shutil
+import zipfile
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
+import safetensors
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
 from mtgraph.errors import UserError, require
+from mtgraph.model.tensor_files import LazyTensors
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")
@@ -35,6 +39,7 @@ class Repository:
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name, self.revision, self.folder = name, revision, Path(name).expanduser()
         self.is_local = self.folder.is_dir()
+        self._unpickled: dict[str, dict[str, Tensor]] = {}  # The last such file that was read.
         if self.is_local and revision:
             raise UserError(f"{name} is a folder, and has no revisions. Leave out {revision}.")
         if not self.is_local and (self.folder.exists() or name.startswith(("/", ".", "~"))):
@@ -65,7 +70,24 @@ class Repository:
         except (ValueError, TypeError) as error:
             raise self.damaged(name) from error
 
-    def read_weights(self) -> dict[str, Tensor]:
+    def check_disk(self, size: int, output: Path | None) -> None:
+        """Refuse weights of `size` bytes if they do not fit in the cache and in `output`."""
+        held = sum(
+            p.stat().st_size for name in WEIGHTS for p in self.folder.glob(f"*{Path(name).suffix}")
+        )
+        needs = [] if self.is_local else [(self.folder, max(size - held, 0), "set HF_HOME to")]
+        needs += [(output, size, "choose")] if output else []
+        for folder, _, remedy in needs:
+            total = sum(n for other, n, _ in needs if other.stat().st_dev == folder.stat().st_dev)
+            if total > (free := shutil.disk_usage(folder).free):
+                raise UserError(
+                    f"{self.name} needs {total / 2**30:,.1f} GiB on the disk of {folder}, which "
+                    f"has {free / 2**30:,.1f} GiB free. Make room, or {remedy} a folder on "
+                    "another disk."
+                )
+
+    def read_weights(self) -> LazyTensors:
+        """Each maps its file, and so takes memory only while it is held."""
         for whole in WEIGHTS:
             index = f"{whole}.index.json"
             if found := self.fetch([whole, index]):
@@ -73,7 +95,8 @@ class Repository:
                 if whole not in found:
                     names = sorted({*self.read_json(index).get("weight_map", {}).values()})
                     self.fetch(names)
-                return {key: value for name in names for key, value in self._tensors(name).items()}
+                files = {key: name for name in names for key in self._read(name)}
+                return LazyTensors({k: partial(self._read, name, k) for k, name in files.items()})
         raise UserError(
             f"{self.name} has neither {' nor '.join(WEIGHTS)}. Load it in transformers, and "
             "import what save_pretrained writes."
@@ -83,13 +106,19 @@ class Repository:
         remedy = "Copy it again." if self.is_local else "Delete it, and it is downloaded again."
         return UserError(f"{self.folder / name} is missing or damaged. {remedy}")
 
-    def _tensors(self, name: str) -> dict[str, Tensor]:
+    def _read(self, name: str, key: str | None = None) -> Any:
+        """One tensor of a file, or else the names of all."""
         path = self.folder / name
         try:
             if path.suffix == ".safetensors":
-                return safetensors.torch.load_file(path)
-            # The one pickle that we open. This loader builds tensors, and runs no code.
-            return {**torch.load(path, map_location="cpu", weights_only=True)}
+                with safetensors.safe_open(path, "pt") as file:
+                    return file.keys() if key is None else file.get_tensor(key)
+            if name not in self._unpickled:
+                self._unpickled.clear()
+                # The one pickle that we open. This loader builds tensors, and runs no code.
+                can_map = zipfile.is_zipfile(path)
+                self._unpickled[name] = {**torch.load(path, "cpu", weights_only=True, mmap=can_map)}
+            return list(self._unpickled[name]) if key is None else self._unpickled[name][key]
         except pickle.UnpicklingError as error:
             raise UserError(
                 f"{path} is damaged, or holds more than weights and could run code. Use a copy "

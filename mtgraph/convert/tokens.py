@@ -54,6 +54,9 @@ def _grown(table: Tensor, rows: NewRows) -> Tensor:
     Without the noise it could never be the highest unless the row itself moved far. A frozen row
     does not, and T5's are so large that they hardly do. With it, the layers can learn to aim at it.
     """
+    if not rows:
+        return table
+    table = table.float()
     mean, spread, new = table.mean(0), table.std(0) * (table.dim() > 1), []
     for row, shares in rows.items():
         start = mean + sum(share * (table[old] - mean) for old, share in shares.items())

@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mtgraph.families import bart, t5
+from mtgraph.families import bart, llama, t5
 from mtgraph.families.family import Family
 
-FAMILIES: dict[str, Family] = {family.name: family for family in (*bart.FAMILIES, *t5.FAMILIES)}
+FAMILIES: dict[str, Family] = {
+    family.name: family for family in (*bart.FAMILIES, *t5.FAMILIES, *llama.FAMILIES)
+}
 
 
 def family_of(origin: Mapping[str, Any] | None) -> Family | None:

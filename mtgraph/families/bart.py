@@ -10,6 +10,7 @@ from mtgraph.errors import UserError
 from mtgraph.families.family import (
     Family,
     Slot,
+    Tables,
     TokenizerSpec,
     Weights,
     our_activation,
@@ -196,8 +197,8 @@ class Marian(Bart):
         return super().export_changes(config, is_joint=True)
 
     def our_tables(
-        self, theirs: Weights, config: ModelConfig, banned: Sequence[int]
-    ) -> tuple[ModelConfig, Weights]:
+        self, theirs: Mapping[str, Any], config: ModelConfig, banned: Sequence[int]
+    ) -> tuple[ModelConfig, Tables]:
         # Some opus-mt repositories hold an lm_head that was never trained, under a tied config.
         tied = {
             "all": ["shared", "decoder.embed_tokens", "encoder.embed_tokens"],
@@ -209,7 +210,7 @@ class Marian(Bart):
                     "The model's lm_head differs from its embedding, to which its config.json ties "
                     "it. The embedding is used."
                 )
-            theirs = theirs | {f"{part}.weight": found[0] for part in [*tied, "lm_head"]}
+            theirs = {**theirs} | {f"{part}.weight": found[0] for part in [*tied, "lm_head"]}
         config, tables = super().our_tables(theirs, config, banned)
         # The added row takes much of the probability, so it must go before the softmax.
         tables["output_bias"][list(banned)] = IMPOSSIBLE

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Weights = dict[str, "Tensor"]
+# Each is a weight, or its name among theirs, so that it need not be held.
+Tables = Mapping[str, Any]
 # Their name, and ours. An export takes the first that fits.
 ACTIVATIONS = {
     "relu": "relu",
@@ -85,6 +87,11 @@ class Family(ABC):
     # The settings that are the same in all its models.
     fixed: Mapping[str, Any]
 
+    is_decoder_only = False
+    # The `model_type` of a larger model that holds one of these.
+    wrapper = ""
+    # What their norms add to a stored gain.
+    gain_offset = 0.0
     overflows_fp16 = False
     fine_tuning_rate = 5e-5
     # Whether it learnt with label smoothing, and so may be fine-tuned with it.
@@ -115,6 +122,14 @@ class Family(ABC):
     ) -> TokenizerSpec:
         """settings: its tokenizer_config.json. size: the rows of its table."""
 
+    def text_config(self, theirs: Mapping[str, Any]) -> dict[str, Any]:
+        """From its config.json, the settings of the model that reads and writes text."""
+        return {**theirs}
+
+    def their_name(self, stored: str) -> str | None:
+        """A weight's name in their file, as the methods here know it. None if it is not needed."""
+        return stored.removeprefix("model.")
+
     def graph_settings(self, config: ModelConfig) -> dict[str, Any]:
         """Those with which `dense` computes what the model does."""
         return {}
@@ -136,8 +151,8 @@ class Family(ABC):
             yield "dataset.joint_vocab=true"
 
     def our_tables(
-        self, theirs: Weights, config: ModelConfig, banned: Sequence[int]
-    ) -> tuple[ModelConfig, Weights]:
+        self, theirs: Mapping[str, "Tensor"], config: ModelConfig, banned: Sequence[int]
+    ) -> tuple[ModelConfig, Tables]:
         """The weights with a row for each token, and `config` with the ties that they show.
 
         A tied table is stored under any one of its names. Tables that differ stay apart.

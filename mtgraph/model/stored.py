@@ -26,7 +26,13 @@ from mtgraph.model.folder import (
 from mtgraph.model.lora import merge_adapters
 from mtgraph.model.tensor_files import checksum, read_tensors, write_tensors
 from mtgraph.model.transformer import Transformer
-from mtgraph.model.weights import constants_of, first_difference, load_constants, rebuilding
+from mtgraph.model.weights import (
+    constants_of,
+    first_difference,
+    load_constants,
+    move_into,
+    rebuilding,
+)
 from mtgraph.redaction import redacted, restored
 from mtgraph.tokenizers.subwords import Subwords
 
@@ -114,10 +120,13 @@ def describe(model: TranslationModel) -> dict[str, Any]:
     }
 
 
-def load_model(path: Path | str, trust: Collection[str] = ()) -> TranslationModel:
+def load_model(
+    path: Path | str, trust: Collection[str] = (), as_stored: bool = False
+) -> TranslationModel:
     """Open a run folder, a checkpoint or a model folder, on the CPU and in eval mode.
 
     A graph or a layer from outside mtgraph is imported only if `trust` names it.
+    as_stored: weights keep the precision of their file, in which the network may not run.
     """
     folder = find_model(Path(path))
     description = read_description(folder)
@@ -147,7 +156,11 @@ def load_model(path: Path | str, trust: Collection[str] = ()) -> TranslationMode
                 f'in that run\'s folder, or add the seed to its {CONFIG}, as in "seed": 1.'
             )
         load_constants(network, read_constants(folder, description))
-        network.load_state_dict(read_weights(folder, description))
+        weights = read_weights(folder, description)
+        if config.targets:  # A user's layer may load its state in a way of its own.
+            network.load_state_dict(weights)
+        else:
+            move_into(network, weights, as_stored)
         return TranslationModel(
             network,
             subwords,
@@ -205,7 +218,7 @@ def read_constants(folder: Path, description: Mapping[str, Any]) -> dict[str, Te
 def average_weights(folders: Sequence[Path]) -> dict[str, Tensor]:
     first = read_weights(folders[0])
     if len(folders) == 1:
-        return {name: tensor.clone() for name, tensor in first.items()}
+        return first
     sums = {name: tensor.to(torch.float64, copy=True) for name, tensor in first.items()}
     shapes = {name: tensor.shape for name, tensor in sums.items()}
     for folder in folders[1:]:

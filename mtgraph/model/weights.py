@@ -62,6 +62,17 @@ def rebuilding(config: ModelConfig, seed: int) -> Iterator[None]:
         yield
 
 
+def move_into(network: nn.Module, weights: dict[str, Tensor], as_stored: bool) -> None:
+    """Load `weights` and empty it, a tensor at a time, so that no weight is held twice."""
+    own = network.state_dict(keep_vars=True)
+    if {k: w.shape for k, w in own.items()} != {k: w.shape for k, w in weights.items()}:
+        raise KeyError("The weights do not fit the network.")
+    for name, weight in own.items():
+        dtype = weights[name].dtype if as_stored else weight.dtype
+        # A copy even in the same precision, since torch aligns memory as its kernels want it.
+        weight.data = weights.pop(name).to(dtype, copy=True)
+
+
 def constants_of(network: nn.Module) -> dict[str, Tensor]:
     """A copy of the arrays that its layers hold beside their state_dict."""
     return {name: torch.as_tensor(array).detach().clone() for name, array in _arrays(network)}

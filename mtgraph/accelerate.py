@@ -9,8 +9,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor, nn
 
-from mtgraph.kernels.cpu import elementwise, linear, loss, rms_norm, sparse_linear
-from mtgraph.kernels.cpu.dropout import dropout
+from mtgraph.kernels.cpu import linear, rowwise, sparse_linear
 from mtgraph.kernels.cpu.int8 import Int8Linear
 from mtgraph.model.layers import Activation, Dropout, FeedForward, Projection
 from mtgraph.model.log_probs import Head
@@ -35,26 +34,24 @@ class AfterRelu(Projection):
 
 class FastRMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm.rms_norm(x, self.weight, self.eps)
+        return rowwise.rms_norm(x, self.weight, self.eps)
 
 
 class FastDropout(Dropout):
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
-        return dropout(input, self.p if self.training else 0.0, residual)
+        return rowwise.dropout(input, self.p if self.training else 0.0, residual)
 
 
 class FastActivation(Activation):
     def forward(self, x: Tensor, up: Tensor | None = None) -> Tensor:
-        if up is not None and self.name == "silu" and elementwise.suits(x, up):
-            return elementwise.swiglu(x, up)
+        if up is not None and self.name == "silu" and rowwise.suits(x, up):
+            return rowwise.swiglu(x, up)
         return super().forward(x, up)
 
 
 class FastRotate(Rotate):
     def forward(self, x: Tensor, rotation: Tensor) -> Tensor:
-        return (elementwise.rotate if elementwise.suits(x, rotation) else super().forward)(
-            x, rotation
-        )
+        return (rowwise.rotate if rowwise.suits(x, rotation) else super().forward)(x, rotation)
 
 
 class FastHead(Head):
@@ -65,7 +62,7 @@ class FastHead(Head):
         self, logits: Tensor, labels: Tensor, weights: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         is_fused = logits.is_cpu and logits.dtype == torch.float32
-        return (loss.softmax if is_fused else super().softmax)(logits, labels, weights)
+        return (rowwise.softmax if is_fused else super().softmax)(logits, labels, weights)
 
     def add_matmul(self, total: Tensor, left: Tensor, right: Tensor) -> None:
         linear.add_matmul(total, left, right)

@@ -189,35 +189,33 @@ class Decoder:
 
     def _feed(self, tokens: Tensor, counts: np.ndarray) -> Tensor:
         """Feed hypothesis h the next counts[h] of `tokens`. Returns their states, [tokens, dim]."""
-        steps, device = self.steps, self.network.device
-        now, rows = (
-            ranges(self.cursors[self.owners], counts),
-            np.repeat(np.arange(len(counts)), counts),
-        )
+        steps, total = self.steps, int(counts.sum())
+        # The new nodes, tokens first, and the hypothesis that each belongs to.
+        now = ranges(self.cursors[self.owners], counts)
         self.cursors[self.owners] += counts
-        spans = steps.span_counts[now]
+        rows, spans = np.repeat(np.arange(len(counts)), counts), steps.span_counts[now]
         nodes = np.append(steps.tokens[now], ranges(steps.first_spans[now], spans))
         rows = np.append(rows, np.repeat(rows, spans))
-        owners, shifts = self.owners[rows], rows * self.slots.shape[1]
-        new = self._take(self.in_hand[owners])
+        sentences, columns = self.owners[rows], steps.columns[nodes]
+        new = self._take(self.in_hand[sentences])
 
-        is_replayed = len(now) == len(counts) <= REPLAY_ROWS and self.network.can_replay
-        room = len(nodes) * self.most_edges * is_replayed
-        graphs = {
-            n: self._graph(nodes, shifts, len(now), n, room)
-            for n in {0, *self.config.layer_windows}
-        }
-        cross = self.source and _of_queries(self.cross, owners[: len(now)], is_replayed)
-        arrays = steps.positions[now], shifts + steps.columns[nodes], new
-        laid_out = upload((graphs, cross, *map(torch.from_numpy, arrays)), device)
-        graphs, cross, positions, places, slots = laid_out
+        # Their edges, which come from places in the flattened table of slots.
+        is_replayed = total == len(counts) <= REPLAY_ROWS and self.network.can_replay
+        shifts, room = rows * self.slots.shape[1], len(nodes) * self.most_edges * is_replayed
+        windows = {0, *self.config.layer_windows}
+        graphs = {n: self._graph(nodes, shifts, total, n, room) for n in windows}
+        cross = _of_queries(self.cross, sentences[:total], is_replayed) if self.source else None
+        tensors = [torch.from_numpy(x) for x in (steps.positions[now], shifts + columns, new)]
+        graphs, cross, (positions, places, slots) = upload(
+            (graphs, cross, tensors), self.network.device
+        )
 
         # Only the device knows which slots each hypothesis has inherited.
         table = self.slots.view(-1).index_put_((places,), slots.int())
         graphs = {n: _in_slots(graph, table) for n, graph in graphs.items()}
         if self.goes_on.any():
-            ids = torch.nn.functional.pad(tokens, (0, len(nodes) - len(now)), value=SPAN)
-            known = np.stack([self.in_hand[owners], steps.columns[nodes], new])
+            ids = torch.nn.functional.pad(tokens, (0, len(nodes) - total), value=SPAN)
+            known = np.stack([self.in_hand[sentences], columns, new])
             self.log.append((known, torch.stack([table[places - 1].long(), ids])))
         inputs = Side(tokens, positions, graphs, bounds(counts)), cross, slots
         return self.replay(inputs, self.cache.capacity) if is_replayed else self._run(inputs)

@@ -15,7 +15,7 @@ from mtgraph.config.model import ModelConfig
 from mtgraph.graphs.batching import BatchedGraph
 from mtgraph.graphs.edges import Blocks, Edges
 from mtgraph.model.cache import Cache
-from mtgraph.model.positions import BIAS_GAIN, Rotate
+from mtgraph.model.positions import BIAS_GAIN, Placement, Rotate
 
 CROSS_BIAS = -6.0  # Where the bias on other sentences starts. They are then all but unread.
 HEAVY_WEIGHTS = 2**22  # Of one attention: one for each edge and head.
@@ -40,15 +40,14 @@ class LayerConfig(ModelConfig):
 class LayerContext(NamedTuple):
     """All that a layer's attention reads besides the states.
 
-    position_bias: [edge types, heads], added to the scores. rotation: turns queries and keys.
+    placement: what the stack's relative positions tell attention.
     source, cross_edges: the encoder's output, [source tokens, dim], and who reads which row.
     cache: the earlier nodes, in incremental decoding.
     drops_spans: no later layer reads the spans, so they need not be computed.
     """
 
     graph: BatchedGraph
-    position_bias: Tensor | None
-    rotation: Tensor | None
+    placement: Placement
     source: Tensor | None
     cross_edges: Edges | Blocks | None
     cache: Cache | None
@@ -119,7 +118,7 @@ class SelfAttention(Sublayer):
         return self.add(states, self.output(mixed))
 
     def _attend(self, states: Tensor, edges: Edges | Blocks, context: LayerContext) -> Tensor:
-        config, graph = self.config, context.graph
+        config, graph, (bias, rotation) = self.config, context.graph, context.placement
         if new_spans := graph.nodes - len(states):
             # Spans start at zero, so in the first layer one row stands for them all.
             projected = self.qkv(self.pre_norm(functional.pad(states, (0, 0, 0, 1))))
@@ -133,10 +132,10 @@ class SelfAttention(Sublayer):
         )
         if config.qk_norm == "before":
             queries, keys = self.query_norm(queries), self.key_norm(keys)
-        if context.rotation is not None:
+        if rotation is not None:
             queries, keys = (
-                self.rotate(queries, context.rotation),
-                self.rotate(keys, context.rotation),
+                self.rotate(queries, rotation),
+                self.rotate(keys, rotation),
             )
         if config.qk_norm == "after":
             queries, keys = self.query_norm(queries), self.key_norm(keys)
@@ -144,7 +143,7 @@ class SelfAttention(Sublayer):
             keys, values = context.cache.extend(self, keys, values, graph.pools)
         if edges is not graph.edges:
             queries = queries[: graph.tokens]
-        return self.attention(queries, keys, values, edges, self.relative, context.position_bias)
+        return self.attention(queries, keys, values, edges, self.relative, bias)
 
     def _is_heavy(self, edges: Edges | Blocks) -> bool:
         """Whether the edges' weights are so large that backward should compute them again."""

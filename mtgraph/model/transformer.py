@@ -178,12 +178,13 @@ class Stack(nn.ModuleList):
 
     def __init__(self, config: LayerConfig, name: str, cross: bool, recompute: bool) -> None:
         super().__init__()
-        own = getattr(config, f"{name}_layer")
-        target = own and Target(f"model.{name}_layer", own, ["config"])
-        self.own, self.recompute = target and target.config, recompute
+        own: Any = getattr(config, f"{name}_layer")
+        target = Target(f"model.{name}_layer", own, ["config"]) if own else None
+        self.own, self.recompute = target.config if target else None, recompute
         self.windows = [config.window_of(n) for n in range(getattr(config, f"{name}_layers"))]
         for index in range(len(self.windows)):
-            config = replace(config, index=index, **{f"{name}_layer": self.own})
+            changes: dict[str, Any] = {"index": index, f"{name}_layer": self.own}
+            config = replace(config, **changes)
             self.append(_own_layer(target, config, cross) if target else Layer(config, cross))
 
     def forward(
@@ -197,7 +198,7 @@ class Stack(nn.ModuleList):
     ) -> Tensor:
         """[tokens, dim] -> [tokens, dim]. In between, the spans have rows too."""
         contexts = {
-            window: LayerContext(graph, *positions(side.positions, window), source, cross, cache)
+            window: LayerContext(graph, positions(side.positions, window), source, cross, cache)
             for window, graph in side.graphs.items()
         }
         if self.own:  # Our layers add and drop the spans' rows themselves.

@@ -1,7 +1,6 @@
 """What training minimises: label-smoothed cross-entropy, R-Drop, or a user's function."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,12 +27,13 @@ class Loss(NamedTuple):
 def build_objective(config: RunConfig, network: Transformer) -> Callable[[Batch, int], Loss]:
     """From a batch and the step to its loss."""
     trainer = config.trainer
-    settings = {"smoothing": trainer.label_smoothing, "context_weight": trainer.context_weight}
+    settings = trainer.label_smoothing, trainer.context_weight
     if config.loss:
-        return partial(own_loss, network, loss_target(config.loss), **settings)
+        target = loss_target(config.loss)
+        return lambda batch, step: own_loss(network, target, batch, step, *settings)
     if trainer.r_drop:
-        return lambda batch, _step: r_drop(network, batch, trainer.r_drop, **settings)
-    return lambda batch, _step: cross_entropy(network, batch, **settings)
+        return lambda batch, _step: r_drop(network, batch, trainer.r_drop, *settings)
+    return lambda batch, _step: cross_entropy(network, batch, *settings)
 
 
 def cross_entropy(

@@ -68,7 +68,7 @@ def test_pooled_attention_equals_its_definition(graph, settings, causal):
     states, grad = torch.randn(21, 32, requires_grad=True), torch.randn(21, 32)
 
     placement = getattr(model, f"{stack}_positions")(side.positions, 0)
-    ours = sublayer(states, LayerContext(side.graph, *placement, None, None, None))
+    ours = sublayer(states, LayerContext(side.graph, placement, None, None, None))
     parts = zip(states.split([14, 7]), [(0, 5), (0,)], strict=True)
     plain = torch.cat([plain_attention(model, sublayer, s, causal, starts) for s, starts in parts])
     assert_close(ours, plain, atol=1e-4, rtol=1e-4)

@@ -105,7 +105,7 @@ def test_exp_is_as_exact_as_it_says():
 SCRIPT = """
 import numba.core.event, torch
 from mtgraph.attention import attend
-from mtgraph.kernels.cpu.dropout import dropout
+from mtgraph.kernels.cpu.rowwise import dropout
 from mtgraph.graphs.edges import Blocks, bounds
 torch.set_num_threads(1)
 x = torch.ones(4, 1, 16)

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 from mtgraph.kernels.cpu.int8 import Int8Linear
 from mtgraph.kernels.cpu.replay import Replay
-from mtgraph.kernels.cpu.rms_norm import rms_norm
+from mtgraph.kernels.cpu.rowwise import rms_norm
 
 WEIGHT = torch.arange(64.0).sin().view(8, 8)
 ROUNDED = Int8Linear(WEIGHT, None)

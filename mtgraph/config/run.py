@@ -52,12 +52,20 @@ class RunConfig:
             not (self.trainer.r_drop and self.loss),
             "R-Drop is part of the built-in loss. Remove trainer.r_drop or loss._target_.",
         )
-        for key in ("lora_rank", "add_tokens", "new_vocabulary"):
+        for key in ("lora_rank", "add_tokens", "new_vocabulary", "prompt"):
             Checks("finetune", self.finetune).that(
                 key,
                 bool(self.init_from) or not getattr(self.finetune, key),
                 "It needs a model to start from. Set init_from.",
             )
+        if not self.model.encoder_layers:
+            remedy = "It needs an encoder, and this model has none."
+            for section, key, is_right in [
+                ("trainer", "word_masking", not self.trainer.word_masking),
+                ("dataset", "joint_vocab", self.dataset.joint_vocab),
+                ("dataset", "parser", not self.dataset.parser),
+            ]:
+                Checks(section, getattr(self, section)).that(key, is_right, remedy)
         if self.model.tie in ("all", "inputs") and not self.dataset.joint_vocab:
             # Two vocabularies cannot share a table, so tie all that can be tied.
             self.model = replace(self.model, tie="target" if self.model.tie == "all" else "none")

@@ -89,6 +89,8 @@ class TrainerConfig:
 
     log_every: int = setting(100, Role.BOOKKEEPING)
     eval_every: int = setting(1000, Role.RESOURCES)
+    # Score only about this many dev sentences of each direction, always the same. None is all.
+    eval_sentences: int | None = None
     best_metric: str = "bleu"
     save_every: int = setting(1000, Role.RESOURCES)
     save_minutes: float | None = setting(15.0, Role.RESOURCES)
@@ -116,7 +118,7 @@ class TrainerConfig:
         check.fraction("label_smoothing", "subword_sampling", "word_masking", "sentence_phase")
         for key in ("context_weight", "sentence_share"):
             check.that(key, 0 <= getattr(self, key) <= 1, "Use 0 to 1.")
-        check.at_least(1, "min_context")
+        check.at_least(1, "min_context", "eval_sentences")
         check.at_least(0, "r_drop")
         check.one_of("precision", ("auto", "fp32", "bf16", "fp16"))
         check.one_of("attention", BACKENDS)
@@ -138,6 +140,8 @@ class FinetuneConfig:
     # Those of the corpus that a pretrained vocabulary would lose.
     add_characters: bool = True
     new_vocabulary: bool = False
+    # For a decoder-only model, as `import --prompt`. None keeps that of init_from.
+    prompt: str | None = None
 
     def __post_init__(self) -> None:
         check = Checks("finetune", self)

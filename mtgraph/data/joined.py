@@ -1,4 +1,4 @@
-"""The splits of several directions as one, without a copy of their ids."""
+"""Splits made of others, without a copy of their ids: several directions, or a sample."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -62,3 +62,54 @@ class JoinedSplit(Split):
             for number in set(owners.tolist())
         }
         return [next(found[number]) for number in owners.tolist()]
+
+
+class SampledSentences(Sentences):
+    def __init__(self, whole: Sentences, lines: np.ndarray) -> None:
+        self._whole, self._lines, self.lengths = whole, lines, whole.lengths[lines]
+
+    def __len__(self) -> int:
+        return len(self._lines)
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        return self._whole[int(self._lines[index])]
+
+
+class SampledSplit(Split):
+    """About `count` lines: the starts of documents that are evenly spread over the whole split."""
+
+    def __init__(self, whole: Split, count: int) -> None:
+        bounds = np.append(whole.document_starts, len(whole))
+        sizes = np.diff(bounds)
+        wanted = -(-count * len(sizes) // len(whole))
+        chosen = np.arange(wanted) * len(sizes) // wanted
+        kept = np.minimum(sizes[chosen], -(-count // wanted))
+        self.document_starts = kept.cumsum() - kept
+        self._lines = np.arange(kept.sum()) + np.repeat(bounds[chosen] - self.document_starts, kept)
+        self._whole, self.parts, self.by_direction = whole, [], {}
+        self.source = SampledSentences(whole.source, self._lines)
+        self.target = SampledSentences(whole.target, self._lines)
+        self.annotation_kinds = whole.annotation_kinds
+
+    def source_text(self) -> list[str]:
+        return self._of(self._whole.source_text())
+
+    def reference_text(self) -> list[str]:
+        return self._of(self._whole.reference_text())
+
+    def reference_texts(self) -> list[list[str]]:
+        return list(map(self._of, self._whole.reference_texts()))
+
+    def windows(self, spans: np.ndarray) -> list[Window]:
+        spans = np.asarray(spans).reshape(-1, 3)
+        return self._whole.windows(spans - spans[:, :1] + self._lines[spans[:, :1]])
+
+    def _of(self, texts: list[str]) -> list[str]:
+        return [texts[line] for line in self._lines]
+
+
+def sampled(split: Split, count: int | None) -> Split:
+    """About `count` lines of each direction. None is all."""
+    if count and split.by_direction:
+        return JoinedSplit({key: sampled(own, count) for key, own in split.by_direction.items()})
+    return SampledSplit(split, count) if count and count < len(split) else split

@@ -53,6 +53,11 @@ def for_dataset(subwords: Subwords, config: DatasetConfig) -> tuple[Subwords, li
     for direction in directions:
         request = direction.source, grown.for_languages(*direction).framing
         if (other := asked.setdefault(request, direction)) != direction:
+            if grown.pretrained and grown.pretrained.is_prompted:
+                raise UserError(
+                    f"The prompt does not tell {other} from {direction}. Give a finetune.prompt "
+                    "with {target_lang}, and name each language once."
+                )
             raise UserError(
                 f"This pretrained model has no tags that tell {other} from {direction}. Start "
                 "from a multilingual one, or add finetune.new_vocabulary=true."

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from mtgraph.config.directions import Direction, parse_directions
 from mtgraph.errors import UserError
 from mtgraph.model.stored import TranslationModel
-from mtgraph.tokenizers.tagging import fitting_tags
+from mtgraph.tokenizers.tagging import english_name, fitting_tags
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,8 @@ def in_direction(
     if source == target:
         raise UserError(f"{source} is both the source and the target. Change one of the two.")
     subwords = model.subwords
-    if (source, target) not in known and not (subwords.pretrained and subwords.language_tags):
+    is_general = subwords.pretrained and (subwords.language_tags or _can_name(model, "target"))
+    if (source, target) not in known and not is_general:
         trained = ", ".join(map(str, known))
         log.warning(f"This model was trained on {trained}, and not on {source}-{target}.")
     if target_lang:
@@ -68,6 +69,14 @@ def _tags(model: TranslationModel, side: str) -> dict[str, str]:
     return model.subwords.language_tags if is_told else {}
 
 
+def _can_name(model: TranslationModel, side: str) -> bool:
+    """Whether its prompt can ask for any language. A source need not be named at all."""
+    vocabulary = model.subwords.pretrained
+    if not (vocabulary and vocabulary.is_prompted):
+        return False
+    return side == "source" or vocabulary.prompt is None or "{target_lang}" in vocabulary.prompt
+
+
 def _languages(model: TranslationModel, known: list[Direction], side: str) -> list[str]:
     return _distinct(_tags(model, side).values() or (getattr(d, side) for d in known))
 
@@ -77,6 +86,10 @@ def _own_code(model: TranslationModel, known: list[Direction], side: str, lang: 
     named = {code: code for code in _distinct(getattr(d, side) for d in known)}
     tags = _tags(model, side)
     found = fitting_tags(lang, tags or named)
+    if not found and _can_name(model, side):
+        if english_name(lang) == lang:
+            raise UserError(f"{lang} is the code of no language. Give one such as de or pt-BR.")
+        return lang
     if len(found) != 1:
         choices = [(tags or named)[tag] for tag in found] or _languages(model, known, side)
         problem = f"several {side} languages that fit" if found else f"no {side} language"

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -64,13 +64,24 @@ def read_initial_model(config: RunConfig) -> InitialModel:
         )
     if start.startswith(HUB_PREFIX):
         name, revision = hub_name(start)
-        model = import_model(name, *languages, revision)
+        model = import_model(name, *languages, revision, config.finetune.prompt)
         initial = InitialModel(describe(model), model.subwords, model.network.state_dict())
     else:
         folder = find_model(Path(start))
         initial = InitialModel(
             read_description(folder), Subwords.load(folder), read_weights(folder)
         )
+    vocabulary, prompt = initial.subwords.pretrained, config.finetune.prompt
+    is_prompted = vocabulary is not None and vocabulary.is_prompted
+    if is_prompted and config.finetune.new_vocabulary:
+        raise UserError(
+            "A language model needs its own vocabulary for its prompt, and spells any text in it. "
+            "Leave out finetune.new_vocabulary."
+        )
+    if prompt is not None:
+        if not (vocabulary and is_prompted):
+            raise UserError("finetune.prompt is for imported decoder-only models. Leave it out.")
+        initial.subwords = Subwords.of_pretrained(replace(vocabulary, prompt=prompt), *languages)
     if config.finetune.new_vocabulary:
         _replace_vocabulary(initial, prepare(config.dataset, Path(config.cache_dir)).subwords)
         return initial

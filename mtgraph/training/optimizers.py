@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from mtgraph.config.training import OptimizerConfig
 from mtgraph.distributed.world import World
 from mtgraph.errors import UserError
+from mtgraph.model.transformer import Transformer
 from mtgraph.targets import Target, reported
 from mtgraph.training.stability import Clipping
 
@@ -20,7 +21,6 @@ NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 NEWTON_SCHULZ_STEPS = 5
 # An orthogonal update times this and the root of its longer side has Adam's usual size.
 ADAM_UPDATE_SIZE = 0.2
-FUSED_PROJECTIONS = {"qkv": 3, "key_value": 2}
 Group = dict[str, Any]
 
 
@@ -113,6 +113,8 @@ class Lamb(Adam):
 class Muon(Adam):
     """Muon (Jordan et al. 2024): orthogonalised Nesterov momentum on matrices, Adam on the rest."""
 
+    query_group = 1  # The query heads that share a key head.
+
     def update(self, group: Group, weights: list[Tensor], gradients: list[Tensor]) -> None:
         if not group["layer_matrices"]:
             super().update(group, weights, gradients)
@@ -124,7 +126,8 @@ class Muon(Adam):
         self.decay(weights, group["lr"] * group["weight_decay"])
         by_shape = defaultdict(list)  # Matrices of one shape share their matmuls.
         for name, weight, direction in zip(group["names"], weights, directions, strict=True):
-            for pair in zip(_wide_blocks(name, weight), _wide_blocks(name, direction), strict=True):
+            blocks = (_wide_blocks(name, each, self.query_group) for each in (weight, direction))
+            for pair in zip(*blocks, strict=True):
                 by_shape[pair[0].shape].append(pair)
         for shape, pairs in by_shape.items():
             stack = torch.stack([direction for _, direction in pairs])
@@ -148,10 +151,13 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     return x.to(matrices.dtype)
 
 
-def _wide_blocks(name: str, matrix: Tensor) -> list[Tensor]:
+def _wide_blocks(name: str, matrix: Tensor, query_group: int) -> list[Tensor]:
     """Views of the separate projections in a matrix, each with no more rows than columns."""
-    count = max(FUSED_PROJECTIONS.get(part, 1) for part in name.split("."))
-    return [block.T if len(block) > block.shape[1] else block for block in matrix.chunk(count)]
+    parts, keys = name.split("."), len(matrix) // (query_group + 2)
+    blocks = matrix.chunk(2 if "key_value" in parts else 1)
+    if "qkv" in parts:
+        blocks = matrix.split([len(matrix) - 2 * keys, keys, keys])
+    return [block.T if len(block) > block.shape[1] else block for block in blocks]
 
 
 def build_optimizer(config: OptimizerConfig, network: nn.Module, world: World) -> Optimizer:
@@ -168,7 +174,10 @@ def build_optimizer(config: OptimizerConfig, network: nn.Module, world: World) -
         return optimizer_target(config.custom)(
             params=groups, lr=1.0, weight_decay=config.weight_decay
         )
-    return {"noam": Adam, "lamb": Lamb, "muon": Muon}[config.name](groups, config, world)
+    optimizer = {"noam": Adam, "lamb": Lamb, "muon": Muon}[config.name](groups, config, world)
+    if isinstance(optimizer, Muon) and isinstance(network, Transformer):
+        optimizer.query_group = network.config.heads // network.config.key_heads
+    return optimizer
 
 
 def take_step(optimizer: Optimizer, rate: float, clipping: Clipping | None = None) -> None:

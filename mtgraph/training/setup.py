@@ -6,13 +6,16 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 from torch import Tensor
 
 from mtgraph import migrations
 from mtgraph.accelerate import accelerate
 from mtgraph.config.run import Job, RunConfig
+from mtgraph.data.joined import sampled
 from mtgraph.data.prepare import PreparedData, prepare
 from mtgraph.data.sampler import BatchPlan
+from mtgraph.data.windows import window_spans
 from mtgraph.decoding.layer_checks import VOCABULARY, check_layers
 from mtgraph.distributed.signals import Signals
 from mtgraph.distributed.world import World
@@ -43,7 +46,7 @@ SAMPLED_LINES = 5000
 
 
 class Start(NamedTuple):
-    """Where training starts. `facts` are the FACTS and constants of the model to save."""
+    """Where training starts. `facts` are the FACTS, context and constants of the model to save."""
 
     data: PreparedData
     state: TrainingState
@@ -60,6 +63,12 @@ def set_up(config: RunConfig, world: World, signals: Signals, job: Job | None = 
         _resume(config, world, checkpoint) if checkpoint else _begin(config, world, job)
     )
     trainer, dataset, network = config.trainer, config.dataset, state.network
+    whole, data = len(data.dev), replace(data, dev=sampled(data.dev, trainer.eval_sentences))
+    if len(data.dev) < whole:
+        log.info(
+            f"Dev scores are of {len(data.dev):,} of the {whole:,} dev sentences. For all, set "
+            "trainer.eval_sentences=null."
+        )
     if config.loss:
         check_loss(config, len(data.subwords.target))
     if trainer.compile:
@@ -72,7 +81,7 @@ def set_up(config: RunConfig, world: World, signals: Signals, job: Job | None = 
     weights.load_constants(plain, facts["constants"])
     languages = dataset.source_lang, dataset.target_lang
     model = stored.TranslationModel(
-        plain.to(world.device), data.subwords, *languages, dataset.context, config.decoding, **facts
+        plain.to(world.device), data.subwords, *languages, decoding=config.decoding, **facts
     )
     model.overlap = dataset.overlap
     sizes, rate = (trainer.batch_tokens, trainer.micro_batch_tokens), trainer.subword_sampling
@@ -136,6 +145,8 @@ def _begin(config: RunConfig, world: World, job: Job) -> Start:
     data = _prepare(config, world, initial.subwords if initial else None)
     constants = _initial_constants(config, initial.description) if initial else {}
     network, constants = _first_network(config, data.subwords, constants)
+    if config.model.absolute_positions == "learned":
+        _check_positions(config, data, network)
     fresh = fine_tuning.copy_weights(initial, network) if initial else set()
     if config.finetune.lora_rank:
         fine_tuning.add_lora(config.finetune, network)
@@ -143,7 +154,12 @@ def _begin(config: RunConfig, world: World, job: Job) -> Start:
     _freeze(network.to(world.device), frozen)
     world.broadcast(network.state_dict().values())
     facts = _facts(config, data, initial.description if initial else None)
-    facts |= {"seed": config.seed, "constants": constants}
+    facts |= {"seed": config.seed, "constants": constants, "context": config.dataset.context}
+    # A language model reads documents untuned. A corpus without any is no wish to end that.
+    is_open = not (config.dataset.context or "dataset.context" in job.chosen)
+    has_documents = any(split and split.has_documents for split in (data.dev, data.test))
+    if initial and not config.model.encoder_layers and is_open and not has_documents:
+        facts["context"] = initial.description["context"]
     return Start(
         data, TrainingState(config, network, world), resume.identity_of(config, data), facts
     )
@@ -174,7 +190,32 @@ def _resume(config: RunConfig, world: World, checkpoint: Path) -> Start:
     migrations.warn_of_misread_pairs(record, data.turned)
     facts = {name: description[name] for name in stored.FACTS}
     facts |= {"seed": config.seed, "constants": constants}
+    facts["context"] = config.dataset.context or description["context"]
     return Start(data, state, wanted, facts)
+
+
+def _check_positions(config: RunConfig, data: PreparedData, network: Transformer) -> None:
+    """The longest windows must fit a learned table, or the run would fail when it came to them."""
+    dataset, framing, rows = config.dataset, data.subwords.framing, config.model.max_positions
+    more = [len(framing.source_prefix + framing.source_suffix), len(framing.target_prefix) + 1]
+    more = [0, 1] if config.model.running_text else more
+    for split in data.train, data.dev:
+        lengths = split.source.lengths, split.target.lengths
+        spans = window_spans(lengths[0], split.document_starts, dataset.context, dataset.overlap)
+        longest = [spans[:, 2].searchsorted(lengths[1].argmax(), "right")]
+        for own, specials in zip(lengths, more, strict=True):
+            offsets = np.append(0, np.cumsum(own + specials))
+            longest.append((offsets[spans[:, 2]] - offsets[spans[:, 0]]).argmax())
+        batch = network.batch(split.windows(spans[longest]), framing)
+        needed = max(int(side.positions.max()) + 1 for side in (batch.source, batch.target) if side)
+        if needed > rows:
+            remedy = "Lower dataset.context" if dataset.context else "Lower dataset.max_length"
+            if split is data.dev and not dataset.context:
+                remedy = "Split the longest lines of the dev set"
+            raise UserError(
+                f"This model has a table of {rows:,} positions, and the longest "
+                f"{'window' if dataset.context else 'sentence'} needs {needed:,}. {remedy}."
+            )
 
 
 def _initial_constants(config: RunConfig, parent: dict[str, Any]) -> dict[str, Tensor]:

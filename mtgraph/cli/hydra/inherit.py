@@ -16,7 +16,7 @@ from omegaconf import DictConfig
 
 from mtgraph import storage
 from mtgraph.cli.hydra.overrides import key_of
-from mtgraph.config.model import WITHOUT_SPANS, ModelConfig
+from mtgraph.config.model import WITHOUT_SPANS, DecodingConfig, ModelConfig
 from mtgraph.config.run import HUB_PREFIX, RunConfig, dotted
 from mtgraph.errors import UserError
 from mtgraph.families import family_of
@@ -27,6 +27,24 @@ log = logging.getLogger(__name__)
 OWN_RATE_SHARE = 0.2
 LORA_RATE_FACTOR = 4
 WARMUP_STEPS, HOLD_STEPS, PRETRAINED_EPOCHS = 20, 480, 5
+# A language model's rate falls with the weights in its layers: 4e-4 for 135M, and 1e-5 from 4B on.
+RATE_TIMES_WEIGHTS, LEAST_RATE, MOST_RATE, MOST_LORA_RATE = 4e4, 1e-5, 5e-4, 2e-3
+# Its batches are small, since a target token comes with several of prompt and source.
+LANGUAGE_MODEL_RECIPE = {
+    "trainer.batch_tokens": 256,
+    "trainer.micro_batch_tokens": 160,
+    "trainer.label_smoothing": 0.0,
+    "trainer.clip_norm": 1.0,
+    "trainer.log_every": 10,
+    "trainer.eval_every": 500,
+    "trainer.eval_sentences": 200,
+    "trainer.save_every": 500,
+    "trainer.save_minutes": 5.0,
+    "trainer.average_last": 1,
+    "decoding.batch_tokens": DecodingConfig.batch_tokens,
+}
+LANGUAGE_MODEL_WARMUP, LANGUAGE_MODEL_HOLD, LANGUAGE_MODEL_EPOCHS, CPU_STEPS = 10, 40, 2, 150
+LIMITS = {"trainer.max_steps", "trainer.max_epochs", "trainer.max_minutes"}
 # These may differ from those of init_from, as may every dropout.
 READING = ("spans", "running_text", "target_context", "cross_context")
 CHANGEABLE = ("positions", "absolute", "relative", "encoder_layer", "decoder_layer", *READING)
@@ -201,6 +219,9 @@ def _schedule(start: dict[str, Any], config: RunConfig, explicit: set[str]) -> d
         if not explicit & {"optimizer", "optimizer.name"} and optimizer.name == "muon":
             # These models were trained with Adam or Adafactor, and are usually tuned with Adam.
             defaults |= {"optimizer.name": "noam", "optimizer.weight_decay": 0.0}
+    is_language_model = family is not None and not start["model"]["encoder_layers"]
+    if is_language_model:
+        defaults |= _language_model_recipe(config, explicit)
     if "optimizer.factor" in explicit:  # Then the rate follows from it and the warm-up.
         return defaults
     if family and optimizer.name != "lamb":
@@ -208,7 +229,30 @@ def _schedule(start: dict[str, Any], config: RunConfig, explicit: set[str]) -> d
     else:
         rate = OWN_RATE_SHARE * optimizer.peak(start["model"]["dim"])
     defaults["optimizer.peak_rate"] = rate * (LORA_RATE_FACTOR if config.finetune.lora_rank else 1)
+    warmup, hold = WARMUP_STEPS, HOLD_STEPS
+    if is_language_model and optimizer.name != "lamb":
+        rate = RATE_TIMES_WEIGHTS / ModelConfig(**start["model"]).parameter_count(0, 0)
+        rate = float(f"{min(max(rate, LEAST_RATE), MOST_RATE):.1g}")
+        lora_rate = round(min(10 * rate, MOST_LORA_RATE), 6)
+        defaults["optimizer.peak_rate"] = lora_rate if config.finetune.lora_rank else rate
+        warmup, hold = LANGUAGE_MODEL_WARMUP, LANGUAGE_MODEL_HOLD
     if "optimizer.warmup_steps" not in explicit:
-        defaults["optimizer.warmup_steps"] = min(optimizer.warmup_steps, WARMUP_STEPS)
-        defaults["optimizer.hold_steps"] = 0 if optimizer.decay_power else HOLD_STEPS
+        defaults["optimizer.warmup_steps"] = min(optimizer.warmup_steps, warmup)
+        defaults["optimizer.hold_steps"] = 0 if optimizer.decay_power else hold
     return defaults
+
+
+def _language_model_recipe(config: RunConfig, explicit: set[str]) -> dict[str, Any]:
+    import torch
+
+    recipe = dict(LANGUAGE_MODEL_RECIPE)
+    recipe["trainer.batch_tokens"] = max(recipe["trainer.batch_tokens"], 2 * config.dataset.context)
+    if "trainer.batch_tokens" in explicit:
+        recipe["trainer.micro_batch_tokens"] = min(config.trainer.micro_batch_tokens, 512)
+    if not explicit & LIMITS:
+        recipe["trainer.max_epochs"] = LANGUAGE_MODEL_EPOCHS
+        # An epoch would take a CPU hours. The rate does not depend on where the run ends, so
+        # these are the first steps of the same run, and it can go on from them.
+        if config.cluster.name == "local" and not torch.cuda.device_count():
+            recipe["trainer.max_steps"] = CPU_STEPS
+    return recipe

@@ -54,6 +54,8 @@ class System:
 
         # An imported model may know more directions than the one that it was imported for.
         subwords = Subwords.load(stored.find_model(self.run.folder))
+        if subwords.is_prompted:
+            return subwords.can_ask_for_any_language
         if subwords.task:
             tasks = parse_directions((self.description.get("origin") or {}).get("pairs", []))
             return any(is_pair(languages, pair) for pair in tasks)

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, groupby, islice, pairwise
 from pathlib import Path
+from typing import TypeVar
 
 from mtgraph import storage, user_code
 from mtgraph.data.formats.lines import stream_lines
@@ -31,6 +32,45 @@ PART_LINES = 2048  # Enough to sort into full batches, and little to lose.
 FREE_FLAGS = {"runs", "input", "output", "outputs", "shard", "nproc", "device", "batch_tokens"}
 Document = list[str]
 Group = list[Document]
+Item = TypeVar("Item")
+SILENCE = 2.0  # seconds
+SILENT = (
+    "Context is not in use: the input paused before any blank line, so each line is now answered "
+    "as it comes. To have a document awaited up to its blank line, add --documents."
+)
+
+
+class Arrivals(Iterator[Item]):
+    """An iterator that a thread reads ahead, so that one can tell whether it would block."""
+
+    def __init__(self, items: Iterator[Item]) -> None:
+        self._queue: queue.Queue[Item | Exception] = queue.Queue(LARGEST_GROUP)
+        self._next: Item | Exception | None = None
+        threading.Thread(target=self._read, args=[items], daemon=True).start()
+
+    def __next__(self) -> Item:
+        item = self._queue.get() if self._next is None else self._next
+        self._next = item if isinstance(item, Exception) else None
+        if isinstance(item, Exception):
+            raise item
+        return item
+
+    def is_silent(self, seconds: float) -> bool:
+        """Whether nothing comes within this time, not even the end."""
+        if self._next is None:
+            with suppress(queue.Empty):
+                self._next = self._queue.get(timeout=seconds)
+        return self._next is None
+
+    def has_item(self) -> bool:
+        return not self.is_silent(0) and not isinstance(self._next, Exception)
+
+    def _read(self, items: Iterator[Item]) -> None:
+        try:
+            while True:
+                self._queue.put(next(items))
+        except Exception as error:  # The end is a StopIteration.
+            self._queue.put(error)
 
 
 def as_documents(lines: Iterable[str], starts: list[int] | None) -> Iterator[Document]:
@@ -57,22 +97,27 @@ def piped_documents(rule: str) -> Iterator[Document]:
             yield from as_documents(chain(*marked), [0]) if rule == ONE else marked
         elif rule == ONE:
             yield from as_documents(chain(head, lines), [0])
-        elif rule == ALWAYS or _is_parted(head, lines):
+        elif rule == ALWAYS:
             yield from blank_separated(chain(head, lines))
         else:
-            log.warning(UNMARKED)
-            yield from as_documents(head, None)
+            yield from _if_parted(head, Arrivals(lines))
 
 
-def _is_parted(head: list[str], lines: Iterator[str]) -> bool:
-    """Add `lines` to `head`, until a blank one turns out to stand between two others."""
-    has_text = any(map(str.strip, head))
-    for line in lines:
+def _if_parted(head: list[str], lines: Arrivals[str]) -> Iterator[Document]:
+    """Documents, once a blank line stands between two others. Else each line alone.
+
+    Whoever falls silent may be waiting for an answer, so then it is settled by what has come.
+    """
+    has_text, follows_blank = any(map(str.strip, head)), False
+    while not (is_silent := lines.is_silent(SILENCE)) and (line := next(lines, None)) is not None:
         head.append(line)
-        if has_text and line.strip() and not head[-2].strip():
-            return True
-        has_text = has_text or bool(line.strip())
-    return False
+        if follows_blank and line.strip():
+            return blank_separated(chain(head, lines))
+        follows_blank, has_text = has_text and not line.strip(), has_text or bool(line.strip())
+    if is_silent and follows_blank:
+        return blank_separated(chain(head, lines))
+    log.warning(SILENT if is_silent else UNMARKED)
+    return as_documents(chain(head, lines), None)
 
 
 def file_groups(documents: Iterator[Document]) -> Iterator[Group]:
@@ -84,28 +129,13 @@ def file_groups(documents: Iterator[Document]) -> Iterator[Group]:
 
 def arriving_groups(documents: Iterator[Document]) -> Iterator[Group]:
     """Whatever has arrived so far, without waiting for more."""
-    arrived: queue.Queue[Document | Exception | None] = queue.Queue(LARGEST_GROUP)
-
-    def read() -> None:
-        try:
-            for document in documents:
-                arrived.put(document)
-            arrived.put(None)
-        except Exception as error:
-            arrived.put(error)
-
-    threading.Thread(target=read, daemon=True).start()
-    group: Group = []
-    size = FIRST_GROUP
-    while isinstance(item := arrived.get(), list):
-        group.append(item)
-        if arrived.empty() or len(group) == size:
-            yield group
-            group, size = [], LARGEST_GROUP
-    if group:
+    arrivals, size = Arrivals(documents), FIRST_GROUP
+    for first in arrivals:
+        group = [first]
+        while len(group) < size and arrivals.has_item():
+            group.append(next(arrivals))
         yield group
-    if item is not None:
-        raise item
+        size = LARGEST_GROUP
 
 
 def make(

@@ -177,7 +177,7 @@ def _read(
         if sys.stdin.isatty():
             log.info(f"Type sentences in {model.source_lang}. Ctrl-D ends.")
             rule = LINES if rule == IF_PARTED else rule  # Who types a line waits for its answer.
-        awaited = "the input's documents. Each is answered at its end, unless you add --no-context"
+        awaited = "any documents in the input. Each is answered at its end"
         say_context(model.context, asked, rule != LINES and awaited)
         return None, parts.piped_documents(rule)
 

@@ -53,7 +53,7 @@ def for_dataset(subwords: Subwords, config: DatasetConfig) -> tuple[Subwords, li
     for direction in directions:
         request = direction.source, grown.for_languages(*direction).framing
         if (other := asked.setdefault(request, direction)) != direction:
-            if grown.pretrained and grown.pretrained.is_prompted:
+            if grown.is_prompted:
                 raise UserError(
                     f"The prompt does not tell {other} from {direction}. Give a finetune.prompt "
                     "with {target_lang}, and name each language once."

@@ -46,7 +46,9 @@ def in_direction(
     if source == target:
         raise UserError(f"{source} is both the source and the target. Change one of the two.")
     subwords = model.subwords
-    is_general = subwords.pretrained and (subwords.language_tags or _can_name(model, "target"))
+    is_general = subwords.can_ask_for_any_language or (
+        subwords.pretrained and subwords.language_tags
+    )
     if (source, target) not in known and not is_general:
         trained = ", ".join(map(str, known))
         log.warning(f"This model was trained on {trained}, and not on {source}-{target}.")
@@ -69,14 +71,6 @@ def _tags(model: TranslationModel, side: str) -> dict[str, str]:
     return model.subwords.language_tags if is_told else {}
 
 
-def _can_name(model: TranslationModel, side: str) -> bool:
-    """Whether its prompt can ask for any language. A source need not be named at all."""
-    vocabulary = model.subwords.pretrained
-    if not (vocabulary and vocabulary.is_prompted):
-        return False
-    return side == "source" or vocabulary.prompt is None or "{target_lang}" in vocabulary.prompt
-
-
 def _languages(model: TranslationModel, known: list[Direction], side: str) -> list[str]:
     return _distinct(_tags(model, side).values() or (getattr(d, side) for d in known))
 
@@ -86,14 +80,18 @@ def _own_code(model: TranslationModel, known: list[Direction], side: str, lang: 
     named = {code: code for code in _distinct(getattr(d, side) for d in known)}
     tags = _tags(model, side)
     found = fitting_tags(lang, tags or named)
-    if not found and _can_name(model, side):
+    subwords = model.subwords
+    if not found and (
+        subwords.is_prompted if side == "source" else subwords.can_ask_for_any_language
+    ):
         if english_name(lang) == lang:
             raise UserError(f"{lang} is the code of no language. Give one such as de or pt-BR.")
         return lang
     if len(found) != 1:
         choices = [(tags or named)[tag] for tag in found] or _languages(model, known, side)
         problem = f"several {side} languages that fit" if found else f"no {side} language"
-        hint = " If it knows more, name them at its import." * bool(model.subwords.task)
+        hint = " If it knows more, name them at its import." * bool(subwords.task)
+        hint = " Its prompt has no {target_lang}." if subwords.is_prompted else hint
         raise UserError(
             f"The model has {problem} {lang}. Choose from: {', '.join(sorted(choices))}.{hint}"
         )

@@ -71,6 +71,11 @@ class PromptedTokenizer(JsonTokenizer):
         if not later or (later[0] not in stops and self.table[later[0]] not in self.controls):
             later = (end, *later)
         shared = _common([opening[::-1], later[:0:-1]])[::-1]
+        merges = [
+            (row, ids)
+            for row, ids in stops.items()
+            if ids and self.table[row] == "".join(self.table[n] for n in (*ids, later[0]))
+        ]
         return Framing(
             source_prefix=shared,
             source_suffix=first[1],
@@ -79,6 +84,7 @@ class PromptedTokenizer(JsonTokenizer):
             opening=opening[: len(opening) - len(shared)],
             separator=later[1 : len(later) - len(shared)],
             stops=tuple(sorted(stop for stop in stops.items() if stop[0] != later[0])),
+            merges=tuple(merges),
         )
 
     def encode(self, lines: Sequence[str]) -> list[list[int]]:

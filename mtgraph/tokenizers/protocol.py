@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -51,6 +52,7 @@ class Framing:
     A model without an encoder has its prompt in `source_prefix` and `source_suffix`. A window
     begins with `opening`, and `separator` follows each `end` within it: see `model/prompts.py`.
     stops: other tokens that end a translation, each with the ids of any text that it holds first.
+    merges: those of them that are a text's last ids and `end` in one, as ".\\n" may be.
     """
 
     source_prefix: tuple[int, ...] = ()
@@ -61,3 +63,19 @@ class Framing:
     opening: tuple[int, ...] = ()
     separator: tuple[int, ...] = ()
     stops: tuple[tuple[int, tuple[int, ...]], ...] = ()
+    merges: tuple[tuple[int, tuple[int, ...]], ...] = ()
+
+    def closed(self, target: Sequence[int] | np.ndarray) -> tuple[Sequence[int] | np.ndarray, int]:
+        """A whole translation as the model would write it: its ids, and the token that ends it."""
+        for size in range(min(len(target) - 1, self._longest_merge), 0, -1):
+            if (token := self._merged.get(tuple(target[-size:]))) is not None:
+                return target[:-size], token
+        return target, self.end
+
+    @cached_property
+    def _merged(self) -> dict[tuple[int, ...], int]:
+        return {ids: token for token, ids in self.merges}
+
+    @cached_property
+    def _longest_merge(self) -> int:
+        return max(map(len, self._merged), default=0)

@@ -53,6 +53,16 @@ class Subwords:
         return self.source is self.target
 
     @property
+    def is_prompted(self) -> bool:
+        """Whether they are a language model's, which is asked for a translation in words."""
+        return bool(self.pretrained and self.pretrained.is_prompted)
+
+    @property
+    def can_ask_for_any_language(self) -> bool:
+        prompt = self.pretrained and self.pretrained.prompt
+        return self.is_prompted and (prompt is None or "{target_lang}" in prompt)
+
+    @property
     def fingerprint(self) -> str:
         if self.pretrained:
             return _digest(self._description)

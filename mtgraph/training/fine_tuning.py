@@ -72,14 +72,13 @@ def read_initial_model(config: RunConfig) -> InitialModel:
             read_description(folder), Subwords.load(folder), read_weights(folder)
         )
     vocabulary, prompt = initial.subwords.pretrained, config.finetune.prompt
-    is_prompted = vocabulary is not None and vocabulary.is_prompted
-    if is_prompted and config.finetune.new_vocabulary:
+    if initial.subwords.is_prompted and config.finetune.new_vocabulary:
         raise UserError(
             "A language model needs its own vocabulary for its prompt, and spells any text in it. "
             "Leave out finetune.new_vocabulary."
         )
     if prompt is not None:
-        if not (vocabulary and is_prompted):
+        if not (vocabulary and vocabulary.is_prompted):
             raise UserError("finetune.prompt is for imported decoder-only models. Leave it out.")
         initial.subwords = Subwords.of_pretrained(replace(vocabulary, prompt=prompt), *languages)
     if config.finetune.new_vocabulary:

@@ -8,6 +8,7 @@ from itertools import pairwise
 import numpy as np
 
 from mtgraph.tokenizers.offsets import written
+from mtgraph.tokenizers.prompted import PromptedTokenizer
 from mtgraph.tokenizers.protocol import Tokenizer
 
 # The characters of a row can stand for each other. Unicode does not link them.
@@ -33,7 +34,8 @@ def familiarity(tokenizer: Tokenizer) -> Callable[[str], bool]:
 
     @cache
     def knows(character: str) -> bool:
-        if character.isprintable() or not tokenizer.knows(character):
+        is_sure = character.isprintable() or isinstance(tokenizer, PromptedTokenizer)
+        if is_sure or not tokenizer.knows(character):
             return character == " " or tokenizer.knows(character)
         # A few strays on either side of a corpus give an odd space or a zero-width mark a token,
         # as in Multi30k. Where one is really in use, it is also part of longer tokens.

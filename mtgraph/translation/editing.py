@@ -19,6 +19,7 @@ from mtgraph.data.windows import Window
 from mtgraph.decoding.engine import Engine, Sentence
 from mtgraph.decoding.options import Options
 from mtgraph.decoding.search import FREE
+from mtgraph.tokenizers.prompted import PromptedTokenizer
 from mtgraph.translation.characters import in_known_characters, is_in_word
 from mtgraph.translation.literals import UNKNOWN, Alphabet, Required, Span, overlaps
 
@@ -375,6 +376,13 @@ class Editor:
     def _substituted(self, piece: Piece, texts: dict[Required, str]) -> Sentence:
         """The source with other texts in these places."""
         ids, arcs = list(piece.sentence.ids), piece.sentence.annotation
+        if isinstance(self.alphabet.source, PromptedTokenizer):  # It encodes only whole sentences.
+            first, stop = piece.offsets[0, 0], piece.offsets[-1, 1]
+            line = piece.line[:stop]
+            for own in sorted(texts, reverse=True):
+                rest = line[own.stop :]
+                line = line[: own.start] + (texts[own] + rest if texts[own] else rest.lstrip())
+            return Sentence(self.alphabet.source.encode([line[first:]])[0])
         origins = list(range(len(ids)))
         for own in sorted(texts, reverse=True):
             first = min(

@@ -84,6 +84,11 @@ class Request:
     glossary: Glossary | None
     repairs: bool
 
+    @property
+    def searches_again(self) -> bool:
+        """A language model's greedy output is left as other toolkits give it."""
+        return self.repairs and not (self.model.subwords.is_prompted and self.options.width == 1)
+
     def translate(
         self,
         texts: Sequence[str],
@@ -98,7 +103,9 @@ class Request:
         documents = pieces.grouped(lines, sizes)
         found = self._translate(documents)
         finer = [list(map(self._finer, *pair)) for pair in zip(documents, found, strict=True)]
-        doubtful = [n for n, own in enumerate(finer) if self.repairs and own != documents[n]]
+        doubtful = [n for n, own in enumerate(finer) if self.searches_again and own != documents[n]]
+        if self.model.subwords.is_prompted:  # Nearly every long document would cost twice.
+            doubtful = [n for n in doubtful if len(documents[n]) == 1]
         for n, again in zip(doubtful, self._translate([finer[n] for n in doubtful]), strict=True):
             if any(map(self._has_more, finer[n], again, found[n])):
                 found[n] = again
@@ -224,7 +231,7 @@ class Request:
         """
         found = search(tasks, self.options)
         rows = [n for n, (best, *_) in enumerate(found) if best.is_cut and _loops(best.ids)]
-        if rows and self.repairs and not self.options.sample:
+        if rows and self.searches_again and not self.options.sample:
             blocked = replace(self.options, beam=1, no_repeat_ngram=LOOP_NGRAM)
             for row, again in zip(rows, search([tasks[row] for row in rows], blocked), strict=True):
                 found[row] = again

@@ -258,6 +258,8 @@ class Translator:
     def _settings(self, options: dict[str, Any]) -> Options:
         own = asdict(self.model.decoding)
         own["sentence_tokens"] = self.model.sentence_tokens
+        if self.model.subwords.is_prompted and self.model.sentence_tokens is None:
+            own["sentence_tokens"] = own["max_source_tokens"]  # It has read whole paragraphs.
         usual = own["batch_tokens"] * (GPU_BATCHES if self.networks[0].device.type == "cuda" else 1)
         own["batch_tokens"] = self.batch_tokens or min(usual, DECODING_LIMITS["batch_tokens"])
         return Options(**own | {key: value for key, value in options.items() if value is not None})

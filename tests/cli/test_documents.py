@@ -11,7 +11,9 @@ from command_line import call
 from small_models import saved_model
 from small_runs import train
 
+from mtgraph.cli import parts
 from mtgraph.data.synthetic import toy
+from mtgraph.evaluation.documents import IF_PARTED
 from mtgraph.model.stored import save_model
 from mtgraph.translation.translator import Translator
 
@@ -139,3 +141,24 @@ def test_a_run_that_did_not_record_its_documents_takes_them_from_its_corpus(run,
     assert figures(json.loads(call(capfd, *command, *files).out)).items() <= expected.items()
     (older / "results.json").write_text(json.dumps(results | {"checksums": {"train.en": "0"}}))
     assert "has changed since" in call(capfd, *command, expect=1).err
+
+
+@pytest.mark.parametrize(
+    ("sent", "answered", "later", "is_told"),
+    [
+        ("a\nb\n", [["a"], ["b"]], [["c"], ["d"], [""], ["e"]], True),
+        ("a\nb\n\n", [["a", "b", ""]], [["c", "d", ""], ["e"]], False),
+    ],
+)
+def test_a_pipe_that_falls_silent_is_answered(monkeypatch, caplog, sent, answered, later, is_told):
+    monkeypatch.setattr(parts, "SILENCE", 0.3)
+    reading, writing = os.pipe()
+    os.write(writing, sent.encode())
+    with os.fdopen(reading) as pipe:
+        monkeypatch.setattr("sys.stdin", pipe)
+        documents = parts.piped_documents(IF_PARTED)
+        assert [next(documents) for _ in answered] == answered
+        os.write(writing, b"c\nd\n\ne\n")
+        os.close(writing)
+        assert list(documents) == later
+    assert ("--documents" in caplog.text) == is_told

@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 # single lines; documents if blank lines part it; documents even if that makes just one.
 # ONE makes one document of any text.
 LINES, IF_PARTED, ALWAYS, ONE = "lines", "if parted", "always", "one"
+NO_LIMIT = 10**9  # A context of this many tokens cuts no document.
 UNMARKED = (
     "Context is not in use: the input marks no documents, so each line is translated alone. If it "
     "is a single document, add --one-document."
@@ -92,7 +93,10 @@ def say_context(tokens: int, context: str | None, documents: object, who: str = 
         if isinstance(documents, int):
             documents = f"{documents:,} document{'s' * (documents > 1)}"
         mixed = ", mixed so that it is wrong" * (context == "other")
-        log.info(f"{who}Context is in use: up to {tokens} source tokens, from {documents}{mixed}.")
+        reach = (
+            f"up to {tokens} source tokens" if tokens < NO_LIMIT else "all that the model can read"
+        )
+        log.info(f"{who}Context is in use: {reach}, from {documents}{mixed}.")
 
 
 class Document(NamedTuple):

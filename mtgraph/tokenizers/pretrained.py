@@ -62,7 +62,7 @@ class PretrainedVocabulary:
 
     @property
     def is_prompted(self) -> bool:
-        return getattr(FAMILIES[self.family], "is_decoder_only", False)
+        return FAMILIES[self.family].is_decoder_only
 
     @cached_property
     def settings(self) -> dict[str, Any]:

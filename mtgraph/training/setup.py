@@ -263,6 +263,8 @@ def _facts(config: RunConfig, data: PreparedData, parent: dict[str, Any] | None)
     letterless = sum(not has_letters(line) for line in lines) > len(lines) / 10
     if parent:
         known = parent.get("sentence_tokens")
+        if known is None and data.subwords.is_prompted:
+            known = 0  # It learns to stop where the lines of its corpus do.
         longest = None if known is None else max(known, longest or 0)
     return {
         "sentence_tokens": longest,

@@ -16,7 +16,7 @@ from omegaconf import DictConfig
 
 from mtgraph import storage
 from mtgraph.cli.hydra.overrides import key_of
-from mtgraph.config.model import WITHOUT_SPANS, DecodingConfig, ModelConfig
+from mtgraph.config.model import WITHOUT_SPANS, ModelConfig
 from mtgraph.config.run import HUB_PREFIX, RunConfig, dotted
 from mtgraph.errors import UserError
 from mtgraph.families import family_of
@@ -41,7 +41,6 @@ LANGUAGE_MODEL_RECIPE = {
     "trainer.save_every": 500,
     "trainer.save_minutes": 5.0,
     "trainer.average_last": 1,
-    "decoding.batch_tokens": DecodingConfig.batch_tokens,
 }
 LANGUAGE_MODEL_WARMUP, LANGUAGE_MODEL_HOLD, LANGUAGE_MODEL_EPOCHS, CPU_STEPS = 10, 40, 2, 150
 LIMITS = {"trainer.max_steps", "trainer.max_epochs", "trainer.max_minutes"}
@@ -222,6 +221,7 @@ def _schedule(start: dict[str, Any], config: RunConfig, explicit: set[str]) -> d
     is_language_model = family is not None and not start["model"]["encoder_layers"]
     if is_language_model:
         defaults |= _language_model_recipe(config, explicit)
+        defaults["decoding.batch_tokens"] = start["decoding"]["batch_tokens"]  # Its cache is large.
     if "optimizer.factor" in explicit:  # Then the rate follows from it and the warm-up.
         return defaults
     if family and optimizer.name != "lamb":

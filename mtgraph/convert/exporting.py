@@ -1,6 +1,7 @@
 """Export: refuse what no format can express, write the model, and check it against our own."""
 
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -8,14 +9,27 @@ import torch
 from torch import Tensor
 
 from mtgraph import storage
-from mtgraph.convert import to_ctranslate2, to_transformers
+from mtgraph.config.model import ModelConfig
+from mtgraph.convert import to_causal_lm, to_ctranslate2, to_generator, to_transformers
 from mtgraph.convert.model_card import model_card
 from mtgraph.data.windows import Window
 from mtgraph.errors import UserError, require
 from mtgraph.graphs.parts import name_of
 from mtgraph.model.stored import TranslationModel
 
-FORMATS = {"transformers": to_transformers, "ctranslate2": to_ctranslate2}
+# For a model with an encoder, and for one without.
+FORMATS = {
+    "transformers": (to_transformers, to_causal_lm),
+    "ctranslate2": (to_ctranslate2, to_generator),
+}
+# Settings that both formats have only for decoder-only models, each with its plain value.
+DECODER_ONLY = {
+    "layer_windows": "[]",
+    "qk_norm": "null",
+    "attention_scale": "null",
+    "attention_cap": "0",
+    "logit_cap": "0",
+}
 PROBES = (
     "A dog runs.",
     "Über 3 Brücken, s'il vous plaît? Да, 好 🦙.",
@@ -27,7 +41,7 @@ TOLERANCE = 5e-3  # of a token's log-probability
 
 def export_model(model: TranslationModel, kind: str, output: Path, source: Path | None) -> None:
     """kind: a key of FORMATS. source: the model's own folder, where its run's record is sought."""
-    target = FORMATS[kind]
+    target = _writer(model, kind)
     if obstacles := _obstacles(model, kind):
         others = [other for other in FORMATS if not _obstacles(model, other)]
         raise UserError(
@@ -51,6 +65,10 @@ def export_model(model: TranslationModel, kind: str, output: Path, source: Path 
         (folder / "README.md").write_text(card, "utf-8")
 
 
+def _writer(model: TranslationModel, kind: str) -> ModuleType:
+    return FORMATS[kind][not model.network.config.encoder_layers]
+
+
 def _obstacles(model: TranslationModel, kind: str) -> list[tuple[str, str]]:
     """Each thing that the format cannot express, and the setting that would do without it."""
     config, topology, found = model.network.config, model.network.topology, []
@@ -61,9 +79,21 @@ def _obstacles(model: TranslationModel, kind: str) -> list[tuple[str, str]]:
     ):
         found += [("buckets that are cut short", f"graph.max_distance={config.bucket_distance}")]
     found += [(f"the layer {layer}", "the built-in layers") for layer in config.targets]
-    if model.context:
-        found += [("document context", "dataset.context=0")]
-    return found + FORMATS[kind].obstacles(model)
+    if config.encoder_layers:  # Without one, a document is just a longer prompt.
+        found += [("document context", "dataset.context=0")] * bool(model.context)
+        found += _decoder_only_traits(config)
+    return found + _writer(model, kind).obstacles(model)
+
+
+def _decoder_only_traits(config: ModelConfig) -> list[tuple[str, str]]:
+    plain = {key: value for key, value in DECODER_ONLY.items() if getattr(config, key)}
+    plain |= {"kv_heads": "null"} if config.key_heads != config.heads else {}
+    plain |= {"relative": "vectors"} if config.relative_positions == "rotary" else {}
+    plain |= {"norm": "pre"} if config.norm == "both" else {}
+    return [
+        (f"model.{key}={getattr(config, key)} beside an encoder", f"model.{key}={value}")
+        for key, value in plain.items()
+    ]
 
 
 def _try_usage(model: TranslationModel, kind: str, folder: Path) -> dict[str, Any]:
@@ -71,7 +101,7 @@ def _try_usage(model: TranslationModel, kind: str, folder: Path) -> dict[str, An
     require(kind, "export")
     variables = {"folder": str(folder), "line": PROBES[0]}
     try:
-        exec(FORMATS[kind].usage(model, steps=3), variables)
+        exec(_writer(model, kind).usage(model, steps=3), variables)
     except Exception as error:  # Whatever the other library raises.
         raise UserError(
             f"{kind} cannot translate with this export ({error}), so nothing was written. Upgrade "
@@ -91,7 +121,7 @@ def _probes(model: TranslationModel) -> list[str]:
     room = config.max_positions - len(subwords.framing.source_prefix) - 2
     sides = subwords.source, subwords.target
     lines = [*PROBES, " ".join(["A", *filter(None, last)])]
-    for index, line in enumerate(lines):
+    for index, line in enumerate(lines if config.encoder_layers else ()):
         while line and max(len(side.encode([line])[0]) for side in sides) > room:
             line = line[: len(line) // 2].strip()
         lines[index] = line

@@ -39,7 +39,7 @@ def obstacles(model: TranslationModel) -> list[tuple[str, str]]:
 def write(model: TranslationModel, folder: Path) -> None:
     subwords, framing = model.subwords, model.subwords.framing
     spec = _spec(model)
-    source, target = _table(subwords.source), _table(subwords.target)
+    source, target = token_table(subwords.source), token_table(subwords.target)
     spec.register_source_vocabulary(source)
     spec.register_target_vocabulary(target)
     spec.config.decoder_start_token = target[framing.start]
@@ -69,7 +69,7 @@ def replay(
     """As `exporting._replay`, by the variables of the `usage` program."""
     subwords, translator = model.subwords, opened["translator"]
     forced = subwords.target.pieces(subwords.framing.target_prefix)
-    known = {*_table(subwords.target)} - {"<unk>"}
+    known = {*token_table(subwords.target)} - {"<unk>"}
     for line in lines:
         if tokenizer := opened.get("tokenizer"):
             source = tokenizer.encode(subwords.task + line).tokens
@@ -123,9 +123,9 @@ def _fill_stack(spec: Any, model: TranslationModel, weights: Arrays, stack: str,
         table = sinusoids(torch.arange(POSITIONS), config.dim, config.absolute == "fairseq")
         spec.position_encodings.encodings = table.numpy()
     if config.embedding_norm:
-        _fill_norm(spec.layernorm_embedding, weights, f"{side}_norm")
+        fill_norm(spec.layernorm_embedding, weights, f"{side}_norm")
     if config.norm == "pre":
-        _fill_norm(spec.layer_norm, weights, f"{stack}_norm")
+        fill_norm(spec.layer_norm, weights, f"{stack}_norm")
 
     for index, theirs in enumerate(spec.layer):
         ours, attention = f"{stack}_layers.{index}", theirs.self_attention
@@ -133,10 +133,10 @@ def _fill_stack(spec: Any, model: TranslationModel, weights: Arrays, stack: str,
         if stack == "decoder":
             parts["cross_attention"] = theirs.attention
         for name, part in parts.items():
-            _fill_norm(part.layer_norm, weights, f"{ours}.{name}.norm")
+            fill_norm(part.layer_norm, weights, f"{ours}.{name}.norm")
             part.queries_scale = config.head_size**-0.5 if config.scale_attention else 1.0
             for linear, matrix in zip(part.linear, MATRICES[name], strict=True):
-                _fill_linear(linear, weights, f"{ours}.{name}.{matrix}")
+                fill_linear(linear, weights, f"{ours}.{name}.{matrix}")
         if config.relative_positions == "buckets":
             attention.relative_attention_bias = weights[f"{stack}_positions.by_bucket"]
             attention.relative_attention_max_distance = np.int32(config.bucket_distance)
@@ -148,26 +148,26 @@ def _fill_stack(spec: Any, model: TranslationModel, weights: Arrays, stack: str,
             # Shaw et al. add vectors to the values too, and we do not.
             attention.relative_position_values = np.zeros_like(attention.relative_position_keys)
         ffn, ours = theirs.ffn, f"{ours}.feed_forward"
-        _fill_norm(ffn.layer_norm, weights, f"{ours}.norm")
-        _fill_linear(ffn.linear_0, weights, f"{ours}.{'gate' if config.gated else 'expand'}")
+        fill_norm(ffn.layer_norm, weights, f"{ours}.norm")
+        fill_linear(ffn.linear_0, weights, f"{ours}.{'gate' if config.gated else 'expand'}")
         if config.gated:
-            _fill_linear(ffn.linear_0_noact, weights, f"{ours}.expand")
-        _fill_linear(ffn.linear_1, weights, f"{ours}.output")
+            fill_linear(ffn.linear_0_noact, weights, f"{ours}.expand")
+        fill_linear(ffn.linear_1, weights, f"{ours}.output")
 
 
-def _fill_linear(spec: Any, weights: Arrays, name: str) -> None:
+def fill_linear(spec: Any, weights: Arrays, name: str) -> None:
     spec.weight = weights[f"{name}.weight"]
     if f"{name}.bias" in weights:
         spec.bias = weights[f"{name}.bias"]
 
 
-def _fill_norm(spec: Any, weights: Arrays, name: str) -> None:
+def fill_norm(spec: Any, weights: Arrays, name: str) -> None:
     spec.gamma = weights[f"{name}.weight"]
     if hasattr(spec, "beta"):
         spec.beta = weights[f"{name}.bias"]
 
 
-def _table(tokenizer: Tokenizer) -> list[str]:
+def token_table(tokenizer: Tokenizer) -> list[str]:
     if isinstance(tokenizer, ImportedTokenizer):
         return tokenizer.table
     return tokenizer.pieces(range(len(tokenizer)))

@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -21,6 +20,7 @@ from mtgraph.families.bart import BART, MBART
 from mtgraph.families.family import Family, Slot
 from mtgraph.model.positions import sinusoids
 from mtgraph.model.stored import TranslationModel
+from mtgraph.model.tensor_files import write_tensors
 from mtgraph.tokenizers.huggingface import JsonTokenizer
 from mtgraph.tokenizers.pretrained import JSON, SETTINGS, VOCAB, PretrainedVocabulary
 from mtgraph.tokenizers.sentencepiece import with_leading_space
@@ -43,7 +43,7 @@ def write(model: TranslationModel, folder: Path) -> None:
     config = replace(model.network.config, **family.fixed)
     order = _write_tokenizer(subwords, folder)
     weights = _weights(model, family, config, order)
-    (folder / WEIGHTS[0]).write_bytes(safetensors.torch.save(weights, {"format": "pt"}))
+    write_tensors(folder / WEIGHTS[0], weights)
 
     pieces = subwords.target.pieces(order)
     place = {row: index for index, row in enumerate(order)}
@@ -54,7 +54,7 @@ def write(model: TranslationModel, folder: Path) -> None:
     }
     theirs = {"model_type": family.name, "architectures": [family.architecture]}
     theirs |= family.their_config(config, [len(subwords.source), len(subwords.target)])
-    _write_json(folder / CONFIG, theirs | ids)
+    write_json(folder / CONFIG, theirs | ids)
     generation = {
         "num_beams": decoding.beam,
         "length_penalty": decoding.length_penalty,
@@ -65,7 +65,7 @@ def write(model: TranslationModel, folder: Path) -> None:
         "forced_bos_token_id": place[framing.target_prefix[0]] if framing.target_prefix else None,
         "suppress_tokens": [place[row] for row in subwords.target.forbidden] or None,
     }
-    _write_json(folder / GENERATION_CONFIG, ids | generation)
+    write_json(folder / GENERATION_CONFIG, ids | generation)
 
 
 def usage(model: TranslationModel, steps: int | None = None) -> str:
@@ -125,8 +125,7 @@ def _weights(
         layers |= dict(zip(names, weight.chunk(len(names)), strict=True))
     tables = {key: ours[key] for key in TOKEN_TABLES if key in ours}
     tables |= {key: table[order] for key, table in tables.items() if len(table) == len(order)}
-    theirs = family.their_weights(config, layers, tables)
-    return {name: weight.clone() for name, weight in theirs.items()}
+    return family.their_weights(config, layers, tables)
 
 
 def _write_tokenizer(subwords: Subwords, folder: Path) -> list[int]:
@@ -138,20 +137,20 @@ def _write_tokenizer(subwords: Subwords, folder: Path) -> list[int]:
             (folder / name).write_bytes(with_leading_space(model))
         _write_ids(folder / VOCAB, subwords.target.pieces(order))
         plain = {"tokenizer_class": "MarianTokenizer", "clean_up_tokenization_spaces": False}
-        _write_json(folder / SETTINGS, plain)
+        write_json(folder / SETTINGS, plain)
         return order
 
     for name, content in vocabulary.files.items():
         (folder / name).write_bytes(content)
-    settings = _settings(subwords, vocabulary)
-    _write_json(folder / SETTINGS, settings)
+    settings = tokenizer_settings(subwords, vocabulary)
+    write_json(folder / SETTINGS, settings)
     if not vocabulary.added and not _spells_in_bytes(vocabulary):
         return order
     if vocabulary.spec.id_files:
         order = _write_grown_pieces(vocabulary, settings, folder)
     else:
         settings |= _write_grown_json(subwords, vocabulary, folder)
-    _write_json(folder / SETTINGS, settings)
+    write_json(folder / SETTINGS, settings)
     return order
 
 
@@ -161,7 +160,7 @@ def _spells_in_bytes(vocabulary: PretrainedVocabulary) -> bool:
     return is_converted and "<0x00>" in vocabulary.tokenizers[1].ids
 
 
-def _settings(subwords: Subwords, vocabulary: PretrainedVocabulary) -> dict[str, Any]:
+def tokenizer_settings(subwords: Subwords, vocabulary: PretrainedVocabulary) -> dict[str, Any]:
     """The tokenizer_config.json, for the model's present languages."""
     stored = json.loads(vocabulary.files.get(SETTINGS, b"{}"))
     # Even a null there would hide the file of that kind from transformers 4.
@@ -244,8 +243,8 @@ def _text_prefix(subwords: Subwords) -> str:
 
 
 def _write_ids(path: Path, pieces: Sequence[str]) -> None:
-    _write_json(path, {piece: row for row, piece in enumerate(pieces)})
+    write_json(path, {piece: row for row, piece in enumerate(pieces)})
 
 
-def _write_json(path: Path, content: dict[str, Any]) -> None:
+def write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n", "utf-8")

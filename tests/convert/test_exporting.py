@@ -155,6 +155,11 @@ def test_pieces_go_to_ctranslate2_as_they_are(tmp_path, capfd):
         ("ctranslate2", lambda: own_model(positions="both"), "model.positions=relative or"),
         ("ctranslate2", lambda: own_model(relative="buckets"), "graph.max_distance=128"),
         ("ctranslate2", lambda: own_model(encoder_layer=OWN_LAYER), "the built-in layers"),
+        ("ctranslate2", lambda: own_model(kv_heads=1), "needs model.kv_heads=null"),
+        ("ctranslate2", lambda: own_model(relative="rotary"), "model.relative=rotary beside an"),
+        ("ctranslate2", lambda: own_model(layer_windows=[999]), r"needs model.layer_windows=\[\]"),
+        ("transformers", lambda: own_model(positions="absolute", logit_cap=99.0), "logit_cap=0"),
+        ("transformers", lambda: own_model(encoder_layers=0, tie="all"), "without a prompt"),
         ("transformers", own_model, "needs model.positions=absolute\nUse --format ctranslate2"),
         (
             "transformers",

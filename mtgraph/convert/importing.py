@@ -209,7 +209,7 @@ def _describe(repository: Repository, graph: str = "dense") -> Description:
     else:
         config, settings = replace(config, spans="pooled"), _graph_config(graph)
     origin = repository.origin | {"family": family.name}
-    return Description(config, Topology(settings).config, decoding, origin)
+    return Description(config.for_graph(settings), Topology(settings).config, decoding, origin)
 
 
 def _family(theirs: Mapping[str, Any]) -> Family | None:

@@ -109,6 +109,7 @@ class Llama(Family):
             head_dim=theirs.get("head_dim"),
             activation=our_activation(theirs[self.activation_key]),
             tie="all" if theirs.get("tie_word_embeddings") else "inputs",
+            spans="pooled",  # A span with a state of its own would have no position.
             dropout=0.0,
             attention_dropout=float(theirs.get("attention_dropout", 0)),
         )

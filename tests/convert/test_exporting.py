@@ -26,7 +26,7 @@ from mtgraph.translation.translator import Translator
 FORMATS = ["transformers", "ctranslate2"]
 # The snowman is spelt in bytes. Our Translator would replace a character that has a lookalike.
 OWN_SOURCES = [*LINES[:2], "A ☃  runs."]
-OWN_LAYER = {"_target_": "mtgraph.model.layers.EncoderLayer"}
+OWN_LAYER = {"_target_": "mtgraph.model.layers.Layer", "cross": False}
 
 
 def own_model(vocabulary=None, **settings):

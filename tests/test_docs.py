@@ -1,29 +1,30 @@
 """The manual says what the product does."""
 
 import json
-import os
 import re
+import runpy
 import shlex
 import shutil
-import subprocess
 import sys
 from argparse import ArgumentParser
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from importlib import import_module
 from pathlib import Path
 
 import pytest
-import yaml
 from command_line import follow
 from small_models import SENTENCE_GRAPH_CODE
 
+import mtgraph
 from mtgraph.cli import COMMANDS
 from mtgraph.cli.hydra.compose import compose, expand
 from mtgraph.cli.hydra.overrides import schema_keys, split_arguments
-from mtgraph.config.run import RunConfig, dotted
+from mtgraph.config.run import dotted
 
 ROOT = Path(__file__).parents[1]
-PAGES = {p.name: p.read_text("utf-8") for p in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+PATHS = [ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/*.md")]
+PAGES = {path.name: path.read_text("utf-8") for path in PATHS}
+REFERENCE = runpy.run_path(str(ROOT / "scripts/make_reference.py"))
 
 
 def blocks(text, languages="sh|bash|"):
@@ -38,34 +39,38 @@ def shown_commands():
                 yield found[1].strip()
 
 
-def key_tables():
-    """Each row of the tables of config keys, as its dotted keys and its cell of defaults."""
-    for page in PAGES.values():
-        for header, body in re.findall(r"^(\|.*)\n\|[- |]+\n((?:\|.*\n)+)", page, re.MULTILINE):
-            if found := re.match(r"\| (?:`(\w+\.)`|Key) \| Default ", header):
-                for row in body.splitlines():
-                    names, defaults = row.split("|")[1:3]
-                    yield [(found[1] or "") + n for n in re.findall(r"`([\w.]+)`", names)], defaults
+def test_the_reference_is_up_to_date():
+    assert PAGES["reference.md"] == REFERENCE["page"](), "Run scripts/make_reference.py."
+    assert set(re.findall(r"^\| `([\w.]+)`", PAGES["reference.md"], re.MULTILINE)) > {
+        *schema_keys()
+    }
 
 
-def test_the_reference_has_every_key_with_its_default():
-    documented = set()
-    for keys, cell in key_tables():
-        documented.update(keys)
-        shown = [yaml.safe_load(text.strip(" `")) for text in cell.split(", ")]
-        for key, value in zip(keys, shown * len(keys) if len(shown) == 1 else shown, strict=True):
-            default = RunConfig()
-            for part in key.split("."):
-                default = getattr(default, part)
-            default = "auto" if key == "model.spans" else default  # Settled by the graph.
-            assert (float(value) if type(default) is float else value or None) == (
-                default if type(default) is float else default or None
-            ), key
-    # The keys that name a corpus's files are explained in prose, and a group's `name` is not typed.
-    in_prose = {f"dataset.{word}" for word in re.findall(r"[`.](\w+)[`=]", PAGES["data.md"])}
-    names = {"graph", "dataset.name", "optimizer.name", "cluster.name"}
-    assert documented <= set(schema_keys())
-    assert set(schema_keys()) - documented - in_prose - names == set()
+@dataclass
+class Section:
+    # Two lines
+    # above.
+    first: int = 1
+    second: str = "#"  # Beside.
+    third: bool = False
+
+
+def test_a_key_without_a_comment_stops_the_reference():
+    rows = REFERENCE["key_rows"](Section, "own")
+    assert next(rows) == ["`own.first`", "`1`", "Two lines above."]
+    assert next(rows) == ["`own.second`", "`#`", "Beside."]
+    with pytest.raises(SystemExit, match=r"own\.third has no explanation"):
+        next(rows)
+
+
+def test_every_key_that_the_text_names_exists():
+    sections = "dataset|model|trainer|optimizer|finetune|decoding|cluster|wandb"
+    named = re.findall(rf"[`' ]((?:{sections})\.\w+)[`=]", "".join(PAGES.values()))
+    assert set(named) - {*schema_keys()} <= {
+        "model.safetensors",
+        "optimizer._target_",
+        "trainer.py",
+    }
 
 
 @pytest.mark.parametrize("command", sorted(set(shown_commands())))
@@ -88,28 +93,19 @@ def test_every_command_shown_is_understood(command, monkeypatch):
 
 
 def test_every_link_leads_somewhere():
-    for name, page in PAGES.items():
-        for link in re.findall(r"\]\((?!https?:)([^)]+)\)", page):
+    for page in PATHS:
+        for link in re.findall(r"\]\((?!https?:)([^)]+)\)", PAGES[name := page.name]):
             path, _, anchor = link.partition("#")
-            target = (ROOT if name == "README.md" else ROOT / "docs") / (path or name)
+            target = page.parent / (path or name)
             assert target.exists(), (name, link)
             headings = re.findall(r"^#+ (.*)", PAGES.get(target.name, ""), re.MULTILINE)
             slugs = [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
             assert not anchor or anchor in slugs, (name, link)
 
 
-def run_shell(script, folder):
-    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    done = subprocess.run(
-        ["bash", "-euo", "pipefail", "-c", script],
-        cwd=folder,
-        env=os.environ | {"PATH": path, "WANDB_MODE": "disabled"},
-        capture_output=True,
-        text=True,
-        timeout=900,
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
-    return done.stdout
+def test_the_code_points_at_pages_that_exist():
+    for path in [*ROOT.glob("mtgraph/**/*.py"), *ROOT.glob("conf/**/*.yaml")]:
+        assert set(re.findall(r"docs/([\w-]+\.md)", path.read_text("utf-8"))) <= {*PAGES}, path
 
 
 @pytest.mark.slow
@@ -117,7 +113,7 @@ def test_the_first_pages_run(tmp_path, toy_run, capfd, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # To save time, the first run is there already, and the sweep has one seed.
     shutil.copytree(toy_run, "runs/toy")
-    pages = "".join(PAGES[name] for name in ("tutorial.md", "my-corpus.md", "compare-graphs.md"))
+    pages = PAGES["tutorial.md"]
     printed = follow(capfd, "".join(blocks(pages)).replace("seed=1,2", "decoding.beam=1"))
     assert printed.startswith(blocks(pages, "text")[0])
     assert "baseline" in printed and "tabular" in printed
@@ -139,11 +135,11 @@ def test_the_pages_on_new_training_data_run(tmp_path, toy_run, capfd, monkeypatc
         for name, own in [("dev", lines[:4]), ("test", lines[4:8]), ("train", lines[8:48])]:
             (corpus / f"{name}.{language}").write_text("".join(own), "utf-8")
     (corpus / "extra.de").write_text("".join(lines[48:58]), "utf-8")
-    script = "".join(blocks(PAGES["back-translation.md"] + PAGES["distillation.md"]))
+    script = "".join(blocks(PAGES["data.md"], "sh"))
     quick = "max_steps=1 model=micro decoding.beam=1 decoding.max_length_ratio=0"
     script = re.sub(r"max_steps=\d+", quick, script.replace(" model=micro", ""))
     printed = follow(capfd, script)
-    assert all(name in printed for name in ("Real", "Both", "Plain", "Student"))
+    assert all(name in printed for name in ("Both", "Student"))
     for made, given in [("extra.en", "extra.de"), ("distilled.de", "train.en")]:
         assert (corpus / made).read_bytes().count(b"\n") == (corpus / given).read_bytes().count(
             b"\n"
@@ -151,7 +147,7 @@ def test_the_pages_on_new_training_data_run(tmp_path, toy_run, capfd, monkeypatc
 
 
 def test_the_batch_script_shown_is_the_one_that_is_tested():
-    shown = blocks(PAGES["slurm.md"])[-1].removeprefix("#!/bin/bash\n")
+    shown = blocks(PAGES["cluster.md"])[-1].removeprefix("#!/bin/bash\n")
     assert (ROOT / "scripts/train.sbatch").read_text().endswith(shown)
 
 
@@ -165,6 +161,9 @@ def test_a_graph_from_outside_the_package_trains_and_translates(tmp_path, capfd,
         "max_steps=20", "max_steps=2 decoding.beam=1 decoding.max_length_ratio=0"
     )
     printed = follow(capfd, quick).splitlines()
-    assert len(printed) == 5  # Three counts of nodes and edges, and two translations.
+    shown = blocks(PAGES["graphs.md"] + PAGES["own-graph.md"], "text")
+    assert [*printed[:2], printed[4]] == "".join(shown).splitlines()
+    translator = mtgraph.load("runs/sentences", trust=["sentence_graph.sentence_nodes"])
+    assert [printed[2:4]] == translator.translate_documents([["The dog sleeps.", "It is small."]])
     stored = json.loads((tmp_path / "runs/sentences/model/config.json").read_text())
     assert stored["graph"] == {"_target_": "sentence_graph.sentence_nodes", "reach": 2}

@@ -1,6 +1,6 @@
 # @package _global_
 # IWSLT14 German-English TED talks (WIT3), in their original case. The test set is fairseq's;
-# docs/experiments.md says how the training and dev sets differ.
+# docs/training.md says how the training and dev sets differ.
 defaults:
   - override /model: small
   - _self_

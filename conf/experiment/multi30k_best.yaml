@@ -1,6 +1,6 @@
 # @package _global_
 # Our best `tiny` on Multi30k en-de: the dataset's defaults with more noise and a decay to zero.
-# docs/experiments.md has its scores.
+# docs/figures.md has its scores.
 defaults:
   - override /dataset: multi30k
   - _self_

@@ -1,6 +1,6 @@
 # @package _global_
 # `multi30k_best` in about half the epochs, so with less noise and with pooled spans.
-# docs/experiments.md has its scores.
+# docs/figures.md has its scores.
 defaults:
   - override /dataset: multi30k
   - _self_

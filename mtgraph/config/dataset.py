@@ -38,45 +38,68 @@ _COLUMNS = (
 
 @dataclass
 class DatasetConfig:
-    """The `dataset` section of the config. docs/data.md explains each key."""
+    """The corpus: its files, how they are read, its vocabulary and its windows."""
 
-    name: str = "custom"
+    name: str = "custom"  # The corpus's name. `dataset=NAME` sets it.
+    # A folder, an archive or a file. A named corpus is then not downloaded.
     path: str | None = None
+    # Any BCP 47, ISO 639 or FLORES code. `de`, `deu` and `deu_Latn` are the same, and `de` also
+    # finds `de-AT`.
     source_lang: str = "en"
+    # The same. Where a file has two regions or scripts, name one, as in `zh-CN`.
     target_lang: str = "de"
-    languages: list[str] | None = None
-    # Several directions for one model. The two keys above then hold the first.
+    languages: list[str] | None = None  # The languages that a named corpus has.
+    # Several directions for one model, as in `[en-de,en-pt-BR]`, in place of the two languages.
     pairs: list[str] = field(default_factory=list)
+    # Without weights, a direction's share goes by its pairs to the power 1 / temperature.
     temperature: float = 5.0
 
-    # A file name, a mapping of names and reading options, or a list of these.
+    # A file name, a mapping of names and reading options, or a list of these. null finds the files
+    # by their usual names.
     train: Any = None
-    dev: Any = None
+    dev: Any = None  # The same. With none, a dev set is split off the training data.
+    # The same. With none, the run has no test score. A list gets a score for each, and one for all.
     test: Any = None
-    prefix: str = ""
+    prefix: str = ""  # Goes before every file name.
+    # `[SOURCE,TARGET]` or `[SOURCE,TARGET,DOCUMENT]`, by name or by number from 1. A list of
+    # targets, as in `[1,[2,3]]`, gives several references.
     columns: list[Any] | None = None
+    # `auto` follows the files' marks, `blank` takes blank lines, and `none` ignores all marks.
     documents: str = "auto"
     # With documents=auto, lines that are blank on both sides separate documents.
     blank_line_documents: bool = True
+    # The line that starts a document. `<d>` is found without this key.
     document_marker: str | None = None
+    # Whose references to read, in WMT's XML or among columns: a name, `"'A,C'"` or `all`. For the
+    # XML, null is A, as in sacreBLEU.
     translator: str | None = None
+    # The spaCy pipeline that parses the source, such as `en_core_web_sm`.
     parser: str | None = None
+    # The most pairs in a dev set that is split off. It takes whole documents, and up to a tenth.
     dev_size: int = 2000
-    dev_every: int | None = None
-    exclude_held_out: bool = True  # No dev or test pair is trained on, in either direction.
+    dev_every: int | None = None  # Split off every n-th pair instead.
+    # No dev or test pair is trained on, in either direction. Published recipes turn this off.
+    exclude_held_out: bool = True
 
+    # Addresses of the files, which are matched by name. One that ends in `/` serves any name.
     urls: list[str] = field(default_factory=list)
+    # Each file's SHA-256 or MD5, as in `{test.tgz:HEX}`. null checks nothing.
     checksums: dict[str, str | None] | None = field(default_factory=dict)
+    # An address from which each file is fetched by its name, in place of `urls`.
     mirror: str | None = None
-    instructions: str | None = None
+    instructions: str | None = None  # Shown for a file that is missing and has no address.
 
+    # Pieces of sentencepiece BPE, with 260 bytes and special tokens. A small corpus gets fewer.
     vocab_size: int = 8000
-    joint_vocab: bool = True
-    vocab_sample: int = 500_000
+    joint_vocab: bool = True  # One vocabulary for both languages, or else one for each.
+    vocab_sample: int = 500_000  # Pairs drawn to learn the vocabulary.
+    # A run, checkpoint or model whose subwords are used, with any tags that this run needs.
     vocab_from: str | None = None
-    max_length: int = 256
-    max_ratio: float = 9.0
-    context: int = 0
+    max_length: int = 256  # The most pieces on either side of a training pair.
+    max_ratio: float = 9.0  # The largest ratio of its sides' pieces.
+    context: int = 0  # Source tokens in a document window. 0 is one sentence.
+    # The share of a window that sentences of the one before may fill. At 1 the window slides, and
+    # all work takes about as many times longer as a window has sentences.
     overlap: float = 0.0
 
     def __post_init__(self) -> None:

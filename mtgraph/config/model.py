@@ -32,68 +32,85 @@ class ModelConfig:
     The defaults are the `base` of Vaswani et al., with pre-norm and relative positions.
     """
 
-    encoder_layers: int = 6  # With none, the decoder reads the source in a prompt.
-    decoder_layers: int = 6
-    dim: int = 512
-    ff_dim: int = 2048
-    heads: int = 8
-    # Fewer heads of keys and values, each shared by a group of query heads. None is as many.
+    # With none, the model is decoder-only, and reads the source in a prompt.
+    encoder_layers: int = 6
+    decoder_layers: int = 6  # The decoder's depth.
+    dim: int = 512  # The width of the states.
+    ff_dim: int = 2048  # The width of the feed-forward layer.
+    heads: int = 8  # Attention heads. They must divide `dim`, unless `head_dim` is set.
+    # Fewer heads of keys and values, each shared by a group of query heads. null is as many.
     kv_heads: int | None = None
+    # The norm stands before each sublayer and ends each stack (`pre`), after it (`post`), or
+    # `both`.
     norm: str = "pre"
+    # `relative`, `absolute` or `both`, whatever the graph. The BP-Transformer paper's dense
+    # baselines had absolute ones and its own models relative ones, which confounds the two.
     positions: str = "relative"
+    # One table for source, target and output (`all`), for the last two (`target`), for the first
+    # two (`inputs`), or `none`. With two vocabularies, the source keeps its own.
     tie: str = "all"
-    dropout: float = 0.1
-    input_dropout: float | None = None
-    activation_dropout: float = 0.0
-    attention_dropout: float = 0.0
-    classifier_dropout: float = 0.0
+    dropout: float = 0.1  # On each sublayer's output.
+    input_dropout: float | None = None  # On the embeddings. null follows `dropout`.
+    activation_dropout: float = 0.0  # Inside the feed-forward layer.
+    attention_dropout: float = 0.0  # On attention weights.
+    classifier_dropout: float = 0.0  # Before the output projection.
 
-    # A span is a node with a state of its own, or else just the mean of its tokens.
+    # A span has a state of its own (`learned`), or is the mean of its tokens (`pooled`). `auto`
+    # pools those of `bpt`, alone or in a union of our graphs.
     spans: str = "auto"
-    # How the sentences of a document window are joined, and what a target sentence reads.
+    # A window has its start and end tokens once, as ordinary text does, not for each sentence.
     running_text: bool = False
+    # With false, only the source has context. A mistake then cannot spread, but the model cannot
+    # see which word it chose before.
     target_context: bool = True
+    # Cross-attention also reads this many earlier source sentences, under a learnt bias that starts
+    # at -6.
     cross_context: int = 0
     # For each layer in turn, and then again: it keeps the edges shorter than this. 0 keeps all.
     layer_windows: list[int] = field(default_factory=list)
 
-    # The ways in which Marian, M2M100, BART and T5 differ from this model and from each other.
+    # The size of a head; null is dim / heads. `import` sets this key and those that follow.
     head_dim: int | None = None
-    bias: bool = False
-    output_bias: bool = False
-    activation: str = "relu"
-    gated: bool = False
-    norm_type: str = "layer"
-    norm_eps: float = 1e-5
-    embedding_norm: bool = True
-    scale_embedding: bool = True
-    scale_attention: bool = True
-    scale_output: bool = False
+    bias: bool = False  # A bias in every projection of the layers.
+    output_bias: bool = False  # A bias on the logits.
+    activation: str = "relu"  # `relu`, `gelu`, `gelu_tanh` or `silu`.
+    gated: bool = False  # Multiply the activation by a second projection, as in SwiGLU.
+    norm_type: str = "layer"  # `layer` or `rms`.
+    norm_eps: float = 1e-5  # The norms' epsilon.
+    embedding_norm: bool = True  # A norm on the embeddings.
+    scale_embedding: bool = True  # Multiply the embeddings by sqrt(dim).
+    scale_attention: bool = True  # Divide attention scores by sqrt(head size).
+    scale_output: bool = False  # Divide the final states by sqrt(dim).
+    # The kind of absolute positions: `sinusoids`, `fairseq`'s sinusoids, or `learned`.
     absolute: str = "sinusoids"
+    # The rows of a `learned` table, or a decoder-only model's trained length.
     max_positions: int = 1024
+    # The kind of relative positions: `vectors` for each layer and edge type, T5's `buckets`, or
+    # `rotary` (RoPE).
     relative: str = "vectors"
-    buckets: int = 32
-    bucket_distance: int = 128
-    # In running text, a decoder gives its farthest tokens the last bucket but one.
+    buckets: int = 32  # How many of T5's buckets.
+    bucket_distance: int = 128  # The distance from which all tokens share the last bucket.
+    # In running text, a decoder gives its farthest tokens the last bucket but one. t5-small's last
+    # has biases of up to 48, so one far token would take all attention.
     spare_last_bucket: bool = False
 
-    # The ways in which decoder-only families differ.
-    rotary_base: float = 10_000.0
-    # `rope_type` and its settings, as transformers names them.
+    rotary_base: float = 10_000.0  # RoPE's base.
+    # `rope_type` (`linear`, `llama3` or `yarn`) and its settings, as transformers names them.
     rotary_scaling: dict[str, Any] | None = None
     # Layers with a window turn by this base, and with no scaling.
     local_rotary_base: float | None = None
-    # Where `bias` is false, the projections that have one all the same.
+    # Where `bias` is false, those that have one: `qkv`, `attention_output`, `feed_forward`.
     biases: list[str] = field(default_factory=list)
-    # A norm on each head's queries and keys, before or after their rotation.
+    # A norm on each head's queries and keys, `before` or `after` their rotation.
     qk_norm: str | None = None
-    attention_scale: float | None = None  # In place of 1 / sqrt(head size).
-    # A score or a logit x becomes cap * tanh(x / cap).
-    attention_cap: float = 0.0
-    logit_cap: float = 0.0
+    # The factor of attention scores, in place of 1 / sqrt(head size).
+    attention_scale: float | None = None
+    attention_cap: float = 0.0  # An attention score x becomes cap * tanh(x / cap). 0 is no cap.
+    logit_cap: float = 0.0  # The same for the logits.
 
-    # A user's own layer: its `_target_`, and its settings.
+    # The `_target_` and settings of your own encoder layer.
     encoder_layer: dict[str, Any] | None = None
+    # The `_target_` and settings of your own decoder layer.
     decoder_layer: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
@@ -248,18 +265,17 @@ DECODING_LIMITS = {
 class DecodingConfig:
     """The settings of beam search, which are stored with a model."""
 
-    beam: int = 5
-    # A hypothesis's log-probability is divided by ((offset + length) / (offset + 1)) ^ penalty.
+    beam: int = 5  # Hypotheses for each sentence. Each that finishes makes the beam one narrower.
+    # A log-probability is divided by ((offset + length) / (offset + 1)) ^ penalty.
     length_penalty: float = 1.0
-    length_offset: float = 5.0
-    # A translation has at most ratio * source tokens + extra tokens.
-    max_length_ratio: float = 2.0
-    max_length_extra: int = 10
-    # It has at least this many, and no run of `no_repeat_ngram` tokens twice. 0 allows any.
-    min_length: int = 0
-    no_repeat_ngram: int = 0
-    # A longer line is translated in pieces.
+    length_offset: float = 5.0  # The offset in that formula.
+    max_length_ratio: float = 2.0  # A translation has at most ratio * source tokens + extra tokens.
+    max_length_extra: int = 10  # The extra tokens in that formula.
+    min_length: int = 0  # A translation has at least this many tokens.
+    no_repeat_ngram: int = 0  # No run of this many tokens comes twice. 0 allows any.
+    # A longer sentence is cut between words, and translated in pieces.
     max_source_tokens: int = 256
+    # Source tokens decoded at once; fewer for a beam above 5, and 8 times as many on a GPU.
     batch_tokens: int = 2048
 
     def __post_init__(self) -> None:

@@ -27,9 +27,11 @@ class RunConfig:
 
     dataset: DatasetConfig = field(default_factory=DatasetConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
-    # Each is a function under `_target_`, and its settings. None is the built-in loss or schedule.
+    # Who attends to whom: a name, a union such as bpt+repeats, or your `_target_`, and settings.
     graph: dict[str, Any] = field(default_factory=lambda: {"_target_": "mtgraph.graphs.bpt"})
+    # The `_target_` and settings of your own loss. null is label-smoothed cross-entropy.
     loss: dict[str, Any] | None = None
+    # The `_target_` and settings of your own learning-rate schedule.
     schedule: dict[str, Any] | None = None
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
@@ -39,10 +41,13 @@ class RunConfig:
     )
     cluster: ClusterConfig = field(default_factory=ClusterConfig, metadata={"role": Role.RESOURCES})
     wandb: WandbConfig = field(default_factory=WandbConfig, metadata={"role": Role.BOOKKEEPING})
-    seed: int = 1
-    # Empty is Hydra's output folder.
+    seed: int = 1  # Of the weights, the batches and dropout.
+    # By default `outputs/` and a name made of the overrides. Limits, logging, decoding and hardware
+    # are no part of the name, so changing them continues the same run.
     run_dir: str = setting("", Role.BOOKKEEPING)
+    # Holds downloads and prepared data. It follows `MTGRAPH_CACHE`, or else `XDG_CACHE_HOME`.
     cache_dir: str = setting("~/.cache/mtgraph", Role.BOOKKEEPING)
+    # Fine-tune this run, checkpoint or model folder, or `hf:NAME` or `hf:NAME@REVISION`.
     init_from: str | None = None
 
     def __post_init__(self) -> None:

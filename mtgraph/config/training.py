@@ -22,23 +22,26 @@ def metric_problem(name: str) -> str | None:
 class OptimizerConfig:
     """The update rule and its learning-rate schedule."""
 
+    # `noam` (Adam), `lamb` or `muon`. `optimizer=NAME` sets it, with values that suit it.
     name: str = "noam"
-    # Noam's peak is factor / sqrt(model.dim * warmup_steps). A peak_rate takes its place.
+    # Without a `peak_rate`, the peak is factor / sqrt(model.dim * warmup_steps).
     factor: float = 1.0
-    peak_rate: float | None = None
-    warmup_steps: int = 4000
-    hold_steps: int = 0
-    # None decays by the inverse square root. A power decays to zero at decay_steps, which
-    # is by default where trainer.max_steps or trainer.max_epochs ends the run.
+    peak_rate: float | None = None  # The highest learning rate.
+    warmup_steps: int = 4000  # Steps of linear rise to the peak.
+    hold_steps: int = 0  # Steps at the peak before the decay.
+    # null decays by the inverse square root. A power decays to zero; 1 is linear.
     decay_power: float | None = None
+    # Where that decay to zero, and the run, ends. By default where `trainer.max_steps` or
+    # `trainer.max_epochs` does, so raising those stretches the rest of the decay.
     decay_steps: int | None = setting(None, Role.NUMERICS)
-    beta1: float = 0.9
-    beta2: float = 0.98
-    epsilon: float = 1e-9
+    beta1: float = 0.9  # The decay of the gradient's running mean, in Adam and LAMB.
+    beta2: float = 0.98  # The decay of its running square.
+    epsilon: float = 1e-9  # Added to the denominator of their update.
+    # Decoupled. Only the layers' matrices decay: no embeddings, norms or edge-type tables.
     weight_decay: float = 0.0
-    # Added to every gradient, times the weight: what torch.optim.Adam calls weight decay.
+    # Added to every gradient after clipping, times the weight: torch.optim.Adam's weight decay.
     l2: float = 0.0
-    # A user's optimizer._target_ and its settings, which take the place of `name`.
+    # Where a config file holds `optimizer._target_` and its settings, in place of `name`.
     custom: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
@@ -65,46 +68,76 @@ class OptimizerConfig:
 class TrainerConfig:
     """The training loop: limits, batches, regularisation, checkpoints and hardware."""
 
-    # Training ends at the first of these limits that is reached.
+    # Training ends at the first of this and the next three limits. null removes a limit.
     max_steps: int | None = setting(100_000, Role.RESOURCES)
-    max_epochs: int | None = setting(None, Role.RESOURCES)
+    max_epochs: int | None = setting(None, Role.RESOURCES)  # Passes over the training data.
+    # Time in the training loop, with its evaluations and saves, over all resumes.
     max_minutes: float | None = setting(None, Role.RESOURCES)
-    patience: int | None = setting(None, Role.RESOURCES)
+    patience: int | None = setting(None, Role.RESOURCES)  # Evaluations in a row without a new best.
 
+    # Target tokens a step, over all processes: a random sample of windows, with no padding.
     batch_tokens: int = 4096
+    # Target tokens a forward pass. It sets the memory used and how many processes have work. It
+    # changes the dropout masks, but not the batches. A larger window goes alone.
     micro_batch_tokens: int = setting(2048, Role.RESOURCES)
-    label_smoothing: float = 0.1
-    clip_norm: float | None = 2.0
+    label_smoothing: float = 0.1  # The share of probability that is spread over the other tokens.
+    clip_norm: float | None = 2.0  # The ceiling on the gradient's norm.
+    # Also clip to this percentile of the last 1,000 norms, once there are 10.
     clip_percentile: float | None = None
+    # Score and save a running average of the weights, which moves by min(1, 10 / step).
     ema: bool = False
+    # R-Drop: two passes with different dropout, and this weight on the mean of their two KL
+    # divergences. A step takes over twice as long.
     r_drop: float = 0.0
+    # The chance that a source piece is split into the two it was merged from, drawn anew each
+    # epoch. Not with an imported tokenizer.
     subword_sampling: float = 0.0
+    # This share of source tokens gets a zero embedding, so that the model must look at their
+    # context (Fernandes et al. 2021). A graph that reads the text still sees them.
     word_masking: float = 0.0
 
-    # These shape the windows of dataset.context, and do nothing without it.
+    # The weight of the loss on a window's context sentences (Lupo et al. 2022). No count of tokens
+    # or dev score includes them. This and the next three need `dataset.context`.
     context_weight: float = 0.0
+    # Each epoch draws the windows' sizes anew, from this up to `dataset.context`. Each doubling of
+    # the size gets about as much of the text.
     min_context: int | None = None
-    sentence_share: float = 0.0
+    sentence_share: float = 0.0  # Each epoch also trains on this share of the sentences alone.
+    # Without `init_from`, this share of the steps, epochs or minutes trains on single sentences
+    # first, or less if `patience` runs out. The best dev score is then forgotten.
     sentence_phase: float = 0.0
 
-    log_every: int = setting(100, Role.BOOKKEEPING)
-    eval_every: int = setting(1000, Role.RESOURCES)
-    # Score only about this many dev sentences of each direction, always the same. None is all.
+    log_every: int = setting(100, Role.BOOKKEEPING)  # Steps between rows of training metrics.
+    eval_every: int = setting(1000, Role.RESOURCES)  # Steps between scores on the dev set.
+    # Dev scores take only about this many evenly spread sentences of each direction. null is all.
     eval_sentences: int | None = None
+    # The metric that picks the best checkpoint, and that a sweep's job returns.
     best_metric: str = "bleu"
+    # Steps between checkpoints. A new best, a signal and the end also save one.
     save_every: int = setting(1000, Role.RESOURCES)
+    # The longest time without a checkpoint.
     save_minutes: float | None = setting(15.0, Role.RESOURCES)
+    # Checkpoints in the final average. Only the last and those of `save_every` count, so an
+    # interruption cannot change the model.
     average_last: int = setting(5, Role.SCORING)
-    # None keeps as many as average_last needs, and at least two.
+    # Checkpoints of `save_every` to keep, besides the best and the newest. null keeps as many as
+    # `average_last` needs, and at least two.
     keep_last: int | None = setting(None, Role.RESOURCES)
 
-    # Processes on each node. None is one for each visible GPU, or one without any.
+    # Processes on each node. null is one for each visible GPU, or one without any.
     nproc: int | None = setting(None, Role.RESOURCES)
+    # `fp32`, `bf16` or `fp16`; the weights stay in fp32. `auto` is bf16 with TF32 on GPUs from
+    # Ampere on, and bf16 matmuls on AMD processors from Zen 4 on (from a width of 128, without
+    # `compile`); else fp32. A resumed run keeps its own. fp16 scales the loss.
     precision: str = setting("auto", Role.NUMERICS)
+    # The attention back end: `auto`, `dgl`, `torch`, `sdpa`, `numba`, `triton` or `tiles`.
     attention: str = setting("auto", Role.RESOURCES)
-    recompute: bool = setting(False, Role.RESOURCES)
+    recompute: bool = setting(False, Role.RESOURCES)  # Activation checkpointing, a layer at a time.
+    # `torch.compile` on each layer. On a CPU it needs a C++ compiler, and has shown no gain.
     compile: bool = setting(False, Role.RESOURCES)
+    # torch's deterministic algorithms, for repeatable runs on GPUs. CPU runs need none.
     deterministic: bool = setting(False, Role.RESOURCES)
+    # Also write metrics to `tensorboard/` in the run. Needs `pip install tensorboard`.
     tensorboard: bool = setting(False, Role.BOOKKEEPING)
 
     def __post_init__(self) -> None:
@@ -130,17 +163,21 @@ class TrainerConfig:
 class FinetuneConfig:
     """Which weights of the init_from model learn, and what becomes of its vocabulary."""
 
-    # Shell patterns over the names that `mtgraph inspect` shows.
+    # Shell patterns of weights that do not train, over the names that `mtgraph inspect` shows.
     freeze: list[str] = field(default_factory=list)
-    lora_rank: int = 0
-    # None is twice the rank.
+    lora_rank: int = 0  # The rank of LoRA (Hu et al. 2021), up to 4,096. 0 is no LoRA.
+    # LoRA's update is multiplied by alpha / rank. null is twice the rank.
     lora_alpha: float | None = None
+    # Patterns of the matrices that get LoRA, such as `[*.qkv,*.query]`. Queries, keys and values
+    # are one matrix.
     lora_targets: list[str] = field(default_factory=lambda: ["*"])
+    # Your own tokens, such as `['<br>']`: up to 100,000, each of up to 100 characters, no spaces.
     add_tokens: list[str] = field(default_factory=list)
-    # Those of the corpus that a pretrained vocabulary would lose.
+    # Add the characters of the training corpus that a pretrained vocabulary would lose.
     add_characters: bool = True
+    # Learn `dataset.vocab_size` tokens anew. Each starts as the mean of the old ones that spell it.
     new_vocabulary: bool = False
-    # For a decoder-only model, as `import --prompt`. None keeps that of init_from.
+    # A decoder-only model's whole prompt, as in `import --prompt`. null keeps the model's.
     prompt: str | None = None
 
     def __post_init__(self) -> None:
@@ -166,16 +203,21 @@ class FinetuneConfig:
 
 @dataclass
 class ClusterConfig:
-    """What each job asks of SLURM. None leaves the choice to the cluster."""
+    """What each job asks of SLURM. null leaves the choice to the cluster."""
 
-    name: str = "local"
-    nodes: int = 1
+    name: str = "local"  # `local` or `slurm`. `cluster=NAME` sets it.
+    nodes: int = 1  # Machines for each job, up to 10,000.
+    # Each GPU gets one process. Without GPUs, `trainer.nproc` gives the processes on a node.
     gpus_per_node: int = 0
+    # Cores for each process. null is 4 with a GPU, and otherwise SLURM's choice.
     cpus_per_task: int | None = None
-    memory_gb: int | None = setting(None, Role.BOOKKEEPING)
+    memory_gb: int | None = setting(None, Role.BOOKKEEPING)  # Memory on each node.
+    # The time limit. Two minutes before it, the job saves and requeues, as often as it takes.
     minutes: int = setting(240, Role.BOOKKEEPING)
-    partition: str | None = setting(None, Role.BOOKKEEPING)
-    account: str | None = setting(None, Role.BOOKKEEPING)
+    partition: str | None = setting(None, Role.BOOKKEEPING)  # SLURM's partition.
+    account: str | None = setting(None, Role.BOOKKEEPING)  # SLURM's account.
+    # An image whose `python` has mtgraph. Apptainer runs a `.sif` file, and pyxis anything else.
+    # The working, run, cache and corpus folders are mounted.
     container: str | None = None
 
     def __post_init__(self) -> None:
@@ -199,11 +241,12 @@ class ClusterConfig:
 class WandbConfig:
     """Where in Weights & Biases a run's metrics go."""
 
+    # `online`, `offline` or `disabled`. `auto` obeys `WANDB_MODE` and wandb's own settings, and is
+    # otherwise online only if you are logged in. It never prompts.
     mode: str = "auto"
-    # None is the project in wandb's own settings, or else "mtgraph".
-    project: str | None = None
-    entity: str | None = None
-    log_model: bool = False
+    project: str | None = None  # null is the project in wandb's own settings, or else `mtgraph`.
+    entity: str | None = None  # The team or user. null is that of wandb's own settings.
+    log_model: bool = False  # Upload the final `model/` as an artifact.
 
     def __post_init__(self) -> None:
         Checks("wandb", self).one_of("mode", ("auto", "online", "offline", "disabled"))

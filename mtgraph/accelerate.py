@@ -1,7 +1,7 @@
 """The CPU's fast paths, applied to a network from outside. Each replaces one plain operation.
 
 A module keeps its weights and its name, and only changes its class. So a user's layer gains as ours
-do. On a GPU, each falls back on torch.
+do. On a GPU, RoPE and SwiGLU run in Triton, and the others fall back on torch.
 """
 
 from collections.abc import Collection
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from mtgraph.kernels.cpu import linear, rowwise, sparse_linear
 from mtgraph.kernels.cpu.int8 import Int8Linear
+from mtgraph.kernels.triton.trial import fused
 from mtgraph.model.layers import Activation, Dropout, FeedForward, Projection
 from mtgraph.model.log_probs import Head
 from mtgraph.model.positions import Rotate
@@ -44,14 +45,20 @@ class FastDropout(Dropout):
 
 class FastActivation(Activation):
     def forward(self, x: Tensor, up: Tensor | None = None) -> Tensor:
-        if up is not None and self.name == "silu" and rowwise.suits(x, up):
+        if up is None or self.name != "silu" or x.shape != up.shape:
+            return super().forward(x, up)
+        if rowwise.suits(x, up):
             return rowwise.swiglu(x, up)
-        return super().forward(x, up)
+        return fused("swiglu", super().forward, x, up)
 
 
 class FastRotate(Rotate):
     def forward(self, x: Tensor, rotation: Tensor) -> Tensor:
-        return (rowwise.rotate if rowwise.suits(x, rotation) else super().forward)(x, rotation)
+        if rotation.requires_grad:  # The kernels give it no gradient.
+            return super().forward(x, rotation)
+        if rowwise.suits(x, rotation):
+            return rowwise.rotate(x, rotation)
+        return fused("rotate", super().forward, x, rotation)
 
 
 class FastHead(Head):

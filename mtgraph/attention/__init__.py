@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mtgraph.attention.dispatch import BACKENDS, backends_used, choose, load
-from mtgraph.attention.scatter import edge_weights, for_each_head, means, rescaled, with_spans
+from mtgraph.attention.scatter import edge_weights, means, rescaled, with_spans
 from mtgraph.attention.trial import Call
 from mtgraph.graphs.edges import Blocks, Edges
 from mtgraph.kernels.dropout_mask import DropoutMask
@@ -52,12 +52,12 @@ def attend(
         edges = edges.to(queries.device)
     queries = rescaled(queries, scale)
     with torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext():
-        call = Call.of(queries, edges, relative is not None, bias is not None, dropout > 0, cap > 0)
+        call = Call.of(queries, keys, values, edges, relative, bias, dropout, cap)
         name = choose(backend if len(queries) else "torch", edges, call)
         if name not in ("sdpa", "tiles") and isinstance(edges, Blocks):
             edges = edges.listed
-        if name != "numba":  # Which takes the means and finds the groups as it reads the rows.
-            keys, values = (for_each_head(with_spans(x, edges), queries) for x in (keys, values))
+        if name != "numba":  # Which takes the means as it reads the rows.
+            keys, values = with_spans(keys, edges), with_spans(values, edges)
         terms = relative, bias, DropoutMask.draw(dropout), *[cap] * call.capped
         result = load(name)(queries, keys, values, edges, *terms)
     return result if result.dtype == queries.dtype else result.to(queries.dtype)

@@ -1,7 +1,6 @@
 """Which back end takes a call. Each is imported on first use, as some take seconds."""
 
 import logging
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -17,6 +16,7 @@ from mtgraph.config.training import BACKENDS
 from mtgraph.errors import UserError, suggest
 from mtgraph.graphs.edges import Blocks, Edges
 from mtgraph.kernels.plans import plan_of
+from mtgraph.kernels.triton.trial import apart, error_of, is_interpreted
 
 MODULES = {
     "dgl": "mtgraph.attention.reference",
@@ -29,7 +29,7 @@ MODULES = {
 # Up to this many keys a query, our kernels beat padded matmuls on complete blocks. The CPU's holds
 # out longer where torch has no fused form of them.
 SHORT_DEGREE, UNFUSED_SHORT_DEGREE = 80, 192
-MAX_TILE_HEAD_SIZE = 128  # Beyond it, a program's sums no longer fit in registers.
+MAX_TILE_HEAD_BYTES = 512  # Beyond it, a program's tiles no longer fit in shared memory.
 # `tiles` loses the race only if it takes this many times as long, so that noise does not decide.
 RACE_MARGIN = 1.25
 
@@ -74,16 +74,14 @@ def fastest(edges: Edges | Blocks, call: Call) -> str:
         # No race decides here, because the two draw different dropout masks.
         wants_tiles = is_cuda and (typed or is_short(edges, unfused=False))
         return "tiles" if wants_tiles and is_able("tiles", edges, call) else "sdpa"
-    if is_cuda and is_able("tiles", edges, call) and tiles_win(call):
+    if is_cuda and is_able("tiles", edges, call) and (isinstance(edges, Blocks) or tiles_win(call)):
         return "tiles"
     return "triton" if is_cuda and is_able("triton", edges, call) else "torch"
 
 
 def is_able(name: str, edges: Edges | Blocks, call: Call) -> bool:
-    if call.capped and name in ("sdpa", "triton", "tiles"):
-        return False
     if name == "sdpa":
-        return isinstance(edges, Blocks)
+        return isinstance(edges, Blocks) and not call.capped
     if name == "numba":
         return call.device.type == "cpu" and call.dtype != torch.float64
     if name in ("triton", "tiles"):
@@ -95,10 +93,6 @@ def is_able(name: str, edges: Edges | Blocks, call: Call) -> bool:
     return name == "torch" or call.device.type == "cpu"  # The DGL on PyPI has no GPU code.
 
 
-def is_interpreted() -> bool:
-    return os.environ.get("TRITON_INTERPRET") == "1"
-
-
 def is_short(blocks: Blocks, unfused: bool) -> bool:
     heights, widths = np.diff(blocks.query_bounds), np.diff(blocks.key_bounds)
     degree = heights @ widths / heights.sum() / (2 if blocks.causal else 1)
@@ -106,7 +100,7 @@ def is_short(blocks: Blocks, unfused: bool) -> bool:
 
 
 def suits_tiles(edges: Edges | Blocks, call: Call) -> bool:
-    if call.size > MAX_TILE_HEAD_SIZE:
+    if call.size * call.dtype.itemsize > MAX_TILE_HEAD_BYTES:
         return False
     if isinstance(edges, Edges):
         return plan_of(edges) is not None
@@ -117,20 +111,14 @@ def suits_tiles(edges: Edges | Blocks, call: Call) -> bool:
 @cache
 def passes(name: str, call: Call) -> bool:
     """Whether a Triton kernel is there, compiles and is right."""
-    try:
-        with trial.apart():
-            trial.check(load(name), call, tiled=name == "tiles")
-    except torch.OutOfMemoryError:  # Not the kernel's fault, so the next call tries again.
-        raise
-    except Exception as error:
-        if name not in failures:
-            failures[name] = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
-            logger.warning(
-                f"The attention kernel `{name}` failed its trial on {call.device} in {call.dtype} "
-                f"({failures[name]}). A slower back end takes its place."
-            )
-        return False
-    return True
+    error = error_of(lambda: trial.check(load(name), call, tiled=name == "tiles"))
+    if error and name not in failures:
+        failures[name] = error
+        logger.warning(
+            f"The attention kernel `{name}` failed its trial on {call.device} in {call.dtype} "
+            f"({error}). A slower back end takes its place."
+        )
+    return not error
 
 
 def tiles_win(call: Call) -> bool:
@@ -142,7 +130,7 @@ def tiles_win(call: Call) -> bool:
 def wins_race(call: Call) -> bool:
     if not passes("triton", call):
         return True
-    with trial.apart():
+    with apart():
         tiles, rows = trial.race([load("tiles"), load("triton")], call)
     if tiles > RACE_MARGIN * rows:
         logger.info(f"Attention uses `triton`: `tiles` took {tiles / rows:.1f} times as long here.")

@@ -5,7 +5,7 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
-from mtgraph.attention.scatter import widened
+from mtgraph.attention.scatter import grouped, widened
 from mtgraph.graphs.dgl_import import import_dgl
 from mtgraph.graphs.edges import Edges
 from mtgraph.kernels.dropout_mask import DropoutMask
@@ -33,7 +33,7 @@ def attend(
         )
     graph = _graphs[edges]
     queries, keys, values = (widened(x).contiguous() for x in (queries, keys, values))
-    scores = dgl.ops.u_dot_v(graph, keys, queries)
+    scores = dgl.ops.u_dot_v(graph, grouped(keys, keys), grouped(queries, keys)).flatten(1, 2)
     if relative is not None:
         table = queries @ relative.to(queries.dtype).T
         scores = scores + table[graph.edges()[1], :, edges.types][..., None]
@@ -44,5 +44,5 @@ def attend(
         scores = scores + bias[edges.types][..., None]
     if edges.log_sizes is not None:
         scores = scores + edges.log_sizes[:, None, None]
-    weights = dgl.ops.edge_softmax(graph, scores)
-    return dgl.ops.u_mul_e_sum(graph, values, dropout_mask.apply(weights[..., 0])[..., None])
+    weights = grouped(dropout_mask.apply(dgl.ops.edge_softmax(graph, scores)[..., 0]), keys)
+    return dgl.ops.u_mul_e_sum(graph, grouped(values, keys), weights[..., None]).flatten(1, 2)

@@ -25,7 +25,8 @@ def attend(
     cap: float = 0.0,
 ) -> Tensor:
     weights = dropout_mask.apply(edge_weights(queries, keys, edges, relative, bias, None, cap))
-    return EdgeSum.apply(weights, values, edges.sources.long(), edges.destinations(), len(queries))
+    ends, shape = (edges.sources.long(), edges.destinations()), grouped(queries, keys).shape
+    return EdgeSum.apply(grouped(weights, keys), grouped(values, keys), *ends, shape).flatten(1, 2)
 
 
 def edge_weights(
@@ -38,9 +39,10 @@ def edge_weights(
     cap: float = 0.0,
 ) -> Tensor:
     """The attention probability of each edge, [E, H]."""
-    keys, targets = for_each_head(with_spans(keys, edges), queries), edges.destinations()
+    keys, targets = with_spans(keys, edges), edges.destinations()
     queries = widened(rescaled(queries, scale)) * queries.shape[-1] ** -0.5
-    scores = EdgeDot.apply(queries, keys, targets, edges.sources.long())
+    ends = targets, edges.sources.long()
+    scores = EdgeDot.apply(grouped(queries, keys), grouped(keys, keys), *ends).flatten(1)
     if relative is not None and edges.types is not None:
         table = (queries @ relative.to(queries.dtype).T).transpose(1, 2).flatten(0, 1)
         scores = scores + table.index_select(0, targets * len(relative) + edges.types)
@@ -65,10 +67,9 @@ def with_spans(rows: Tensor, edges: Edges | Blocks) -> Tensor:
     return rows if is_whole else torch.cat([rows, means(rows, edges.pools)])
 
 
-def for_each_head(rows: Tensor, queries: Tensor) -> Tensor:
-    """Grouped keys or values, with a copy for each head of the queries."""
-    group = queries.shape[1] // rows.shape[1]
-    return rows if group == 1 else rows[:, :, None].expand(-1, -1, group, -1).flatten(1, 2)
+def grouped(x: Tensor, keys: Tensor) -> Tensor:
+    """[rows, heads, ...] -> [rows, heads of the keys, group, ...], over which keys broadcast."""
+    return x.unflatten(1, (keys.shape[1], -1))
 
 
 def means(rows: Tensor, pools: Edges) -> Tensor:
@@ -93,51 +94,55 @@ def widened(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def chunks(rows: Tensor, *per_edge: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    numbers = CPU_CHUNK if rows.is_cpu else DEVICE_CHUNK
-    size = max(1, numbers // rows.shape[1:].numel())
-    return zip(*(tensor.split(size) for tensor in per_edge), strict=True)
+def chunks(size: int, by_head: Tensor, *ends: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """by_head: a number for each edge and head, where a head has this size."""
+    numbers = CPU_CHUNK if by_head.is_cpu else DEVICE_CHUNK
+    step = max(1, numbers // (by_head.shape[1:].numel() * size))
+    return zip(*(tensor.split(step) for tensor in (by_head, *ends)), strict=True)
 
 
 class EdgeDot(torch.autograd.Function):
     """The dot product along each edge: result[e] = a[i[e]] . b[j[e]], for each head.
 
+    a, b: [rows, heads of the keys, group or 1, D].
     Plain autograd would keep both gathered tensors, each of edges times the model's width.
     """
 
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, i: Tensor, j: Tensor) -> Tensor:
         ctx.save_for_backward(a, b, i, j)
-        result = widened(a.new_empty(len(i), a.shape[1]))
-        for part, left, right in chunks(a, result, i, j):
-            part.copy_(widened(a.index_select(0, left)).mul_(b.index_select(0, right)).sum(-1))
+        result = widened(a.new_empty(len(i), a.shape[1], max(a.shape[2], b.shape[2])))
+        for part, left, right in chunks(a.shape[3], result, i, j):
+            part.copy_((widened(a.index_select(0, left)) * b.index_select(0, right)).sum(-1))
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         a, b, i, j = ctx.saved_tensors
         return (
-            EdgeSum.apply(grad, b, j, i, len(a)),
-            EdgeSum.apply(grad, a, i, j, len(b)),
+            EdgeSum.apply(grad, b, j, i, a.shape),
+            EdgeSum.apply(grad, a, i, j, b.shape),
             None,
             None,
         )
 
 
 class EdgeSum(torch.autograd.Function):
-    """The weighted sum over edges: result[j[e]] += weights[e] * x[i[e]], in `size` rows."""
+    """The weighted sum over edges: result[j[e]] += weights[e] * x[i[e]], summed to `shape`."""
 
     @staticmethod
-    def forward(ctx: Any, weights: Tensor, x: Tensor, i: Tensor, j: Tensor, size: int) -> Tensor:
+    def forward(
+        ctx: Any, weights: Tensor, x: Tensor, i: Tensor, j: Tensor, shape: torch.Size
+    ) -> Tensor:
         ctx.save_for_backward(weights, x, i, j)
-        result = weights.new_zeros(size, *x.shape[1:])
-        for part, read, write in chunks(x, weights, i, j):
-            rows = x.index_select(0, read).to(weights.dtype)
-            result.index_add_(0, write, rows.mul_(part[..., None]))
+        result = weights.new_zeros(shape)
+        for part, read, write in chunks(x.shape[3], weights, i, j):
+            rows = x.index_select(0, read).to(weights.dtype) * part[..., None]
+            result.index_add_(0, write, rows.sum_to_size(len(rows), *shape[1:]))
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         weights, x, i, j = ctx.saved_tensors
-        grad_x = EdgeSum.apply(weights, grad, j, i, len(x))
+        grad_x = EdgeSum.apply(weights, grad, j, i, x.shape)
         return EdgeDot.apply(grad, x, j, i), grad_x, None, None, None

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.nn.functional import scaled_dot_product_attention
 
 from mtgraph.attention.scatter import widened
@@ -33,12 +34,16 @@ def attend(
     """Ragged blocks are padded or taken one by one, whichever wastes less."""
 
     def run(q: Tensor, k: Tensor, v: Tensor, real_keys: Tensor | None = None) -> Tensor:
-        """q, k, v: [B, length, H, D]. real_keys: bool [B, keys]. Gives [B * queries, H, D]."""
+        """q, k, v: [B, length, heads, D]. real_keys: bool [B, keys]. Gives [B * queries, H, D]."""
         q, k, v = (x.transpose(1, 2).to(q.dtype) for x in (q, k, v))
         mask = None if real_keys is None else real_keys[:, None, None]
         rate = 1 - 1 / dropout_mask.scale
         # Torch's own would keep every score for the gradient of a bias, or for dropout on a CPU.
-        if relative is not None or bias is not None or (rate and q.is_cpu):
+        is_chunked = relative is not None or bias is not None or (rate and q.is_cpu)
+        group = q.shape[1] // k.shape[1]
+        if group > 1 and (is_chunked or not fuses_groups(q, k, v, mask, rate, blocks.causal)):
+            k, v = (x[:, :, None].expand(-1, -1, group, -1, -1).flatten(1, 2) for x in (k, v))
+        if is_chunked:
             q, k, v = widened(q), widened(k), widened(v)
             q = q * q.shape[-1] ** -0.5
             table = None if relative is None else q @ relative.to(q.dtype).T
@@ -48,7 +53,9 @@ def attend(
             out = ChunkedAttention.apply(q, k, v, table, mask, blocks, DropoutMask.draw(rate))
         else:
             with without_cudnn_attention():
-                out = scaled_dot_product_attention(q, k, v, mask, rate, is_causal=blocks.causal)
+                out = scaled_dot_product_attention(
+                    q, k, v, mask, rate, blocks.causal, enable_gqa=k.shape[1] < q.shape[1]
+                )
         return out.transpose(1, 2).flatten(0, 1)
 
     heights, widths = np.diff(blocks.query_bounds), np.diff(blocks.key_bounds)
@@ -67,6 +74,13 @@ def attend(
     k, v = padded(keys, key_slots, widths), padded(values, key_slots, widths)
     # Where it is causal, padding comes after all that a query reads.
     return run(q, k, v, None if blocks.causal else real_keys).index_select(0, query_slots)
+
+
+def fuses_groups(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, rate: float, causal: bool
+) -> bool:
+    """On a GPU, grouped keys that FlashAttention cannot take would make torch keep every score."""
+    return not q.is_cuda or can_use_flash_attention(SDPAParams(q, k, v, mask, rate, causal, True))
 
 
 def padded(x: Tensor, rows: Tensor, sizes: np.ndarray) -> Tensor:

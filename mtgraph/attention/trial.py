@@ -4,8 +4,7 @@ A process holds its own trials and talks to no other, so none can wait for one t
 """
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -19,11 +18,11 @@ from mtgraph.graphs.topology import BUILT_IN, Topology
 from mtgraph.kernels.dropout_mask import DropoutMask
 from mtgraph.kernels.plans import planned
 from mtgraph.kernels.tf32 import allows_tf32
+from mtgraph.kernels.triton.trial import TOLERANCE, compare
 
-# The error allowed, as a share of the largest value compared.
-TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
 TF32_TOLERANCE = 2e-2
 TYPES = 27  # As many as `bpt` has.
+CAP = 1.5  # Low enough to bend random scores. Its value is not compiled in.
 # The race has sequences of this many tokens, and about this many numbers in its tokens' queries.
 RACE_LENGTH, RACE_NUMBERS = 256, 2**22
 
@@ -34,6 +33,8 @@ class Call(NamedTuple):
     """All that Triton compiles a kernel for, so that a trial runs the very code that will be used.
 
     complete: the edges are `Blocks`. sized: they have `log_sizes`.
+    group: the heads that share a key. types: the rows of `relative`.
+    key_value_dtypes: autocast can leave them unlike that of the queries. None is the same.
     """
 
     device: torch.device
@@ -48,29 +49,45 @@ class Call(NamedTuple):
     gradients: bool = True
     tf32: bool = False
     capped: bool = False
+    group: int = 1
+    types: int = TYPES
+    key_value_dtypes: tuple[torch.dtype, torch.dtype] | None = None
 
     @staticmethod
     def of(
         queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
         edges: Edges | Blocks,
-        relative: bool,
-        bias: bool,
-        dropout: bool,
-        capped: bool = False,
+        relative: Tensor | None,
+        bias: Tensor | None,
+        dropout: float,
+        cap: float,
     ) -> "Call":
-        sized = isinstance(edges, Edges) and edges.log_sizes is not None
-        tf32 = queries.is_cuda and queries.dtype == torch.float32 and allows_tf32()
-        kind = queries.device, queries.dtype, queries.shape[1], queries.shape[2]
-        terms = relative, bias, sized, dropout
-        return Call(*kind, isinstance(edges, Blocks), *terms, torch.is_grad_enabled(), tf32, capped)
+        _, heads, size = queries.shape
+        return Call(
+            queries.device,
+            queries.dtype,
+            heads,
+            size,
+            complete=isinstance(edges, Blocks),
+            relative=relative is not None,
+            bias=bias is not None,
+            sized=isinstance(edges, Edges) and edges.log_sizes is not None,
+            dropout=dropout > 0,
+            gradients=torch.is_grad_enabled(),
+            tf32=queries.is_cuda and queries.dtype == torch.float32 and allows_tf32(),
+            capped=cap > 0,
+            group=heads // keys.shape[1],
+            types=TYPES if relative is None else len(relative),
+            key_value_dtypes=(keys.dtype, values.dtype),
+        )
 
-
-@contextmanager
-def apart() -> Iterator[None]:
-    """Sets the caller's modes aside. Activation checkpointing would count what a trial saves."""
-    hooks = torch.autograd.graph.saved_tensors_hooks(torch.detach, torch.detach)
-    with torch.inference_mode(False), torch.enable_grad(), hooks:
-        yield
+    @property
+    def dtypes(self) -> list[torch.dtype]:
+        """Of the output's gradient, q, k, v, `relative` and `bias`."""
+        own = [self.dtype] * 2
+        return [*own, *(self.key_value_dtypes or own), *own]
 
 
 def check(backend: Backend, call: Call, tiled: bool) -> None:
@@ -78,16 +95,14 @@ def check(backend: Backend, call: Call, tiled: bool) -> None:
     heights, widths = ([3, 64], [3, 64]) if tiled else ([2, 3], [3, 37])
     if call.complete and (call.relative or call.bias):
         heights = widths = [3, 130]  # Tiles far from the diagonal take another branch.
-    blocks = Blocks(bounds(heights), bounds(widths), False, 2)
+    blocks = Blocks(bounds(heights), bounds(widths), False, min(2, (call.types - 1) // 2))
     listed = _with_sizes(blocks.listed, call)
     inputs = random_inputs(listed, call)
     edges = blocks if call.complete else listed
     ours = runner(backend, planned(edges) if tiled else edges, call, inputs)()
-    exact = call._replace(device=torch.device("cpu"), dtype=torch.float64)
-    tolerance = TF32_TOLERANCE if call.tf32 else TOLERANCE[call.dtype]
-    for one, other in zip(ours, runner(scatter.attend, listed, exact, inputs)(), strict=True):
-        margin = tolerance * max(1.0, float(other.abs().max()))
-        torch.testing.assert_close(one.cpu().double(), other, rtol=0, atol=margin)
+    exact = call._replace(device=torch.device("cpu"), dtype=torch.float64, key_value_dtypes=None)
+    tolerance = max(TF32_TOLERANCE * call.tf32, *(TOLERANCE[dtype] for dtype in call.dtypes))
+    compare(ours, runner(scatter.attend, listed, exact, inputs)(), tolerance)
 
 
 def race(backends: list[Backend], call: Call) -> list[float]:
@@ -96,7 +111,7 @@ def race(backends: list[Backend], call: Call) -> list[float]:
     graph = pack(Topology({"_target_": BUILT_IN["bpt"]}), [[RACE_LENGTH]] * min(64, count), False)
     assert isinstance(graph.edges, Edges)
     edges = planned(_with_sizes(graph.edges, call))
-    inputs = random_inputs(edges, call)
+    inputs = random_inputs(edges, call._replace(types=max(call.types, TYPES)))
     return [_seconds(runner(backend, edges, call, inputs), call.device) for backend in backends]
 
 
@@ -121,12 +136,16 @@ def random_inputs(edges: Edges, call: Call) -> list[Tensor | None]:
     """The output's gradient, q, k, v, `relative` and `bias`. No generator of the caller's moves."""
     assert edges.key_bounds is not None
     queries, keys = len(edges.offsets) - 1, int(edges.key_bounds.flat[-1])
-    shapes = [(rows, call.heads, call.size) for rows in (queries, queries, keys, keys)]
-    tables = [((TYPES, call.size), call.relative), ((TYPES, call.heads), call.bias)]
+    shapes: list[tuple[int, ...] | None] = [
+        *[(queries, call.heads, call.size)] * 2,
+        *[(keys, call.heads // call.group, call.size)] * 2,
+        (call.types, call.size) if call.relative else None,
+        (call.types, call.heads) if call.bias else None,
+    ]
     generator = torch.Generator().manual_seed(0)
     return [
-        torch.randn(shape, generator=generator).to(call.dtype) if is_used else None
-        for shape, is_used in [*((shape, True) for shape in shapes), *tables]
+        None if shape is None else torch.randn(shape, generator=generator).to(dtype)
+        for shape, dtype in zip(shapes, call.dtypes, strict=True)
     ]
 
 
@@ -135,14 +154,14 @@ def runner(
 ) -> Callable[[], list[Tensor]]:
     """Moves everything to the call's device. The function gives the output and its gradients."""
     grad, q, k, v, *tables = (
-        None if x is None else x.to(call.device, call.dtype, copy=True).requires_grad_()
-        for x in inputs
+        None if x is None else x.to(call.device, dtype, copy=True).requires_grad_()
+        for x, dtype in zip(inputs, call.dtypes, strict=True)
     )
     leaves, edges = [x for x in (q, k, v, *tables) if x is not None], edges.to(call.device)
     mask = DropoutMask(seed=12345, threshold=2**29, scale=4 / 3) if call.dropout else DropoutMask()
 
     def run() -> list[Tensor]:
-        out = backend(q, k, v, edges, *tables, mask).to(call.dtype)
+        out = backend(q, k, v, edges, *tables, mask, CAP * call.capped).to(call.dtype)
         return [out.detach(), *(torch.autograd.grad(out, leaves, grad) if call.gradients else ())]
 
     return run

@@ -66,7 +66,7 @@ COMPLETE = {
 GRAPHS = SPARSE | COMPLETE
 
 
-def inputs(edges, heads=3, size=16, dtype=torch.float32, device="cpu"):
+def inputs(edges, heads=3, size=16, dtype=torch.float32, device="cpu", group=1):
     """Queries, keys and values as views of one projection, the table, and a gradient."""
     listed = edges.listed if isinstance(edges, Blocks) else edges
     queries = len(listed.offsets) - 1
@@ -75,10 +75,13 @@ def inputs(edges, heads=3, size=16, dtype=torch.float32, device="cpu"):
     shapes = (max(queries, keys), 3, heads, size), (TYPES, size), (queries, heads, size)
     fused, relative, grad = (torch.randn(s, generator=generator).to(device) for s in shapes)
     q, k, v = fused.to(dtype).requires_grad_().unbind(1)
-    return q[:queries], k[:keys], v[:keys], relative.requires_grad_(), grad.to(dtype)
+    k, v = (x[:keys, : heads // group] for x in (k, v))
+    return q[:queries], k, v, relative.requires_grad_(), grad.to(dtype)
 
 
-def results(backend, edges, typed=True, dropout=0.0, device="cpu", function=attend, **shape):
+def results(
+    backend, edges, typed=True, dropout=0.0, device="cpu", function=attend, cap=0.0, **shape
+):
     """The output and the gradients. `typed` is True for both tables, or the name of one."""
     q, k, v, relative, grad = inputs(edges, device=device, **shape)
     torch.manual_seed(2)
@@ -88,7 +91,7 @@ def results(backend, edges, typed=True, dropout=0.0, device="cpu", function=atte
         x if typed in (True, name) else None for name, x in (("relative", relative), ("bias", bias))
     ]
     edges = (planned(edges) if device == "cuda" else edges).to(torch.device(device))
-    out = function(q, k, v, edges, tables[0], dropout, backend, tables[1])
+    out = function(q, k, v, edges, tables[0], dropout, backend, tables[1], None, cap)
     assert out.dtype == q.dtype
     grads = torch.autograd.grad(out, (q, k, v, relative, bias), grad, materialize_grads=True)
     return [x.detach().cpu() for x in (out, *grads)]

@@ -1,5 +1,7 @@
 """Every back end against DGL, and DGL against the formula."""
 
+from importlib import import_module
+
 import numpy as np
 import pytest
 import torch
@@ -38,6 +40,38 @@ def test_dgl_on_complete_blocks_equals_torchs_own_attention(causal):
     by_head = (x.transpose(0, 1) for x in (q, k, v))
     expected = torch.nn.functional.scaled_dot_product_attention(*by_head, is_causal=causal)
     torch.testing.assert_close(attend(q, k, v, edges, backend=REFERENCE), expected.transpose(0, 1))
+
+
+@pytest.mark.parametrize(("typed", "cap"), [(True, 0.0), (False, 1.5)])
+def test_dgl_with_grouped_keys_equals_dgl_with_their_copies(typed, cap):
+    def copied(q, k, v, *args):
+        return attend(q, k.repeat_interleave(3, 1), v.repeat_interleave(3, 1), *args)
+
+    edges, options = cases.scattered(20), {"dropout": 0.3, "cap": cap, "heads": 6, "group": 3}
+    expected = cases.results(REFERENCE, edges, typed, function=copied, **options)
+    cases.assert_close(cases.results(REFERENCE, edges, typed, **options), expected)
+
+
+def test_dgl_caps_the_scaled_scores():
+    edges = cases.blocks([7])
+    q, k, v, _, _ = cases.inputs(edges)
+    weights = (2 * (torch.einsum("qhd,khd->qhk", q, k) * 0.4 / 2).tanh()).softmax(2)
+    out = attend(q, k, v, edges, backend=REFERENCE, scale=0.4, cap=2)
+    torch.testing.assert_close(out, torch.einsum("qhk,khd->qhd", weights, v))
+
+
+@pytest.mark.parametrize("backend", ["torch", "numba"])
+@pytest.mark.parametrize("graph", ["sized", "scattered", "causal padded"])
+@pytest.mark.parametrize(("typed", "cap", "group"), [(True, 0.0, 3), (False, 1.5, 6)])
+def test_grouped_keys_and_the_cap_equal_dgl(typed, cap, group, graph, backend):
+    options = {"typed": typed, "dropout": 0.3, "cap": cap, "heads": 6, "group": group}
+    cases.assert_runs_and_equals_dgl(backend, cases.GRAPHS[graph](), **options)
+
+
+@pytest.mark.parametrize("graph", ["even", "padded", "causal one by one"])
+@pytest.mark.parametrize(("typed", "cap"), [(False, 0.0), (True, 0.0), (False, 1.5)])
+def test_sdpa_takes_grouped_keys_and_hands_on_a_cap(typed, cap, graph):
+    cases.assert_equals_dgl("sdpa", cases.GRAPHS[graph](), typed=typed, cap=cap, heads=6, group=3)
 
 
 @pytest.mark.parametrize("graph", cases.GRAPHS)
@@ -146,10 +180,20 @@ def test_plain_back_end_makes_no_tensor_of_edges_by_width():
     assert largest.elements < len(edges.sources) * 2 * 64 // 8
 
 
+@pytest.mark.parametrize("backend", [REFERENCE, "torch", "numba"])
+def test_a_decoding_step_makes_no_copy_of_the_keys_for_each_head(backend):
+    q, cache = torch.ones(2, 6, 16), torch.ones(400, 2, 16)
+    with torch.no_grad(), Largest() as largest:
+        attend(q, cache, cache, cases.scattered(queries=2), backend=backend)
+    assert largest.elements <= cache.numel()
+
+
 @pytest.mark.parametrize("graph", ["bpt", "padded", "causal one by one"])
 def test_other_devices_are_never_asked_for_a_value(graph, monkeypatch):
     """A tensor on the meta device has none, so any wait for the device would raise."""
+    import_module("torch._dynamo")  # The meta device loads it, and it needs the real Generator.
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: torch.enable_grad())
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda _: False)
     monkeypatch.setattr(torch, "Generator", lambda *_, make=torch.Generator: make())
     edges = cases.GRAPHS[graph]()
     q, k, v, relative, grad = cases.inputs(edges, device="meta")

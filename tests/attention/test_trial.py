@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from mtgraph.attention import attend, backends_used, dispatch, planned, scatter, trial
 from mtgraph.attention.trial import Call
+from mtgraph.kernels.tf32 import allows_tf32
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 
@@ -66,6 +67,40 @@ def test_kernel_that_fails_its_trial_is_replaced_with_one_warning(kernel, backen
     assert names == {"numba", cases.REFERENCE}
 
 
+def ignores_the_cap(*args):
+    return scatter.attend(*args[:7])
+
+
+def mixes_up_the_groups(q, k, v, *args):
+    group = q.shape[1] // k.shape[1]
+    return scatter.attend(q, k.repeat(1, group, 1), v.repeat(1, group, 1), *args)
+
+
+def needs_one_dtype(q, k, v, *args):
+    assert q.dtype == v.dtype
+    return scatter.attend(q, k, v, *args)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "key_heads", "dtype", "cap"),
+    [
+        (ignores_the_cap, 4, torch.float32, 50.0),
+        (mixes_up_the_groups, 2, torch.float32, 0.0),
+        (needs_one_dtype, 4, torch.bfloat16, 0.0),
+    ],
+)
+def test_each_variant_has_its_own_trial(kernel, key_heads, dtype, cap, install):
+    def backends(x, cap):
+        with backends_used() as names:
+            attend(q, x, x, cases.blocks([3]).listed, backend="triton", cap=cap)
+        return names
+
+    q = torch.ones(3, 4, 16)
+    install(kernel)
+    assert backends(q, 0.0) == {"triton"}
+    assert backends(q[:, :key_heads].to(dtype), cap) == {"numba"}
+
+
 def test_trial_disturbs_neither_checkpointing_nor_dropout(install):
     def recomputed(*args):
         return checkpoint(attend, *args, use_reentrant=False)
@@ -82,8 +117,9 @@ def test_trial_allows_for_tf32_only_where_it_is_on(size, backend, install):
     def passes(kernel):
         install(kernel)
         dispatch.passes.cache_clear()
-        call = Call.of(torch.empty(1, 2, size), cases.scattered(), True, False, False)
-        return dispatch.passes(backend, call)
+        x = torch.empty(1, 2, size)
+        call = Call.of(x, x, x, cases.scattered(), torch.empty(9, size), None, 0.0, 0.0)
+        return dispatch.passes(backend, call._replace(tf32=allows_tf32()))  # As on a GPU.
 
     assert not passes(truncates_to_tf32)
     with cases.tf32():
@@ -132,7 +168,10 @@ BPT = cases.packed("bpt", [20]).edges
         (BPT, {"tiles_take": 2, "failing": ["triton"]}, "tiles"),
         (BPT, {"failing": ["tiles"]}, "triton"),
         (BPT, {"failing": ["tiles", "triton"]}, "torch"),
-        (BPT, {"size": 256}, "triton"),
+        (BPT, {"size": 256}, "tiles"),
+        (BPT, {"size": 512}, "triton"),
+        (cases.blocks([500]), {"capped": True, "tiles_take": 2}, "tiles"),
+        (cases.blocks([500]), {"capped": True, "failing": ["tiles"]}, "triton"),
         (cases.scattered(), {}, "triton"),
         (cases.blocks([20, 9], [7, 30], max_distance=None), {"tiles_take": 2}, "tiles"),
         (cases.blocks([500]), {}, "sdpa"),
@@ -148,4 +187,5 @@ def test_choice_on_a_gpu(edges, settings, expected, fresh, monkeypatch):
     monkeypatch.setattr(trial, "race", lambda *_: [get("tiles_take", 0.5), 1])
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: get("deterministic"))
     call = Call(GPU, torch.bfloat16, 8, get("size", 64), relative=get("relative", False))
+    call = call._replace(capped=get("capped", False))
     assert dispatch.choose("auto", planned(edges), call) == expected

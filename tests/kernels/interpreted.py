@@ -7,12 +7,16 @@ import numpy as np
 import pytest
 import torch
 from attention import cases
-from small_models import LIKE_T5, network, shaken, windows
+from small_models import LIKE_GEMMA, LIKE_T5, PROMPTED, network, shaken, windows
 from torch.utils._pytree import tree_leaves
 from triton.runtime.errors import InterpreterError
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder
 
 from mtgraph.attention import attend, backends_used, dispatch, trial
+from mtgraph.kernels.triton import trial as elementwise_trial
+from mtgraph.model.layers import Activation
+from mtgraph.model.positions import Rotate
+from mtgraph.tokenizers.protocol import Framing
 
 
 def guard_memory():
@@ -64,12 +68,41 @@ def check_graphs():
         cases.assert_runs_and_equals_dgl(backend, edges, heads=2, size=12, **options)
 
 
-def check_model_with_pooled_spans():
+def check_groups_and_caps():
+    bpt, blocks = cases.packed("bpt", [2, 9]), cases.blocks
+    fp32, bf16 = torch.float32, torch.bfloat16
+    for backend, edges, typed, cap, dtype, heads, group, size in [
+        ("triton", cases.scattered(queries=3, keys=4, most=30), True, 0.0, fp32, 6, 3, 12),
+        ("triton", cases.sized(blocks([3]).listed), False, 1.5, fp32, 4, 2, 256),
+        ("triton", blocks([3], causal=True), False, 5000, fp32, 2, 2, 12),
+        ("tiles", bpt.edges, True, 0.0, fp32, 6, 3, 12),
+        ("tiles", cases.sized(bpt.token_edges), False, 1.5, fp32, 4, 2, 12),
+        ("tiles", blocks([35], causal=True), False, 1.5, bf16, 2, 2, 256),
+    ]:
+        options = {"typed": typed, "dropout": 0.3, "cap": cap, "dtype": dtype, "group": group}
+        cases.assert_runs_and_equals_dgl(backend, edges, heads=heads, size=size, **options)
+
+
+def check_elementwise():
+    torch.manual_seed(0)
+    for dtype in torch.float32, torch.float16, torch.bfloat16:
+        rows = torch.randn(2, 5, 12, dtype=dtype, requires_grad=True)
+        gate, up = (8 * torch.randn(2, 2, 1, 1030, dtype=dtype, requires_grad=True)).unbind(1)
+        for name, plain, inputs in [
+            ("rotate", Rotate(), (rows[:, 1:4], torch.randn(2, 2, 6))),
+            ("swiglu", Activation("silu"), (gate, up)),
+        ]:
+            grad, leaves = torch.randn_like(inputs[0]), [x for x in inputs if x.requires_grad]
+            outs = elementwise_trial.fused(name, plain, *inputs), plain(*inputs)
+            assert type(outs[0].grad_fn) is not type(outs[1].grad_fn), elementwise_trial.failures
+            cases.assert_close(*([x.detach(), *torch.autograd.grad(x, leaves, grad)] for x in outs))
+
+
+def check_model(graph, framing, settings):
     def gradients(backend):
-        layers = {"encoder_layers": 1, "decoder_layers": 1}
-        model = shaken(network(backend=backend, spans="pooled", **layers, **LIKE_T5))
+        model = shaken(network(graph, backend=backend, **settings))
         with backends_used() as names:
-            loss = model(model.batch(windows([(9, 6), (4, 7)], [(3, 2)])).planned()).sum()
+            loss = model(model.batch(windows([(9, 6), (4, 7)], [(3, 2)]), framing).planned()).sum()
         assert names == {backend}
         return [loss, *torch.autograd.grad(loss, list(model.parameters()))]
 
@@ -80,8 +113,17 @@ if __name__ == "__main__":
     guard_memory()
     call = trial.Call(torch.device("cpu"), torch.bfloat16, 1, 64, complete=True, relative=True)
     assert dispatch.passes("tiles", call), dispatch.failures
+    mixed = torch.float32, torch.bfloat16
+    call = trial.Call(
+        call.device, torch.float32, 2, 8, capped=True, group=2, key_value_dtypes=mixed
+    )
+    assert dispatch.passes("triton", call), dispatch.failures
     # The comparisons are stricter than the other trials, and the interpreter is slow.
     dispatch.passes = lambda *_: True
     check_guard()
+    check_elementwise()
+    check_groups_and_caps()
     check_graphs()
-    check_model_with_pooled_spans()
+    layers = {"encoder_layers": 1, "decoder_layers": 1}
+    check_model("bpt", Framing(), LIKE_T5 | layers | {"spans": "pooled"})
+    check_model("dense", PROMPTED, LIKE_GEMMA | {"decoder_layers": 2})

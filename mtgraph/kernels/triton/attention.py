@@ -25,6 +25,7 @@ def attend(
     relative: Tensor | None,
     bias: Tensor | None,
     dropout_mask: DropoutMask,
+    cap: float = 0.0,
 ) -> Tensor:
     if relative is None:
         table = queries.new_empty(*queries.shape[:2], 0, dtype=torch.float32)
@@ -32,7 +33,7 @@ def attend(
         table = queries.float() @ (relative.float().T * queries.shape[2] ** -0.5)
     bias = table.new_empty(0, queries.shape[1]) if bias is None else bias.float()
     return TritonAttention.apply(
-        *map(with_packed_heads, (queries, keys, values)), table, bias, edges, dropout_mask
+        *map(with_packed_heads, (queries, keys, values)), table, bias, edges, dropout_mask, cap
     )
 
 
@@ -60,7 +61,7 @@ def launch(kernel: Any, result: Tensor, *args: Any, **constants: int) -> None:
 
 
 def common_arguments(
-    tensors: Sequence[Tensor], edges: Edges, dropout_mask: DropoutMask
+    tensors: Sequence[Tensor], edges: Edges, dropout_mask: DropoutMask, cap: float
 ) -> tuple[tuple, dict[str, int]]:
     """What both passes over the queries begin with, and their constants."""
     q, k, v, table, bias = tensors
@@ -69,7 +70,8 @@ def common_arguments(
     graph = edges.offsets.contiguous(), edges.sources.contiguous(), types.contiguous(), len(types)
     rows = q, q.stride(0), k, k.stride(0), v, v.stride(0)
     constants = {"TYPES": table.shape[2], "BIASED": len(bias) > 0, "SIZED": log_sizes is not bias}
-    return (*rows, table, bias, log_sizes, *graph, *dropout_mask), constants
+    constants["GROUP"] = q.shape[1] // k.shape[1]
+    return (*rows, float(cap) or None, table, bias, log_sizes, *graph, *dropout_mask), constants
 
 
 class TritonAttention(torch.autograd.Function):
@@ -85,13 +87,14 @@ class TritonAttention(torch.autograd.Function):
         bias: Tensor,
         edges: Edges,
         dropout_mask: DropoutMask,
+        cap: float,
     ) -> Tensor:
         table, bias = table.contiguous(), bias.contiguous()
         out, log_mass = q.new_empty(q.shape), table.new_empty(q.shape[:2])
-        common, constants = common_arguments((q, k, v, table, bias), edges, dropout_mask)
+        common, constants = common_arguments((q, k, v, table, bias), edges, dropout_mask, cap)
         launch(attention_kernel.forward, out, *common, out, log_mass, **constants)
         ctx.save_for_backward(q, k, v, table, bias, out, log_mass)
-        ctx.edges, ctx.dropout_mask = edges, dropout_mask
+        ctx.edges, ctx.dropout_mask, ctx.cap = edges, dropout_mask, cap
         return out
 
     @staticmethod
@@ -101,7 +104,9 @@ class TritonAttention(torch.autograd.Function):
         grad, count, types = grad.contiguous(), len(ctx.edges.sources), table.shape[2]
         dq, dk, dv, dtable = (x.new_empty(x.shape) for x in (q, k, v, table))
         weights, dscores = table.new_empty(2, q.shape[1], count)
-        common, constants = common_arguments((q, k, v, table, bias), ctx.edges, ctx.dropout_mask)
+        common, constants = common_arguments(
+            (q, k, v, table, bias), ctx.edges, ctx.dropout_mask, ctx.cap
+        )
         args = *common, out, log_mass, grad, dq, dtable, weights, dscores
         slots = next_power_of_2(max(1, types))
         launch(attention_kernel.differentiate, dq, *args, **constants, SLOTS=slots)
@@ -109,8 +114,7 @@ class TritonAttention(torch.autograd.Function):
         if len(bias):  # `dscores` includes the scale, which the bias does not share.
             dbias.index_add_(0, ctx.edges.types, dscores.T, alpha=q.shape[2] ** 0.5)
         readers = reverse(ctx.edges, len(k))
-        for x, factors, result in (q, dscores, dk), (grad, weights, dv):
-            launch(
-                attention_kernel.collect, result, x, x.stride(0), factors, *readers, count, result
-            )
-        return dq, dk, dv, dtable, dbias, None, None
+        for x, by_edge, result in (q, dscores, dk), (grad, weights, dv):
+            args = x, x.stride(0), by_edge, *readers, count, result
+            launch(attention_kernel.collect, result, *args, GROUP=constants["GROUP"])
+        return dq, dk, dv, dtable, dbias, None, None, None

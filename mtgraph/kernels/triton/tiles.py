@@ -36,8 +36,9 @@ class Tiles(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """q, k, v: [rows, H, D], with a stride for rows. bias: float32 [types, H]. log_sizes: [E].
+    """q: [Q, H, D] and k, v: [K, H / G, D], each with a stride for rows.
 
+    bias: float32 [types, H]. log_sizes: [E].
     table: [Q * H, slots], q . relative. `slots` is the number of types, up to a multiple of 32.
     """
 
@@ -51,6 +52,7 @@ class Inputs(NamedTuple):
     slots: int
     bias: Tensor | None
     log_sizes: Tensor | None
+    cap: float | None
 
 
 # The layers of a stack share their edges.
@@ -65,10 +67,11 @@ def attend(
     relative: Tensor | None,
     bias: Tensor | None,
     dropout_mask: DropoutMask,
+    cap: float = 0.0,
 ) -> Tensor:
     q, k, v = (with_packed_heads(x.to(queries.dtype)) for x in (queries, keys, values))
     bias = None if bias is None else bias.float().contiguous()
-    return TileAttention.apply(q, k, v, relative, bias, edges, dropout_mask)
+    return TileAttention.apply(q, k, v, relative, bias, edges, dropout_mask, cap)
 
 
 def tiles_of(edges: Edges | Blocks, by_key: bool) -> Tiles:
@@ -92,24 +95,27 @@ def tiles_of(edges: Edges | Blocks, by_key: bool) -> Tiles:
 
 
 def precision(x: Tensor) -> str:
-    """Three products in TF32 are nearly as exact as one in float32, and use tensor cores."""
+    """Three matmuls in TF32 are nearly as exact as one in float32, and use tensor cores."""
     return "tf32x3" if x.dtype == torch.float32 and not allows_tf32() else "tf32"
 
 
 def launch(kernel: Any, ctx: Any, inputs: Inputs, *args: Tensor | None) -> None:
     """One program for each group of rows and each head."""
     edges, (_, heads, size) = ctx.edges, inputs.q.shape
-    tiles = tiles_of(edges, by_key=kernel is tiles_kernel.backward_by_key)
+    by_key, key_heads = kernel is tiles_kernel.backward_by_key, inputs.k.shape[1]
+    tiles = tiles_of(edges, by_key)
     if isinstance(edges, Edges):
         counts = 0, len(edges.sources)
     else:
         counts = edges.max_distance or 0, block_edges(edges) % 2**31 if ctx.mask.threshold else 0
-    # Two stages of float32 tiles would not fit the shared memory of an A10 or an RTX card.
-    stages = 1 if inputs.q.dtype == torch.float32 else 2
-    kernel[(len(tiles.rows) * heads,)](
+    # Two stages of float32 or of wide heads would not fit a small GPU's shared memory.
+    stages = 1 if inputs.q.dtype == torch.float32 or size > 128 else 2
+    warps = 8 if size > 128 else 4  # So that the sums fit in registers.
+    kernel[(len(tiles.rows) * (key_heads if by_key else heads),)](
         tiles, inputs, *counts, *ctx.mask, *args,
-        HEADS=heads, SIZE=size, LANES=max(16, next_power_of_2(size)),
-        DROPS=ctx.mask.threshold > 0, PRECISION=precision(inputs.q), num_warps=4, num_stages=stages,
+        HEADS=heads, GROUP=heads // key_heads, SIZE=size, LANES=max(16, next_power_of_2(size)),
+        DROPS=ctx.mask.threshold > 0, PRECISION=precision(inputs.q),
+        num_warps=warps, num_stages=stages,
     )  # fmt: skip
 
 
@@ -139,7 +145,7 @@ def gathered(
     elif types:  # Backward writes the farthest types, even where no block is that long.
         types = max(types, 2 * edges.max_distance + 1)
     rows = q, q.stride(0), k, k.stride(0), v, v.stride(0)
-    return Inputs(*rows, table, TYPE_STEP * cdiv(types, TYPE_STEP), bias, log_sizes)
+    return Inputs(*rows, table, TYPE_STEP * cdiv(types, TYPE_STEP), bias, log_sizes, ctx.cap)
 
 
 class TileAttention(torch.autograd.Function):
@@ -155,8 +161,9 @@ class TileAttention(torch.autograd.Function):
         bias: Tensor | None,
         edges: Edges | Blocks,
         dropout_mask: DropoutMask,
+        cap: float,
     ) -> Tensor:
-        ctx.edges, ctx.mask = edges, dropout_mask
+        ctx.edges, ctx.mask, ctx.cap = edges, dropout_mask, float(cap) or None
         ctx.types = max((len(x) for x in (relative, bias) if x is not None), default=0)
         inputs, vectors = gathered(ctx, q, k, v, None, bias), None
         if relative is not None:
@@ -198,4 +205,4 @@ class TileAttention(torch.autograd.Function):
                 drelative = (dtable.view(-1, slots).T @ q.flatten(0, 1))[: ctx.types]
             if dtable is not None and bias is not None:
                 dbias = dtable.sum(0, dtype=torch.float32).T[: ctx.types] * size**0.5
-        return dq, dk, dv, drelative, dbias, None, None
+        return dq, dk, dv, drelative, dbias, None, None, None

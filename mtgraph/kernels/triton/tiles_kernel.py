@@ -1,8 +1,8 @@
 """The GPU kernel on tensor cores. A program computes one head of one group of `plans.Tiling`.
 
-Products take the inputs' dtype and sum in float32. Nothing is atomic, so results repeat exactly.
+Matmuls take the inputs' dtype and sum in float32. Nothing is atomic, so results repeat exactly.
 `tiles` and `inputs` are the tuples that tiles.py describes.
-out, grad, dq, dk, dv: [rows, H, SIZE]. log_mass, means: [Q, H]. dscores: [H, E].
+out, grad, dq: [Q, H, SIZE]. dk, dv: [K, H / GROUP, SIZE]. log_mass, means: [Q, H]. dscores: [H, E].
 LANES is SIZE, up to a power of two and at least 16.
 """
 
@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from mtgraph.kernels import plans
-from mtgraph.kernels.triton.attention_kernel import mask
+from mtgraph.kernels.triton.attention_kernel import capped, mask
 
 ROWS, COLUMNS = tl.constexpr(plans.ROWS), tl.constexpr(plans.COLUMNS)
 STEP = tl.constexpr(32)  # Edges, and types, that `sum_by_type` takes at a time.
@@ -89,14 +89,14 @@ def type_terms(inputs, queries, head, types, real, HEADS: tl.constexpr, SIZE: tl
 
 @triton.jit
 def score(
-    products, tiles, inputs, start, queries, keys, gap, head, max_distance,
+    dots, tiles, inputs, start, queries, keys, gap, head, max_distance,
     HEADS: tl.constexpr, SIZE: tl.constexpr,
 ):  # fmt: skip
-    """A tile's scores, which of its cells hold an edge, and those edges' numbers.
+    """A tile's scores, the cap's slope, which cells hold an edge, and those edges' numbers.
 
     queries, keys: one is a column and the other a row. gap: the first query less the first key.
     """
-    scores = products * SIZE**-0.5
+    scores, slope = capped(dots * SIZE**-0.5, inputs.cap)
     if tiles.columns is None:
         reach = tiles.reach + 3 * queries
         first, stop = tl.load(reach, queries >= 0, 0), tl.load(reach + 1, queries >= 0, 0)
@@ -117,14 +117,14 @@ def score(
         if inputs.log_sizes is not None:
             terms += tl.load(inputs.log_sizes + edges, real, 0.0)
         scores += tl.where(real, terms, float("-inf"))
-    return scores, real, edges
+    return scores, slope, real, edges
 
 
 @triton.jit(do_not_specialize=VARYING)
 def forward(
     tiles, inputs, max_distance, edge_count, seed, threshold, boost, out, log_mass,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, LANES: tl.constexpr, DROPS: tl.constexpr,
-    PRECISION: tl.constexpr,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, LANES: tl.constexpr,
+    DROPS: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     head, rows, top, first, stop = task(tiles, HEADS)
     queries = read(inputs.q, inputs.q_stride, rows, head, SIZE, LANES)
@@ -133,9 +133,9 @@ def forward(
     mixed = tl.zeros([ROWS, LANES], tl.float32)
     for start in range(first, stop, COLUMNS):
         columns = columns_at(tiles, start, stop)
-        keys = read(inputs.k, inputs.k_stride, columns, head, SIZE, LANES)
-        values = read(inputs.v, inputs.v_stride, columns, head, SIZE, LANES)
-        scores, _, edges = score(
+        keys = read(inputs.k, inputs.k_stride, columns, head // GROUP, SIZE, LANES)
+        values = read(inputs.v, inputs.v_stride, columns, head // GROUP, SIZE, LANES)
+        scores, _slope, _real, edges = score(
             dot(queries, tl.trans(keys), None, PRECISION), tiles, inputs, start,
             rows[:, None], columns[None, :], top - start, head, max_distance, HEADS, SIZE,
         )  # fmt: skip
@@ -154,12 +154,12 @@ def forward(
 def backward_by_query(
     tiles, inputs, max_distance, edge_count, seed, threshold, boost, out, log_mass, grad, means,
     dq, dscores, dtable,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, LANES: tl.constexpr, DROPS: tl.constexpr,
-    PRECISION: tl.constexpr,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, LANES: tl.constexpr,
+    DROPS: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """Fills dq and `means`. For types, a list of edges fills `dscores` and blocks fill `dtable`.
 
-    Both are gradients of the products, which is to say that they include the scale.
+    Both are gradients of q . k, which is to say that they include the scale.
     """
     head, rows, top, first, stop = task(tiles, HEADS)
     queries = read(inputs.q, inputs.q_stride, rows, head, SIZE, LANES)
@@ -173,29 +173,30 @@ def backward_by_query(
     table_rows = (rows.to(tl.int64) * HEADS + head) * inputs.slots
     for start in range(first, stop, COLUMNS):
         columns = columns_at(tiles, start, stop)
-        keys = read(inputs.k, inputs.k_stride, columns, head, SIZE, LANES)
-        values = read(inputs.v, inputs.v_stride, columns, head, SIZE, LANES)
-        scores, real, edges = score(
+        keys = read(inputs.k, inputs.k_stride, columns, head // GROUP, SIZE, LANES)
+        values = read(inputs.v, inputs.v_stride, columns, head // GROUP, SIZE, LANES)
+        scores, slope, real, edges = score(
             dot(queries, tl.trans(keys), None, PRECISION), tiles, inputs, start,
             rows[:, None], columns[None, :], top - start, head, max_distance, HEADS, SIZE,
         )  # fmt: skip
         dweights = dot(dmixed, tl.trans(values), None, PRECISION)
         if DROPS:
             dweights *= mask(head * edge_count + edges, seed, threshold, boost)
-        dproducts = tl.exp(scores - normaliser[:, None]) * (dweights - mean[:, None]) * SIZE**-0.5
-        dqueries = dot(dproducts, keys, dqueries, PRECISION)
+        ddots = tl.exp(scores - normaliser[:, None]) * (dweights - mean[:, None])
+        ddots *= slope * SIZE**-0.5
+        dqueries = dot(ddots, keys, dqueries, PRECISION)
         if dscores is not None:
-            tl.store(dscores + head.to(tl.int64) * edge_count + edges, dproducts, real)
+            tl.store(dscores + head.to(tl.int64) * edge_count + edges, ddots, real)
         if dtable is not None:
             if is_near(top - start, max_distance):
                 # A query has just one edge of each type but the two farthest.
                 leftwards = rows[:, None] - columns[None, :]
                 at = dtable + table_rows[:, None] + distance_type(leftwards, max_distance)
-                tl.store(at, dproducts, real & (tl.abs(leftwards) < max_distance))
-                far_left += tl.sum(tl.where(leftwards >= max_distance, dproducts, 0.0), 1)
-                far_right += tl.sum(tl.where(leftwards <= -max_distance, dproducts, 0.0), 1)
+                tl.store(at, ddots, real & (tl.abs(leftwards) < max_distance))
+                far_left += tl.sum(tl.where(leftwards >= max_distance, ddots, 0.0), 1)
+                far_right += tl.sum(tl.where(leftwards <= -max_distance, ddots, 0.0), 1)
             else:
-                total = tl.sum(dproducts, 1)
+                total = tl.sum(ddots, 1)
                 far_left += tl.where(top > start, total, 0.0)
                 far_right += tl.where(top > start, 0.0, total)
     write(dq, rows, head, dqueries, HEADS, SIZE, LANES)
@@ -209,33 +210,36 @@ def backward_by_query(
 @triton.jit(do_not_specialize=VARYING)
 def backward_by_key(
     tiles, inputs, max_distance, edge_count, seed, threshold, boost, log_mass, grad, means, dk, dv,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, LANES: tl.constexpr, DROPS: tl.constexpr,
-    PRECISION: tl.constexpr,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, LANES: tl.constexpr,
+    DROPS: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """Here the rows are keys and the columns are queries."""
-    head, rows, top, first, stop = task(tiles, HEADS)
-    keys = read(inputs.k, inputs.k_stride, rows, head, SIZE, LANES)
-    values = read(inputs.v, inputs.v_stride, rows, head, SIZE, LANES)
+    """Here the rows are keys and the columns are queries, and a program takes one head of keys."""
+    key_head, rows, top, first, stop = task(tiles, HEADS // GROUP)
+    keys = read(inputs.k, inputs.k_stride, rows, key_head, SIZE, LANES)
+    values = read(inputs.v, inputs.v_stride, rows, key_head, SIZE, LANES)
     dkeys, dvalues = tl.zeros([ROWS, LANES], tl.float32), tl.zeros([ROWS, LANES], tl.float32)
-    for start in range(first, stop, COLUMNS):
-        columns = columns_at(tiles, start, stop)
-        queries = read(inputs.q, inputs.q_stride, columns, head, SIZE, LANES)
-        dmixed = read(grad, HEADS * SIZE, columns, head, SIZE, LANES)
-        normaliser = tl.load(log_mass + columns * HEADS + head, columns >= 0, 0.0)
-        mean = tl.load(means + columns * HEADS + head, columns >= 0, 0.0)
-        scores, _, edges = score(
-            dot(keys, tl.trans(queries), None, PRECISION), tiles, inputs, start,
-            columns[None, :], rows[:, None], start - top, head, max_distance, HEADS, SIZE,
-        )  # fmt: skip
-        shares = tl.exp(scores - normaliser[None, :])
-        weights = shares
-        if DROPS:
-            weights *= mask(head * edge_count + edges, seed, threshold, boost)
-        dweights = dot(values, tl.trans(dmixed), None, PRECISION)
-        dvalues = dot(weights, dmixed, dvalues, PRECISION)
-        dkeys = dot(weights * dweights - shares * mean[None, :], queries, dkeys, PRECISION)
-    write(dk, rows, head, dkeys * SIZE**-0.5, HEADS, SIZE, LANES)
-    write(dv, rows, head, dvalues, HEADS, SIZE, LANES)
+    for member in range(GROUP):
+        head = key_head * GROUP + member
+        for start in range(first, stop, COLUMNS):
+            columns = columns_at(tiles, start, stop)
+            queries = read(inputs.q, inputs.q_stride, columns, head, SIZE, LANES)
+            dmixed = read(grad, HEADS * SIZE, columns, head, SIZE, LANES)
+            normaliser = tl.load(log_mass + columns * HEADS + head, columns >= 0, 0.0)
+            mean = tl.load(means + columns * HEADS + head, columns >= 0, 0.0)
+            scores, slope, _real, edges = score(
+                dot(keys, tl.trans(queries), None, PRECISION), tiles, inputs, start,
+                columns[None, :], rows[:, None], start - top, head, max_distance, HEADS, SIZE,
+            )  # fmt: skip
+            shares = tl.exp(scores - normaliser[None, :])
+            weights = shares
+            if DROPS:
+                weights *= mask(head * edge_count + edges, seed, threshold, boost)
+            dweights = dot(values, tl.trans(dmixed), None, PRECISION)
+            dvalues = dot(weights, dmixed, dvalues, PRECISION)
+            ddots = (weights * dweights - shares * mean[None, :]) * slope
+            dkeys = dot(ddots, queries, dkeys, PRECISION)
+    write(dk, rows, key_head, dkeys * SIZE**-0.5, HEADS // GROUP, SIZE, LANES)
+    write(dv, rows, key_head, dvalues, HEADS // GROUP, SIZE, LANES)
 
 
 @triton.jit(do_not_specialize=["edge_count"])
@@ -245,7 +249,7 @@ def sum_by_type(
 ):  # fmt: skip
     """out[s, head, type] = the sum of dscores over the type's edges in offsets[s] : offsets[s + 1].
 
-    The heads share the types, so this is a product with a matrix of zeros and ones.
+    The heads share the types, so this is a matmul with a matrix of zeros and ones.
     """
     segment, slot = tl.program_id(0), tl.program_id(1) * STEP + tl.arange(0, STEP)[None, :]
     heads = tl.arange(0, HEAD_LANES).to(tl.int64)[:, None]

@@ -82,8 +82,11 @@ def as_documents(lines: Iterable[str], starts: list[int] | None) -> Iterator[Doc
     return filter(None, (list(islice(remaining, size)) for size in sizes))
 
 
-def piped_documents(rule: str) -> Iterator[Document]:
-    """Those of standard input, as a file would give them, and each as soon as it is known."""
+def piped_documents(rule: str, warns: bool = True) -> Iterator[Document]:
+    """Those of standard input, as a file would give them, and each as soon as it is known.
+
+    warns: of an input that ends without having marked any.
+    """
     # Unbuffered, since Python cannot exit while a thread waits on a buffered stream.
     with open(sys.stdin.fileno(), "rb", buffering=0, closefd=False) as stream:
         lines = stream_lines(stream, "standard input")
@@ -100,10 +103,10 @@ def piped_documents(rule: str) -> Iterator[Document]:
         elif rule == ALWAYS:
             yield from blank_separated(chain(head, lines))
         else:
-            yield from _if_parted(head, Arrivals(lines))
+            yield from _if_parted(head, Arrivals(lines), warns)
 
 
-def _if_parted(head: list[str], lines: Arrivals[str]) -> Iterator[Document]:
+def _if_parted(head: list[str], lines: Arrivals[str], warns: bool) -> Iterator[Document]:
     """Documents, once a blank line stands between two others. Else each line alone.
 
     Whoever falls silent may be waiting for an answer, so then it is settled by what has come.
@@ -116,7 +119,8 @@ def _if_parted(head: list[str], lines: Arrivals[str]) -> Iterator[Document]:
         follows_blank, has_text = has_text and not line.strip(), has_text or bool(line.strip())
     if is_silent and follows_blank:
         return blank_separated(chain(head, lines))
-    log.warning(SILENT if is_silent else UNMARKED)
+    if is_silent or warns:
+        log.warning(SILENT if is_silent else UNMARKED)
     return as_documents(chain(head, lines), None)
 
 

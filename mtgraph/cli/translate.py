@@ -24,7 +24,7 @@ from mtgraph.distributed import affinity
 from mtgraph.distributed.ranks import Rank
 from mtgraph.distributed.supervisor import supervise
 from mtgraph.errors import UserError, explain
-from mtgraph.evaluation.documents import IF_PARTED, LINES, document_starts, say_context
+from mtgraph.evaluation.documents import IF_PARTED, LINES, NO_LIMIT, document_starts, say_context
 from mtgraph.evaluation.kept import ModelFiles
 
 if TYPE_CHECKING:
@@ -178,8 +178,9 @@ def _read(
             log.info(f"Type sentences in {model.source_lang}. Ctrl-D ends.")
             rule = LINES if rule == IF_PARTED else rule  # Who types a line waits for its answer.
         awaited = "any documents in the input. Each is answered at its end"
-        say_context(model.context, asked, rule != LINES and awaited)
-        return None, parts.piped_documents(rule)
+        if tells := bool(asked) or model.context < NO_LIMIT:
+            say_context(model.context, asked, rule != LINES and awaited)
+        return None, parts.piped_documents(rule, tells)
 
     flags.annotations = translator.annotation_files(flags.input, flags.annotations)
     layout = Layout((model.source_lang,), ("source",), other_lang=model.target_lang)

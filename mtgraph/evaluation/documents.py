@@ -88,7 +88,8 @@ def say_context(tokens: int, context: str | None, documents: object, who: str = 
     elif context == "none":
         log.info("Context is not in use, as you asked.")
     elif not documents:
-        log.warning(who + UNMARKED)
+        if context or tokens < NO_LIMIT:  # A language model was not trained to expect any.
+            log.warning(who + UNMARKED)
     else:
         if isinstance(documents, int):
             documents = f"{documents:,} document{'s' * (documents > 1)}"

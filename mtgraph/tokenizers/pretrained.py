@@ -19,17 +19,17 @@ from mtgraph.tokenizers.huggingface import (
     unused_piece,
 )
 from mtgraph.tokenizers.prompted import PromptedTokenizer
-from mtgraph.tokenizers.protocol import Framing
+from mtgraph.tokenizers.protocol import SPACE_MARK, Framing
 from mtgraph.tokenizers.sentencepiece import with_pieces
 from mtgraph.tokenizers.tagging import english_name, find_tag, language_tags
-from mtgraph.tokenizers.templates import PLAIN, Template, chat_template, plain_template
+from mtgraph.tokenizers.templates import INSTRUCTION, PLAIN, Template, chat_template, plain_template
 
 JSON, SETTINGS, VOCAB = "tokenizer.json", "tokenizer_config.json", "vocab.json"
-CHAT, CHAT_JSON = "chat_template.jinja", "chat_template.json"
+CHAT, CHAT_JSON, PIECES = "chat_template.jinja", "chat_template.json", "tokenizer.model"
 TOKENIZER_FILES = (
     *(JSON, SETTINGS, "special_tokens_map.json", "added_tokens.json", CHAT, CHAT_JSON),
     *(VOCAB, "target_vocab.json", "merges.txt"),
-    *("spiece.model", "sentencepiece.bpe.model", "source.spm", "target.spm"),
+    *("spiece.model", "sentencepiece.bpe.model", "source.spm", "target.spm", PIECES),
 )
 CORPUS_TAG = "<tag:{}>"
 
@@ -76,7 +76,9 @@ class PretrainedVocabulary:
     def tokenizers(self) -> tuple[ImportedTokenizer, ImportedTokenizer]:
         """Of the source and of the target. Most models have one for both."""
         if self.is_prompted:
-            content, size = self._file(JSON), self.sizes[0]
+            has_only_pieces = JSON not in self.files and PIECES in self.files
+            content = self._piece_json() if has_only_pieces else self._file(JSON)
+            size = self.sizes[0]
             whole = PromptedTokenizer(content, size, self._specials, self.banned, self._controls)
             whole = whole.with_tokens(self.added) if self.added else whole
             return whole.sides(self.template("de", "en"))
@@ -146,8 +148,7 @@ class PretrainedVocabulary:
         return JsonTokenizer(content, self.sizes[0], self._specials, self.banned, self._controls)
 
     def _from_sentencepiece(self) -> list[ImportedTokenizer]:
-        listed = self.settings.get("added_tokens_decoder", {})
-        added = self._json("added_tokens.json") | {t["content"]: int(i) for i, t in listed.items()}
+        added = self._added_ids
         sides: list[ImportedTokenizer] = []
         for side, name in enumerate(self.spec.models):
             pieces = {row: piece for piece, row in (added | self._ids(side)).items()}
@@ -226,6 +227,42 @@ class PretrainedVocabulary:
         tokenizer.decoder = library.decoders.ByteLevel()
         tokenizer.add_special_tokens(list(self.spec.specials))
         return tokenizer.to_str().encode()
+
+    def _piece_json(self) -> bytes:
+        """The tokenizer.json that Llama's tokenizer.model stands for."""
+        library = require("tokenizers", "pretrained")
+        model = sentencepiece.SentencePieceProcessor(model_proto=self.files[PIECES])
+        ids = {model.id_to_piece(row): row for row in range(len(model))}
+        ranked = sorted(ids, key=lambda piece: -model.get_score(ids[piece]))
+        cuts = ((p[:n], p[n:]) for p in ranked for n in range(1, len(p)))
+        merges = [(left, right) for left, right in cuts if left in ids and right in ids]
+        unknown, start = model.id_to_piece([model.unk_id(), model.bos_id()])
+        tokenizer = library.Tokenizer(
+            library.models.BPE(ids, merges, unk_token=unknown, byte_fallback=True)
+        )
+        scheme = "first" if model.normalize("a").startswith(SPACE_MARK) else "never"
+        tokenizer.pre_tokenizer = library.pre_tokenizers.Metaspace(SPACE_MARK, scheme, False)
+        steps = library.decoders
+        tokenizer.decoder = steps.Sequence([steps.Replace(SPACE_MARK, " "), steps.ByteFallback()])
+        if self.settings.get("add_bos_token", True):
+            tokenizer.post_processor = library.processors.TemplateProcessing(
+                single=[start, "$A"], special_tokens=[(start, ids[start])]
+            )
+        added = sorted(self._added_ids, key=self._added_ids.__getitem__)
+        tokenizer.add_tokens([library.AddedToken(piece, normalized=False) for piece in added])
+        tokenizer.add_special_tokens([unknown, *(p for p in ids if model.is_control(ids[p]))])
+        is_placed = all(tokenizer.token_to_id(p) == row for p, row in self._added_ids.items())
+        probe = INSTRUCTION.replace("\n", " ")
+        if not is_placed or tokenizer.encode(probe, add_special_tokens=False).ids != model.encode(
+            probe
+        ):
+            return self._file(JSON)  # It is of another kind, so this asks for the file.
+        return tokenizer.to_str().encode()
+
+    @cached_property
+    def _added_ids(self) -> dict[str, int]:
+        listed = self.settings.get("added_tokens_decoder", {})
+        return self._json("added_tokens.json") | {t["content"]: int(i) for i, t in listed.items()}
 
     def _file(self, name: str) -> bytes:
         if name not in self.files:

@@ -230,7 +230,7 @@ def _replace_vocabulary(initial: InitialModel, new: Subwords) -> None:
         before, after, table = (
             getattr(initial.subwords, side),
             getattr(new, side),
-            initial.weights[name],
+            initial.weights[name].float(),
         )
         known = {piece: row for row, piece in enumerate(before.pieces(range(len(before))))}
         pieces = after.pieces(range(len(after)))

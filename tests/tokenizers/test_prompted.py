@@ -1,7 +1,11 @@
+import io
+
 import pytest
+import sentencepiece
 
 from mtgraph.errors import UserError
 from mtgraph.model.prompts import prompt_of
+from mtgraph.tokenizers.pretrained import PretrainedVocabulary
 from mtgraph.tokenizers.prompted import PromptedTokenizer
 from mtgraph.tokenizers.templates import INSTRUCTION, chat_template, plain_template
 
@@ -148,3 +152,24 @@ def test_a_bad_prompt_is_refused(prompt, message):
 def test_a_chat_template_that_fails_asks_for_a_prompt(chat):
     with pytest.raises(UserError, match="--prompt"):
         chat_template(chat, {}, "German", "English")
+
+
+def test_a_model_with_only_a_sentencepiece_file_cuts_text_as_that_does():
+    lines, file = [line for pair in PAIRS for line in pair], io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter([*lines, "German: English:"]),
+        model_writer=file,
+        model_type="bpe",
+        vocab_size=330,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        minloglevel=2,
+    )
+    model = sentencepiece.SentencePieceProcessor(model_proto=file.getvalue())
+    files = {"tokenizer.model": file.getvalue()}
+    vocabulary = PretrainedVocabulary(files, "llama", [330, 330], 1, 2, None, [], prompt=PROMPTS[0])
+    (source, target), line = vocabulary.tokenizers, "Ein Hund </s> rennt 中."
+    ids = prompt_of(source.encode([line])[0], True, vocabulary.framing("de", "en"))
+    expected = model.encode(f"German: {line}\nEnglish: {line}", add_bos=True)
+    assert ids + target.encode([line])[0] == expected
+    assert target.decode(target.encode([line])) == [line]

@@ -4,7 +4,6 @@ import json
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 import torch
 from command_line import call
@@ -15,6 +14,8 @@ from mtgraph.cli.hydra.compose import composed_config, inherit
 from mtgraph.config.run import Job
 from mtgraph.convert.importing import import_model
 from mtgraph.data.synthetic import toy
+from mtgraph.decoding.engine import Sentence
+from mtgraph.decoding.options import Options
 from mtgraph.errors import UserError
 from mtgraph.model.stored import load_model, save_model
 from mtgraph.tokenizers.templates import INSTRUCTION
@@ -128,10 +129,13 @@ def test_a_document_scores_as_its_whole_text_does(folder, oracle):
     translator = Translator(import_model(str(folder / "llama"), "en", "de", prompt=PROMPT))
     assert translator.model.subwords.framing.merges
     assert translator.score_documents([sources], [TARGETS])[0] == pytest.approx(expected, abs=1e-3)
-    limit = {"max_length_ratio": 0, "max_length_extra": 1, "length_penalty": 0}
-    (found,) = translator.candidates([sources], prefix=TARGETS, **limit)
-    (scores,) = translator.score_documents([sources], [[own[0].text for own in found]])
-    assert len(scores) == 3 and np.isfinite(scores).all()
+    # The search keeps its context in the same ids.
+    subwords, options = translator.model.subwords, Options(beam=1, length_penalty=0)
+    pairs = zip(subwords.source.encode(sources), subwords.target.encode(TARGETS), strict=True)
+    document = [Sentence(ids, [*forced, subwords.framing.end]) for ids, forced in pairs]
+    assert translator.engine.generate([document], options)[1][0].score == pytest.approx(
+        expected[1], abs=1e-3
+    )
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from small_runs import end, losses, outcome, results, rows
 
 import mtgraph
 from mtgraph.cli.hydra.compose import composed_config, inherit
+from mtgraph.cli.hydra.overrides import split_arguments
 from mtgraph.config.run import Job
 from mtgraph.convert.importing import import_model
 from mtgraph.data.synthetic import toy
@@ -94,7 +95,7 @@ def keys(folder, run_dir, *more):
 
 
 def train(folder, run_dir, *more):
-    composed = composed_config(keys(folder, run_dir, *more), [])
+    composed = composed_config(split_arguments(keys(folder, run_dir, *more))[1], [])
     config, inherited = inherit(composed, composed.hydra, run_dir)
     launch(config, Job(inherited=inherited))
     return results(run_dir)
@@ -178,6 +179,10 @@ def test_evaluate_and_compare(imported, tmp_path, monkeypatch, capfd):
     scores = json.loads(call(capfd, "evaluate", *files, "--json").out)
     assert f"{scores['chrf']:.1f}"[:-1] in call(capfd, "compare", *files, "--format=csv").out
     assert "CXMI" in call(capfd, "evaluate", *files, "--cxmi").out
+    item = {"src": "A dog. _eos It", "dst": ["Ein Hund. _eos Er", "Ein Hund. _eos Sie"]}
+    (tmp_path / "set.json").write_text(json.dumps([item | {"true_ind": n} for n in (0, 1)]))
+    printed = call(capfd, "evaluate", imported, "--contrastive=set.json", "--json")
+    assert json.loads(printed.out)["accuracy"] == 50
 
 
 @pytest.mark.parametrize(
@@ -200,11 +205,12 @@ def test_a_stopped_run_goes_on_exactly(folder, tmp_path, more):
 
 
 def test_the_loss_is_that_of_the_targets_and_the_prompt_is_kept(folder, tmp_path):
-    prompt = "finetune.prompt='<|turn|>{source}<|end|>'"
-    train(folder, tmp_path, "trainer.max_steps=1", "trainer.batch_tokens=9999", prompt)
-    model = import_model(str(folder / "llama"), "en", "de", prompt="<|turn|>{source}<|end|>")
+    prompt = "{target_lang}, it's:\n{source}<|end|>"
+    train(folder, tmp_path, "trainer.max_steps=1", f"finetune.prompt={prompt}")
+    model = import_model(str(folder / "llama"), "en", "de", prompt=prompt)
     sides = [(folder / f"dev.{lang}").read_text("utf-8").splitlines()[::2] for lang in ("en", "de")]
-    tokens = sum(len(ids) + 1 for ids in model.subwords.target.encode(sides[1]))
+    framing, targets = model.subwords.framing, model.subwords.target.encode(sides[1])
+    tokens = sum(len(framing.closed(ids)[0]) + 1 for ids in targets)
     expected = -sum(Translator(model).score(*sides)) / tokens
     assert rows(tmp_path, "dev")[0]["nll"] == pytest.approx(expected, rel=1e-4)
     tuned = load_model(tmp_path)

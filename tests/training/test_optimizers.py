@@ -138,3 +138,16 @@ def test_decay_ends_at_the_first_limit_and_needs_one():
     with pytest.raises(UserError, match="needs an end"):
         endless = RunConfig(optimizer=optimizer, trainer=TrainerConfig(max_steps=None))
         build_schedule(endless, last_step(endless, None))
+
+
+def test_muon_takes_grouped_queries_keys_and_values_apart():
+    torch.manual_seed(0)
+    config = ModelConfig(encoder_layers=0, decoder_layers=1, dim=16, ff_dim=8, heads=4, kv_heads=1)
+    network = Transformer(config, Topology({"_target_": "mtgraph.graphs.dense"}), 20, 20)
+    for weight in network.parameters():
+        weight.grad = torch.randn_like(weight)
+    (qkv,) = (weight for name, weight in network.named_parameters() if "qkv" in name)
+    updates = torch.cat([orthogonalise(part[None])[0] for part in qkv.grad.split([16, 4, 4])])
+    expected = qkv.detach() - RATE * 0.2 * 16**0.5 * updates
+    take_step(build_optimizer(OptimizerConfig("muon"), network, World()), RATE)
+    torch.testing.assert_close(qkv.detach(), expected)

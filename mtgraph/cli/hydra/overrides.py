@@ -123,6 +123,8 @@ def as_override(key: str, value: Any) -> str:
 
 
 def _rewrite(override: str, sweep: bool, may_be_own_optimizer: bool) -> str:
+    if key_of(override) == "finetune.prompt":
+        override = override.replace("\n", r"\n")  # A prompt reads both alike.
     written, equals, value = override.partition("=")
     key, known = key_of(override), schema_keys()
     if override.startswith("~"):

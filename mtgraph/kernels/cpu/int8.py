@@ -1,9 +1,9 @@
-"""Matrix products in 8 bits, with one scale for each row of the weights and of the input.
+"""Matmuls in 8 bits, with one scale for each row of the weights and of the input.
 
 One scale for the whole input would make a translation depend on its batch. The sums are exact.
 
 A few huge numbers in a row, as T5 has, would leave the others hardly any levels. Two changes of
-basis, which cancel in the product, spread them out first. Each input is scaled by the size of its
+basis, which cancel in the matmul, spread them out first. Each input is scaled by the size of its
 weights (as in SmoothQuant, Xiao et al. 2023), and then mixed with others by a Hadamard matrix
 (as in QuaRot, Ashkboos et al. 2024).
 """
@@ -113,10 +113,13 @@ def round_rows(thread, threads, size, x, gains, pairs, scratch, rounded, scales)
 
 @cpu.jitable
 def hadamard(size, row):
-    """Replace halves by their sum and difference, again and again while they are whole vectors.
+    """Replace halves by their sum and difference, again and again while they are whole vectors,
+    and then within each vector.
 
     Returns the factor that gives the row its length back.
     """
+    if len(row) % LANES:
+        return np.float32(1)
     half = len(row)
     while half % (2 * LANES) == 0:
         half //= 2
@@ -125,7 +128,24 @@ def hadamard(size, row):
                 a, b = load(row, j, size), load(row, j + half, size)
                 store(row, j, a + b)
                 store(row, j + half, a + b * np.float32(-1))
-    return np.float32(np.sqrt(half / len(row)))
+    for j in range(0, len(row), LANES):
+        store(row, j, butterflies(load(row, j, size)))
+    return np.float32(np.sqrt(half / LANES / len(row)))
+
+
+@intrinsic
+def butterflies(_: Any, vector: Any) -> Generated:
+    """A vector times the Hadamard matrix of its size."""
+
+    def code(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        x = args[0]
+        for bit in (1 << n for n in range(LANES.bit_length() - 1)):
+            partners = pick(builder, x, [lane ^ bit for lane in range(LANES)])
+            signs = x.type([-1.0 if lane & bit else 1.0 for lane in range(LANES)])
+            x = builder.fadd(partners, builder.fmul(x, signs))
+        return x
+
+    return vector(vector), code
 
 
 @packed_product

@@ -19,11 +19,12 @@ def random_case(rows, inputs, outputs):
     return x, torch.randn(outputs, inputs), torch.randn(outputs)
 
 
-@pytest.mark.parametrize(("width", "mixed"), [(7, 1), (96, 2), (512, 32)])
-def test_rows_are_mixed_and_rounded_to_the_nearest_level(width, mixed):
+@pytest.mark.parametrize(("width", "mixed", "lanes"), [(7, 1, 1), (96, 2, 16), (512, 32, 16)])
+def test_rows_are_mixed_and_rounded_to_the_nearest_level(width, mixed, lanes):
     x, gains = (tensor.numpy() for tensor in random_case(5, width, 1)[:2])
     rounded, scales = int8.rounded_rows(x, gains[0])
-    hadamard = np.kron(scipy.linalg.hadamard(mixed), np.eye(width // mixed)) / mixed**0.5
+    across = np.kron(scipy.linalg.hadamard(mixed), np.eye(width // mixed // lanes))
+    hadamard = np.kron(across, scipy.linalg.hadamard(lanes)) / (mixed * lanes) ** 0.5
     levels = (x * gains) @ hadamard / scales[:, None]
     assert np.allclose(np.abs(levels).max(1), 127)
     padded = np.pad(levels, ((0, 0), (0, rounded.shape[1] - width)))

@@ -84,6 +84,8 @@ FORMER_VALUES: dict[str, Any] = {
     "model.attention_scale": None,
     "model.attention_cap": 0.0,
     "model.logit_cap": 0.0,
+    "trainer.eval_sentences": None,
+    "finetune.prompt": None,
 }
 # The same for the rest of a model's description.
 FORMER_FACTS: dict[str, Any] = {

@@ -69,7 +69,7 @@ def limit_memory(network, most_tokens):
         if tokens[-1] > most_tokens:
             torch.empty(2**60, dtype=torch.uint8)
 
-    network.register_forward_pre_hook(lambda _, inputs: tokens.append(inputs[0].target_tokens))
+    network.classifier_dropout.register_forward_pre_hook(lambda _, x: tokens.append(len(x[0])))
     network.target_embedding.register_hook(allocate)
 
 

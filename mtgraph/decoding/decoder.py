@@ -139,7 +139,7 @@ class Decoder:
     def commit(self, windows: Sequence[int], translations: Sequence[Sequence[int]]) -> None:
         """Make these translations the context of what follows. What was searched is kept."""
         if self.config.target_context:
-            pairs = zip(windows, translations, strict=True)
+            pairs = zip(windows, (self.framing.closed(ids)[0] for ids in translations), strict=True)
             self._keep(windows, [[*self._prefix(window), *ids] for window, ids in pairs])
         for window, ids in zip(windows, translations, strict=True):
             self.histories[window].targets.append(list(ids))
@@ -150,8 +150,8 @@ class Decoder:
         """The tokens that the window's next translation starts from."""
         history, framing = self.histories[window], self.framing
         if self.source is None:
-            done = len(history.targets)
-            return prompt_of(self.windows[window][done], done == history.first, framing)
+            done, earlier = len(history.targets), history.targets[-1:]
+            return prompt_of(self.windows[window][done], done == history.first, framing, *earlier)
         prefix = [framing.start, *framing.target_prefix]
         if self.config.running_text and self.config.target_context and history.targets:
             return next((ids for ids in reversed(history.targets) if ids), prefix)[-1:]

@@ -108,6 +108,9 @@ def make_batch(
 
     labels, is_own = target.ids.roll(-1), is_own[sentences]
     labels[target.sentence_bounds[1:] - 1] = framing.end
+    if framing.merges:
+        ends = [framing.closed(ids)[1] for window in targets for ids in window]
+        labels[target.sentence_bounds[1:] - 1] = torch.tensor(ends)
     labelled = np.append(np.flatnonzero(is_own), np.flatnonzero(~is_own & label_context))
     firsts, stops = target.words.T
     counts, rows = (stops - firsts + 1)[labelled], None
@@ -172,7 +175,8 @@ def _prompted_side(
     parts: list[Sequence[int] | np.ndarray] = []
     for window, framing in zip(windows, framings, strict=True):
         for n, (source, target) in enumerate(zip(window.source, window.target, strict=True)):
-            parts += [prompt_of(source, n == 0, framing), target]
+            parts += [prompt_of(source, n == 0, framing, window.target[n - 1])]
+            parts += [framing.closed(target)[0]]
     cuts, ids = bounds(list(map(len, parts))), np.concatenate(parts).astype(np.int64)
     window_bounds = bounds([len(window.source) for window in windows])
     return _with_graphs(

@@ -14,9 +14,14 @@ from mtgraph.data.windows import Window
 from mtgraph.tokenizers.protocol import Framing
 
 
-def prompt_of(source: Sequence[int] | np.ndarray, is_first: bool, framing: Framing) -> list[int]:
-    """The tokens from the start of a window, or from the target before, up to this target."""
-    before = framing.opening if is_first else (framing.end, *framing.separator)
+def prompt_of(
+    source: Sequence[int] | np.ndarray,
+    is_first: bool,
+    framing: Framing,
+    earlier: Sequence[int] | np.ndarray = (),
+) -> list[int]:
+    """The tokens from the start of a window, or from the `earlier` target, up to this target."""
+    before = framing.opening if is_first else (framing.closed(earlier)[1], *framing.separator)
     return [*before, *framing.source_prefix, *map(int, source), *framing.source_suffix]
 
 

@@ -1,6 +1,7 @@
 """Scores on dev and test sets. The ranks divide the work, and each sentence counts once."""
 
 import itertools
+import logging
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -20,7 +21,10 @@ from mtgraph.metrics import metric_named
 from mtgraph.metrics.metric import Metric
 from mtgraph.model.stored import TranslationModel
 from mtgraph.training.objective import smoothed
+from mtgraph.translation.request import summarize
 from mtgraph.translation.translator import Translator
+
+log = logging.getLogger(__name__)
 
 
 class _Interrupted(Exception):
@@ -58,15 +62,15 @@ class Validator:
         """Loss, perplexity, accuracy and greedy BLEU; None if any rank was interrupted."""
         if split.by_direction:
             return self._evaluate_directions(split, interrupted)
-        sums = torch.zeros(3, dtype=torch.float64, device=self.world.device)
+        sums = torch.zeros(4, dtype=torch.float64, device=self.world.device)
         lines = []
         with self._until(interrupted):
             sums += self._own_loss_sums(split)
             lines = self._own_translations(split, beam=1) if sums.isfinite().all() else []
         if any(self.world.gather(interrupted())):
             return None
-        tokens = int(split.target.lengths.sum()) + len(split)
-        loss, nll, accuracy = (self.world.sum(sums) / tokens).tolist()
+        sums = self.world.sum(sums)
+        loss, nll, accuracy = (sums[:3] / sums[3]).tolist()
         perplexity = math.exp(min(nll, 700))
         scores = {"loss": loss, "nll": nll, "perplexity": perplexity, "accuracy": accuracy}
         if math.isfinite(loss):
@@ -121,11 +125,11 @@ class Validator:
 
     @torch.no_grad()
     def _own_loss_sums(self, split: Split) -> torch.Tensor:
-        """[loss, nll, correct tokens] of this rank's batches, given the true earlier tokens."""
+        """[loss, nll, correct labels, labels] of this rank's batches."""
         network, device = self.model.network, self.world.device
         tokens = self.config.micro_batch_tokens
         batches = evaluation_batches(split, self.model.context, tokens, self.model.overlap)
-        sums = torch.zeros(3, dtype=torch.float64, device=device)
+        sums = torch.zeros(4, dtype=torch.float64, device=device)
         weights = smoothed(self.config.label_smoothing, len(network.output_matrix))
         for bounds in self.world.shard(batches):
             batch = network.batch(split.windows(bounds), self.model.subwords.framing)
@@ -133,7 +137,7 @@ class Validator:
             inputs = network.head_inputs(network.decode(batch))
             of_label, of_all, best = network.head.log_probs(inputs, batch.labels).double().T
             loss = -(weights[0] * of_label + weights[1] * of_all)
-            sums += torch.stack([loss, -of_label, of_label >= best]).sum(1)
+            sums += torch.stack([loss, -of_label, of_label >= best, torch.ones_like(loss)]).sum(1)
         return sums
 
     def _own_translations(self, split: Split, beam: int | None) -> list[tuple[int, str]]:
@@ -145,8 +149,12 @@ class Validator:
         mine = self.world.shard(sorted(bounds, key=lambda b: sum(map(len, source[b[0] : b[1]]))))
         indices = [index for first, stop in mine for index in range(first, stop)]
         documents = [source[first:stop] for first, stop in mine]
-        found = Translator(self.model).candidates(documents, [n + 1 for n in indices], beam=beam)
-        translations = [candidates[0].text for document in found for candidates in document]
+        found = Translator(self.model).translations(documents, [n + 1 for n in indices], beam=beam)
+        lines = list(itertools.chain(*found))
+        if beam is None:  # The test set. A half-trained model would have a warning at each dev run.
+            for message in summarize(warning for line in lines for warning in line.warnings):
+                log.warning(message)
+        translations = [line.candidates[0].text for line in lines]
         return list(zip(indices, translations, strict=True))
 
     def _gather(self, lines: list[tuple[int, str]]) -> list[str]:

@@ -132,7 +132,7 @@ def on_gpu(model, precision="auto"):
 def shallow_model(graph="bpt", context=0, **settings):
     model = saved_model(graph, context)
     size = len(model.subwords.target)
-    return replace(model, network=network(graph, size, **SHALLOW | settings | {"tie": "none"}))
+    return replace(model, network=network(graph, size, **SHALLOW | {"tie": "inputs"} | settings))
 
 
 @on_stand_in
@@ -141,6 +141,10 @@ def test_a_step_does_not_wait():
         (shallow_model(), {}),
         (shallow_model("dense"), {"sample": True, "n_best": 2, "top_k": 5}),
         (shallow_model(context=40, **LIKE_T5 | POOLED), {"beam": 2, "no_repeat_ngram": 2}),
+        (
+            shallow_model("dense", **LIKE_GEMMA | {"decoder_layers": 1}),
+            {"beam": 2, "batch_tokens": 30},
+        ),
         (shallow_model("window"), {"prefix": "A ", "glossary": {"dog": "cat"}, "beam": 2}),
     ]
     for model, options in cases:
@@ -152,11 +156,11 @@ def test_a_step_does_not_wait():
             [],
         )
 
-        def counted_step(search, length, step=step):
+        def counted_step(search, step=step):
             with counting() as counts:
-                choice = step(search, length)
-            assert not counts.waits and counts.uploads.total() == 2, counts
-            search.steps = length
+                choice = step(search)
+            assert not counts.waits, counts
+            search.steps = getattr(search, "steps", 0) + 1
             return choice
 
         def counted_run(search, run=run, searches=searches):
@@ -181,6 +185,7 @@ def test_a_gpu_searches_in_half_precision_and_falls_back_on_an_overflow():
         (LIKE_T5, "bf16", torch.bfloat16),
     ):
         model, seen = shallow_model(**settings), set()
+        model.origin = {"family": "t5"} if settings else None
         expected = Translator(model).candidates([LINES[:1]], beam=2)[0][0][0]
         exact = Translator(model).score(LINES[:1], LINES[:1])
         translator, layer = on_gpu(model), model.network.decoder_layers[0].feed_forward

@@ -59,7 +59,7 @@ def test_a_layer_that_breaks_a_rule_is_refused(fault, message):
     ("layer", "message"),
     [
         ({"_target_": "own_layers.Pooling"}, "Pooling lets the sentences"),
-        ({"_target_": "own_layers.Adapted"}, "CrossAttention, which only a decoder layer"),
+        ({"_target_": "own_layers.Adapted"}, "CrossAttention, which only a decoder"),
         ({"_target_": "own_layers.Unbuilt"}, r"cannot be built: .*line \d+ raised AttributeError"),
         ({"_target_": "own_layers.no_module"}, "must make a torch.nn.Module"),
         ({"_target_": "own_layers.Macaron", "stpe": 1}, "stpe is not a setting.* step"),

@@ -11,7 +11,7 @@ from mtgraph.distributed.supervisor import supervise
 def test_most_of_bases_gradient_leaves_before_the_backward_pass_ends():
     for sent in supervise(rank_checks.shares_of_base_sent, 2):
         assert sent["before the last gradient"] >= 0.8
-        assert sent["before the encoder"] >= 0.4
+        assert sent["before the encoder"] >= 1 / 3  # The decoder has half, sent in whole buckets.
 
 
 @pytest.mark.parametrize("tie", ["all", "none"])
@@ -27,7 +27,7 @@ def test_weights_are_listed_as_their_gradients_arrive(tmp_path, cache, tie):
 
     def parts(weights):
         large = [names[w] for w in weights if w.numel() >= network.config.dim**2]
-        return [name if "key_value" in name else name.split(".")[:3] for name in large]
+        return [name.split(".")[:3] for name in large]
 
     listed = network.weights_in_backward_order()
     assert len(listed) == len(arrivals) and set(listed) == set(arrivals)

@@ -81,7 +81,7 @@ def test_a_line_keeps_its_arcs_through_replaced_characters_and_cuts(model, seen,
     translator = mtgraph.load(model)
     lines = translator.read(tmp_path / "a").lines
     arcs = chain_of("The dog sees 猫! The cat sees the goat there.")
-    assert len(translator.translate(lines, sentence_tokens=99)) == 2
+    assert len(translator.translate(lines, sentence_tokens=99, repair=False)) == 2
     translator.score(lines, ["", "x"])
     assert seen == 2 * arcs
     seen.clear()

@@ -164,7 +164,7 @@ def _rows(runs: list[Run]) -> list[Row]:
         # Runs on different data get different rows, even if their settings are equal.
         for run, own in zip(runs, shown, strict=True):
             own |= {"corpus": _corpus(run)} if own else {}
-    codes = defaultdict(set)
+    codes: dict[frozenset, set[str]] = defaultdict(set)
     for run, own in zip(runs, shown, strict=True):
         codes[frozenset(own.items())] |= {run.results["code"]} if "code" in run.results else set()
     if any(len(own) > 1 for own in codes.values()):  # And so do runs with other code of the user's.

@@ -59,7 +59,7 @@ class Subwords:
 
     @property
     def can_ask_for_any_language(self) -> bool:
-        prompt = self.pretrained and self.pretrained.prompt
+        prompt = self.pretrained.prompt if self.pretrained else None
         return self.is_prompted and (prompt is None or "{target_lang}" in prompt)
 
     @property

@@ -377,17 +377,14 @@ class Editor:
         """The source with other texts in these places."""
         ids, arcs = list(piece.sentence.ids), piece.sentence.annotation
         if isinstance(self.alphabet.source, PromptedTokenizer):  # It encodes only whole sentences.
-            first, stop = piece.offsets[0, 0], piece.offsets[-1, 1]
-            line = piece.line[:stop]
+            line = piece.line[: piece.offsets[-1, 1]]
             for own in sorted(texts, reverse=True):
                 rest = line[own.stop :]
                 line = line[: own.start] + (texts[own] + rest if texts[own] else rest.lstrip())
-            return Sentence(self.alphabet.source.encode([line[first:]])[0])
+            return Sentence(self.alphabet.source.encode([line[piece.offsets[0, 0] :]])[0])
         origins = list(range(len(ids)))
         for own in sorted(texts, reverse=True):
-            first = min(
-                piece.offsets[:, 1].searchsorted(own.start, "right"), len(piece.offsets) - 1
-            )
+            first = piece.offsets[:-1, 1].searchsorted(own.start, "right")
             stop = piece.offsets[:, 0].searchsorted(own.stop)
             (new,) = self.alphabet.source.encode(
                 [in_known_characters(texts[own], self.alphabet.knows)]

@@ -217,6 +217,21 @@ def test_the_loss_is_that_of_the_targets_and_the_prompt_is_kept(folder, tmp_path
     assert (tuned.subwords.framing, tuned.context) == (model.subwords.framing, model.context)
 
 
+def test_a_users_layer_starts_from_an_imported_folder(folder, imported, tmp_path, monkeypatch):
+    (tmp_path / "halved.py").write_text(
+        "from mtgraph.layers import DecoderLayer\n"
+        "class Halved(DecoderLayer):\n"
+        "    def forward(self, states, context):\n"
+        "        return (states + super().forward(states, context)) / 2\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    own = f"init_from={imported}", "model.decoder_layer._target_=halved.Halved"
+    train(folder, tmp_path / "run", "trainer.max_steps=1", *own)
+    sources = (folder / "test.en").read_text("utf-8").splitlines()
+    found = mtgraph.load(tmp_path / "run", trust=["halved.Halved"]).translate(sources)
+    assert found == (tmp_path / "run/test.hyp").read_text("utf-8").splitlines()
+
+
 @pytest.mark.slow
 def test_two_processes_train_the_same_model(folder, tmp_path):
     train(folder, tmp_path / "one", "trainer.max_steps=3")

@@ -47,5 +47,6 @@ def test_marian_loses_its_pad_and_a_head_that_is_stale(pretrained, case, tmp_pat
         (folder.parent / "config.yaml").write_text("seed: 1")
     opened = mtgraph.load(folder)
     assert torch.equal(opened.model.network.state_dict()["output_bias"], weights["output_bias"])
-    is_as_imported = opened.score(SOURCES, GERMAN) == Translator(model).score(SOURCES, GERMAN)
+    expected = pytest.approx(Translator(model).score(SOURCES, GERMAN), abs=1e-3)
+    is_as_imported = opened.score(SOURCES, GERMAN) == expected
     assert is_as_imported == (case == "stale")

@@ -5,6 +5,7 @@ import json
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 from command_line import call
@@ -114,6 +115,17 @@ def test_without_a_network_only_a_cached_model_is_found(hub, monkeypatch):
         assert import_model("some/t5", "en", "de").origin["revision"] == COMMIT
         with pytest.raises(UserError, match=r"not in the cache.*Check the network"):
             describe("some/other")
+
+
+def test_weights_that_the_disk_cannot_hold_are_not_downloaded(hub, monkeypatch):
+    with monkeypatch.context() as full:
+        full.setattr("shutil.disk_usage", lambda folder: SimpleNamespace(free=1000))
+        with pytest.raises(UserError, match="Make room, or set HF_HOME"):
+            import_model("some/t5", "en", "de")
+    assert "model.safetensors" not in hub.asked
+    import_model("some/t5", "en", "de")
+    monkeypatch.setattr("shutil.disk_usage", lambda folder: SimpleNamespace(free=1000))
+    assert import_model("some/t5", "en", "de").origin["revision"] == COMMIT
 
 
 def test_an_interrupted_download_leaves_no_folder_and_can_be_repeated(hub, tmp_path, capfd):

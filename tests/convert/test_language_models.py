@@ -4,7 +4,7 @@ import json
 import re
 import shutil
 from dataclasses import replace
-from functools import cache
+from functools import lru_cache
 from types import SimpleNamespace
 
 import numpy as np
@@ -41,7 +41,7 @@ NOT_IN_CTRANSLATE2 = {"hunyuan": "after RoPE", "qwen2_yarn": "YaRN", "qwen3_yarn
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    @cache
+    @lru_cache
     def of(name, dtype=torch.float32):
         folder = tmp_path_factory.mktemp(name)
         return folder, *save_language_model(name, folder, dtype, max_shard_size="40KB")
@@ -194,6 +194,19 @@ def test_a_document_is_read_whole(saved, tmp_path, capfd):
     [together] = model.score_documents([LINES[:3]], [GERMAN])
     assert together[0] == pytest.approx(alone[0], abs=1e-3)
     assert together[2] != pytest.approx(alone[2], abs=1e-3)
+
+
+@pytest.mark.slow
+def test_a_tuned_model_is_averaged_and_exported_in_fp32(saved, cache, tmp_path, capfd):
+    run, mean, out = tmp_path / "run", tmp_path / "mean", tmp_path / "out"
+    settings = [f"init_from=hf:{saved('gemma2', torch.bfloat16)[0]}", f"run_dir={run}"]
+    settings += ["dataset=custom", f"dataset.path={cache}/corpus", f"cache_dir={cache}"]
+    settings += ["finetune.lora_rank=2", "trainer.max_steps=2", "trainer.save_every=1"]
+    call(capfd, *settings, "decoding.max_length_ratio=0", "wandb.mode=disabled")
+    call(capfd, "average", run, "--last", "2", "-o", mean)
+    call(capfd, "export", mean, "--format", "transformers", "-o", out)
+    assert json.loads((out / "config.json").read_text())["dtype"] == "float32"
+    assert_same_logits(load_model(mean), load_language_model(out))
 
 
 def as_the_card_says(folder, lines):

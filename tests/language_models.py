@@ -22,6 +22,7 @@ GEMMA = {"sliding_window": 6, "query_pre_attn_scalar": 20}
 GEMMA3 = GEMMA | {"sliding_window_pattern": 3, "rope_local_base_freq": 100.0, "head_dim": 256}
 GEMMA3 |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
 WINDOWED = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
+LAYER_TYPES = ["full_attention", "sliding_attention", "sliding_attention"]
 # The model_type, and its settings in the keys of transformers 4.
 MODELS = {
     "llama": ("llama", {"tie_word_embeddings": True, "rope_theta": 500.0}),
@@ -29,6 +30,7 @@ MODELS = {
     "llama_linear": ("llama", {"rope_scaling": {"type": "linear", "factor": 2.0}}),
     "llama_dynamic": ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}),
     "mistral": ("mistral", {"sliding_window": 7, "head_dim": 16}),
+    "ministral": ("mistral", {"sliding_window": 7, "layer_types": LAYER_TYPES}),
     "mistral_whole": ("mistral", {"sliding_window": None}),
     "qwen2": ("qwen2", WINDOWED),
     "qwen2_yarn": ("qwen2", {"rope_scaling": YARN, "sliding_window": 5}),

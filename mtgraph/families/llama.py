@@ -237,7 +237,10 @@ class Mistral(Llama):
     bias_keys: ClassVar[Settings] = {}
 
     def their_config(self, config: ModelConfig, sizes: Sequence[int]) -> dict[str, Any]:
-        return super().their_config(config, sizes) | {"sliding_window": config.window_of(0) or None}
+        windows = _layer_types(config)
+        if len({*windows["layer_types"]}) == 1:
+            del windows["layer_types"]
+        return super().their_config(config, sizes) | windows
 
     def _windows(self, theirs: Settings, layers: int) -> list[int]:
         # With layer_types, transformers loads it as a Ministral.
@@ -359,8 +362,8 @@ class Gemma3(Gemma2):
     def text_config(self, theirs: Settings) -> dict[str, Any]:
         if theirs.get("model_type") == self.wrapper:
             outer = {key: value for key, value in theirs.items() if value is not None}
-            ends = {key: outer[key] for key in ["eos_token_id"] if key in outer}
-            theirs = outer | (outer.get("text_config") or {}) | ends
+            kept = {k: outer[k] for k in ("eos_token_id", "dtype", "torch_dtype") if k in outer}
+            theirs = outer | (outer.get("text_config") or {}) | kept
         # transformers never applies this cap to Gemma 3.
         return super().text_config(theirs) | {"attn_logit_softcapping": None}
 

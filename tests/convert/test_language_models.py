@@ -168,13 +168,16 @@ def test_pickled_shards_and_added_tokens_are_imported(saved, tmp_path, capfd):
     torch.testing.assert_close(load_model(tmp_path / "out").network.state_dict(), expected)
 
 
-@pytest.mark.parametrize("graph", ["bpt", "window", "strided", "bpt+repeats"])
+@pytest.mark.parametrize("graph", ["bpt", "window", "dependency", "bpt+repeats"])
 @pytest.mark.parametrize("name", ["qwen2", "t5", "bart"])
 def test_any_family_takes_any_graph(saved, pretrained, name, graph, tmp_path, capfd):
     folder = (saved if name in MODELS else pretrained)(name)[0]
     call(capfd, "import", folder, "-o", tmp_path, *LANGUAGES, "--graph", graph)
     model = load_model(tmp_path)
     assert model.network.config.spans == "pooled"
+    if graph == "dependency":  # It reads a tree, which these sentences lack.
+        assert model.network.topology.reads_annotations
+        return
     found, dense = logits_of(model)[0], logits_of(import_model(str(folder), "en", "de"))[0]
     assert found.isfinite().all() and not found.equal(dense)
 

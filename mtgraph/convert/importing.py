@@ -302,7 +302,7 @@ def _vocabulary(repository: Repository, prompt: str | None = None) -> Pretrained
             family.text_config(repository.read_json(CONFIG)).get("eos_token_id"),
             theirs["eos_token_id"],
         ]
-        ends = {row for ids in stated for row in (ids if isinstance(ids, list) else [ids])} - {None}
+        ends = {row for ids in stated for row in (ids if isinstance(ids, list) else [ids])}
         theirs["eos_token_id"] = end
         sizes = [size, size if is_shared else theirs.get("decoder_vocab_size", size)]
         vocabulary = PretrainedVocabulary(
@@ -314,7 +314,7 @@ def _vocabulary(repository: Repository, prompt: str | None = None) -> Pretrained
             forced=theirs.get("forced_bos_token_id"),
             banned=sorted(row for row in family.banned_ids(theirs) - {end} if row < sizes[1]),
             prompt=prompt,
-            ends=sorted(ends) if family.is_decoder_only else (),
+            ends=sorted(row for row in ends if row is not None) if family.is_decoder_only else (),
         )
     except KeyError as error:
         raise UserError(f"{repository.name}: {CONFIG} lacks {error}. Copy it again.") from error

@@ -1,6 +1,7 @@
 """A decoder-only model in the format of transformers, as one of the family that it came from."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -44,8 +45,8 @@ def write(model: TranslationModel, folder: Path) -> None:
     tables = {key: ours[key] for key in TOKEN_TABLES if key in ours}
     weights = family.their_weights(config, layers, tables)
     dtype = exact_dtype(list(weights.values()))
-    narrowed = {name: lambda weight=weight: weight.to(dtype) for name, weight in weights.items()}
-    write_tensors(folder / WEIGHTS[0], LazyTensors(narrowed))
+    narrowed = LazyTensors({name: partial(weight.to, dtype) for name, weight in weights.items()})
+    write_tensors(folder / WEIGHTS[0], narrowed)
 
     for name, content in vocabulary.files.items():
         if not (vocabulary.added and name in STALE_FILES):

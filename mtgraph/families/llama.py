@@ -220,7 +220,7 @@ class Llama(Family):
         if kind == "yarn":
             options = {name: rope[name] for name in YARN_OPTIONS if name in rope}
             factor = rope.setdefault("factor", config.max_positions / rope[key])
-            scales = rope.get("mscale"), rope.get("mscale_all_dim")
+            scales = rope.get("mscale", 0), rope.get("mscale_all_dim", 0)
             above, below = scales if all(scales) else (1, 0)
             gain = 0.1 * math.log(max(factor, 1))
             rope.setdefault("attention_factor", (1 + above * gain) / (1 + below * gain))

@@ -5,10 +5,13 @@ do. On a GPU, RoPE and SwiGLU run in Triton, and the others fall back on torch.
 """
 
 from collections.abc import Collection
+from contextlib import ExitStack
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mtgraph.data.windows import Window
 from mtgraph.kernels.cpu import linear, rowwise, sparse_linear
 from mtgraph.kernels.cpu.int8 import Int8Linear
 from mtgraph.kernels.triton.trial import fused
@@ -16,6 +19,7 @@ from mtgraph.model.layers import Activation, Dropout, FeedForward, Projection
 from mtgraph.model.log_probs import Head
 from mtgraph.model.positions import Rotate
 from mtgraph.model.transformer import Transformer, sublayers
+from mtgraph.tokenizers.protocol import Framing
 
 
 class FastProjection(Projection):
@@ -115,16 +119,37 @@ def store_by_column(network: Transformer) -> None:
             matrix.data = matrix.data.T.contiguous().T
 
 
-def quantize(network: Transformer) -> None:
+def quantize(network: Transformer, framing: Framing | None = None) -> None:
     """Put every projection into 8 bits, the output's too. The network can then only decode.
 
     An nn.Linear in a user's layer stays as it is, as we do not know how it is used.
     """
+    sizes = _input_sizes(network, framing) if framing and not network.encoder_layers else {}
     for module in sublayers(network, nn.Module):
         for name, child in module.named_children():
             if isinstance(child, Projection):
-                setattr(module, name, Int8Linear(child.weight, child.bias))
+                setattr(module, name, Int8Linear(child.weight, child.bias, sizes.get(child)))
     # What all tokens share changes no probability, and would only take up levels.
-    matrix, network.head = network.output_matrix.detach(), Int8Head(network.config.logit_cap)
-    shared = 0 if network.head.cap else matrix.mean(0)
-    network.head.projection = Int8Linear(matrix - shared, network.output_bias)
+    matrix, head = network.output_matrix.detach(), Int8Head(network.config.logit_cap)
+    matrix = matrix if head.cap else matrix - matrix.mean(0)
+    head.projection = Int8Linear(matrix, network.output_bias, sizes.get(network.head))
+    network.head = head
+
+
+@torch.no_grad()
+def _input_sizes(network: Transformer, framing: Framing) -> dict[nn.Module, Tensor]:
+    """How large each input of each projection is, in the model's prompt around made-up text.
+
+    In a language model a few are always huge. Low ids are the common tokens.
+    """
+    sizes = {}
+
+    def note(module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        sizes[module] = nn.functional.normalize(inputs[0].flatten(0, -2), dim=1).norm(dim=0)
+
+    ids = list(np.random.default_rng(0).integers(200, 3000, (4, 40)) % len(network.output_matrix))
+    with ExitStack() as hooks:
+        for module in network.head, *sublayers(network, Projection):
+            hooks.enter_context(module.register_forward_pre_hook(note))
+        network.logits(network.decode(network.batch([Window(ids[:2], ids[2:])], framing)))
+    return sizes

@@ -62,7 +62,7 @@ class Steps(NamedTuple):
                 Anchors.of_last_sentence(starts[-1], positions) if config.is_anchored else None
             )
             graph = with_token_edges(
-                Edges(*map(int32, (offsets, sources, types))), count, offsets[count]
+                Edges(int32(offsets), int32(sources), int32(types)), count, offsets[count]
             )
             read = pool(graph, positions, config, True, extents, anchors, columns).edges
             assert isinstance(read, Edges) and read.types is not None and read.log_sizes is not None

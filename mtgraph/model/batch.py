@@ -117,7 +117,7 @@ def make_batch(
     if not is_own.all() or counts.sum() < len(labels) or source is None:
         rows = torch.from_numpy(ranges(firsts[labelled] - 1, counts))
         labels = labels[rows]
-    cross = source and _cross_graph(source, target, sentences, config)
+    cross = _cross_graph(source, target, sentences, config) if source else None
     if source is None and rows is not None and topology.is_complete:
         target, rows = _share_prompt(target, rows)
     return Batch(source, target, cross, labels, counts, int(counts[: is_own.sum()].sum()), rows)
@@ -200,11 +200,14 @@ def _share_prompt(side: Side, rows: Tensor) -> tuple[Side, Tensor]:
     assert isinstance(side.graph.edges, Blocks)
     listed, count = side.graph.edges.listed, int(is_kept.sum())
     edges = listed.only(np.repeat(is_kept, listed.offsets.diff()))
-    offsets, whole = edges.offsets[np.append(is_kept, True)], np.array([[0, count]])
+    offsets, whole = (
+        edges.offsets[torch.from_numpy(np.append(is_kept, True))],
+        np.array([[0, count]]),
+    )
     edges = Edges(offsets, int32(numbers[edges.sources.numpy()]), edges.types, whole, whole)
     graph, positions = BatchedGraph(count, count, edges, edges), positions[is_kept]
     graphs = {n: graph.within(n, positions, positions) for n in side.graphs}
-    side = Side(side.ids[is_kept], torch.from_numpy(positions), graphs, whole[0])
+    side = Side(side.ids[torch.from_numpy(is_kept)], torch.from_numpy(positions), graphs, whole[0])
     return side, torch.from_numpy(numbers[rows.numpy()])
 
 

@@ -142,7 +142,7 @@ def _rotary_rates(
     rates, gain = 1 / base ** (2 * pairs / size), 1.0
     if not scaling:
         return rates, gain
-    factor, length = scaling["factor"], scaling.get("original_max_position_embeddings")
+    factor, length = scaling["factor"], scaling.get("original_max_position_embeddings", 0)
     slowed = torch.ones_like(rates)
     if scaling["rope_type"] == "llama3":
         few, many = scaling["low_freq_factor"], scaling["high_freq_factor"]

@@ -91,9 +91,8 @@ class Transformer(nn.Module):
 
     def decode(self, batch: Batch) -> Tensor:
         """The state that predicts each label: [labels, dim]."""
-        states = self.run_decoder(
-            batch.target, batch.source and self.encode(batch.source), batch.cross
-        )
+        encoded = self.encode(batch.source) if batch.source else None
+        states = self.run_decoder(batch.target, encoded, batch.cross)
         rows = batch.labelled_rows
         return self.classifier_dropout(states if rows is None else states[rows])
 

@@ -41,7 +41,7 @@ def load_translator(
         accelerate(keep_matrices_half(model.network.to(place)))
         model.parser = parser or model.parser
         if int8:
-            quantize(model.network)
+            quantize(model.network, model.subwords.framing)
         elif place.type == "cpu":
             store_by_column(model.network)
     return Translator(*models, precision=precision)

@@ -48,13 +48,19 @@ BLOCK = 384  # The most rows that go through the weights together.
 
 
 class Int8Linear(nn.Module):
-    """A projection that can only decode. weight: [outputs, inputs]."""
+    """A projection that can only decode. weight: [outputs, inputs].
 
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+    sizes: [inputs], how large each usually is. Without them, small weights stand for large inputs.
+    """
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, sizes: Tensor | None = None) -> None:
         super().__init__()
         self.outputs, self.inputs = weight.shape
         weight = functional.pad(weight.detach(), (0, 0, 0, -self.outputs % PANEL))
-        self.gains = weight.norm(dim=0).clamp_min(1e-12).numpy()  # Tinier squares underflow.
+        gains = weight.norm(dim=0).clamp_min(1e-12)  # Tinier squares underflow.
+        if sizes is not None:  # The rounding errors of both sides are then least.
+            gains = (gains / (sizes + 0.2 * sizes.mean() + 1e-12)).sqrt()
+        self.gains = gains.numpy()
         rounded, scales = rounded_rows(cpu.array(weight), 1 / self.gains, IN_PAIRS)
         rounded = (rounded - SHIFT).astype(np.int8)
         # In the order in which the kernel reads them: by panel, then by group, then by output.

@@ -60,6 +60,16 @@ def test_a_huge_input_with_tiny_weights_costs_no_precision():
     assert (Int8Linear(weight, None)(x) - exact).norm() < 0.02 * exact.norm()
 
 
+def test_huge_inputs_whose_sizes_are_known_cost_less_precision():
+    x, weight, _ = random_case(9, 128, 64)
+    x[:, 3] *= 300
+    errors = [
+        (Int8Linear(weight, None, sizes)(x) - x @ weight.T).norm()
+        for sizes in (None, x.norm(dim=0))
+    ]
+    assert errors[1] < errors[0] / 5
+
+
 def test_zeros_stay_zero_and_a_nan_is_not_hidden():
     x, weight, _ = random_case(2, 32, 8)
     x[0], x[1, 5] = 0, torch.nan

@@ -129,14 +129,14 @@ def test_empty_checkpoint_folder_is_skipped(copy, cache, messages):
 
 
 def test_full_disk_leaves_the_earlier_checkpoints_whole(copy, cache, monkeypatch):
-    def fill_up(path, content):
-        if "training.safetensors" in path.name:
-            write_bytes(path, content[:100])
+    def fill_up(path, mode="r", *arguments, **options):
+        if "training.safetensors" in path.name and mode == "wb":
+            path.write_text("cut short")
             raise OSError(errno.ENOSPC, "No space left on device")
-        write_bytes(path, content)
+        return real_open(path, mode, *arguments, **options)
 
-    before, write_bytes = files(copy / "checkpoints"), Path.write_bytes
-    monkeypatch.setattr(Path, "write_bytes", fill_up)
+    before, real_open = files(copy / "checkpoints"), Path.open
+    monkeypatch.setattr(Path, "open", fill_up)
     with pytest.raises(UserError, match=r"No space left.*Make room"):
         train(copy, cache, **SCHEDULE | {"max_steps": 20})
     assert files(copy / "checkpoints") == before

@@ -83,6 +83,7 @@ def ctranslate2(ours: Translator, folder: Path, kind: str, batch: int, workers: 
 
 
 def rate(decode: Decoder, calls: list[list[str]], count: Callable) -> tuple[float, list[str]]:
+    time.sleep(0.5)  # The threads of the last decoder may still be spinning.
     started = time.perf_counter()
     found = [text for lines in calls for text in decode(lines)]
     seconds = time.perf_counter() - started

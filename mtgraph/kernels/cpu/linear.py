@@ -20,12 +20,12 @@ from mtgraph.kernels.cpu.bf16 import HAS_BF16, bf16_matmul
 from mtgraph.kernels.cpu.matmul import matmul
 from mtgraph.kernels.cpu.simd import FEATURES
 
-MIN_ROWS = 96  # Fewer do not repay the copy that our matmul makes of the weights.
+MIN_ROWS = 96  # Fewer do not repay transposing the weights, unless they are stored by column.
 _in_bf16 = ContextVar("in_bf16", default=False)
 
 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if not (ours := own_matmul(rows)):
+    if not (ours := own_matmul(rows, 1 if weight.stride(0) == 1 else MIN_ROWS)):
         return functional.linear(rows, weight, bias)
     if torch.is_grad_enabled():
         return _Linear.apply(rows, weight, bias, ours)
@@ -46,12 +46,12 @@ def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
         total += left @ right
 
 
-def own_matmul(rows: Tensor) -> Callable[..., Tensor] | None:
+def own_matmul(rows: Tensor, least: int = MIN_ROWS) -> Callable[..., Tensor] | None:
     """The matmul of ours that should take these rows, if any."""
     is_in_bf16 = not torch.compiler.is_compiling() and _in_bf16.get()
     if (
         torch.compiler.is_compiling()
-        or not (is_in_bf16 or (is_amd_with_avx512() and rows.shape[0] >= MIN_ROWS))
+        or not (is_in_bf16 or (is_amd_with_avx512() and rows.shape[0] >= least))
         or not (rows.is_cpu and rows.dtype == torch.float32 and rows.ndim == 2 and rows.numel())
         or torch.is_autocast_enabled("cpu")
     ):

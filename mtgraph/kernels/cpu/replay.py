@@ -66,19 +66,21 @@ class Tape(TorchFunctionMode):
 
     def play(self, inputs: list[Tensor]) -> Tensor:
         torch._foreach_copy_(self.inputs, inputs)
-        for entry in self.entries:
-            entry()
+        with cpu.lock:
+            for entry in self.entries:
+                entry()
         return self.result
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: tuple = (), kwargs: Any = None
     ) -> Any:
-        call = partial(function, *args, **kwargs or {})
         if function.__name__ in HARMLESS:
-            return call()
+            return function(*args, **kwargs or {})
+        call = partial(function, *args, **kwargs or {})
         if function is cpu.run:
-            self.entries.append(call)
-            return call()
+            call()
+            self.entries.append(cpu.again(*args))
+            return None
         given = list(_tensors([*args, *call.keywords.values()]))
         versions = [tensor._version for tensor in given]
         results = list(_tensors([result := call()]))

@@ -42,7 +42,7 @@ CALLBACK = numba.void(numba.intp, numba.intp, numba.intp)
 _launchers: dict[tuple[Callable[..., None], int], Callable[..., None]] = {}
 _scratch = np.empty(0, np.float32)
 _pool = local()  # Numba keeps a number of threads for each caller, and is slow to set it.
-_lock = Lock()  # The scratch memory and some of Numba's thread pools take one caller at a time.
+lock = Lock()  # The scratch memory and some of Numba's thread pools take one caller at a time.
 
 
 def run(kernel: Callable[..., None], threads: int, size: int, *args: Any) -> None:
@@ -54,13 +54,18 @@ def run(kernel: Callable[..., None], threads: int, size: int, *args: Any) -> Non
     if has_torch_function_unary(None):  # A `Tape` may be recording.
         handle_torch_function(run, (), kernel, threads, size, *args)
         return
-    with _lock:
+    with lock:
         if (kernel, size) not in _launchers:
             _launchers[kernel, size] = launcher(kernel, size, args)
         if threads > 1 and threads != getattr(_pool, "threads", 0):
             numba.set_num_threads(threads)
             _pool.threads = threads
         _launchers[kernel, size](threads, args)
+
+
+def again(kernel: Callable[..., None], threads: int, size: int, *args: Any) -> Callable[[], None]:
+    """A `run` that this thread has just made, to be repeated while it holds `lock`."""
+    return partial(_launchers[kernel, size], threads, args)
 
 
 def thread_count(work: int) -> int:

@@ -12,9 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from mtgraph.data.windows import Window
-from mtgraph.kernels.cpu import linear, rowwise, sparse_linear
+from mtgraph.graphs.edges import Edges
+from mtgraph.kernels.cpu import attention, linear, rowwise, sparse_linear
 from mtgraph.kernels.cpu.int8 import Int8Linear
 from mtgraph.kernels.triton.trial import fused
+from mtgraph.model.cache import Cache, KeysValues
 from mtgraph.model.layers import Activation, Dropout, FeedForward, Projection
 from mtgraph.model.log_probs import Head
 from mtgraph.model.positions import Rotate
@@ -84,6 +86,14 @@ class Int8Head(FastHead):
 
     def linear(self, states: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
         return self.projection(states)
+
+
+class FastCache(Cache):
+    def write(self, both: KeysValues, new: KeysValues, pools: Edges | None) -> None:
+        if rowwise.suits(*both):
+            attention.write_rows(both, new, self.new, pools)
+        else:
+            super().write(both, new, pools)
 
 
 FAST: dict[type[nn.Module], type[nn.Module]] = {

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mtgraph.accelerate import FastCache
 from mtgraph.data.annotations import Annotation
 from mtgraph.decoding.steps import Steps
 from mtgraph.graphs.batching import BatchedGraph, with_token_edges
@@ -21,7 +22,6 @@ from mtgraph.graphs.edges import Edges, bounds, int32, ranges
 from mtgraph.graphs.upload import upload
 from mtgraph.kernels.cpu.replay import Replay
 from mtgraph.model.batch import OUR_FRAMING, Sentences, Side, cross_edges, make_side
-from mtgraph.model.cache import Cache
 from mtgraph.model.pooling import Extents, empty_extents
 from mtgraph.model.prompts import first_in_reach, prompt_of
 from mtgraph.model.transformer import Transformer
@@ -79,11 +79,11 @@ class Decoder:
         self.is_pooled = config.spans == "pooled" and not network.topology.is_complete
         extents = empty_extents(0) if self.is_pooled else None
         self.histories = [History([], np.zeros(0, np.int32), extents) for _ in windows]
-        self.cache, self.holders = Cache(0), np.zeros(0, int)
+        self.cache, self.holders = FastCache(0), np.zeros(0, int)
         # Where a window goes on, each node that was fed: (window, column, slot), (previous, token).
         self.log: list[tuple[np.ndarray, Tensor]] = []
         self.prompt = np.zeros(0, np.int32)  # The slots that all histories share.
-        self.replay = Replay(self._run)
+        self.replay = Replay()
         self.source = self.encoded = None
         if config.encoder_layers:
             self.source = make_side(windows, network.topology, False, framing, config, annotations)
@@ -218,7 +218,11 @@ class Decoder:
             known = np.stack([self.in_hand[sentences], columns, new])
             self.log.append((known, torch.stack([table[places - 1].long(), ids])))
         inputs = Side(tokens, positions, graphs, bounds(counts)), cross, slots
-        return self.replay(inputs, self.cache.capacity) if is_replayed else self._run(inputs)
+        return (
+            self.replay(self._run, inputs, self.cache.capacity)
+            if is_replayed
+            else self._run(inputs)
+        )
 
     def _run(self, inputs: tuple[Side, Edges | None, Tensor]) -> Tensor:
         target, cross, self.cache.new = inputs

@@ -28,11 +28,14 @@ class Cache:
         both = self.stored.get(owner) or (keys[:0], values[:0])
         if len(both[0]) < self.capacity:
             both = self.stored[owner] = tuple(_with_room(x, self.capacity) for x in both)
-        for stored, rows in zip(both, (keys, values), strict=True):
-            stored.index_put_((self.new[: len(rows)] if pools else self.new,), rows)
-            if pools:
-                stored.index_put_((self.new[len(rows) :],), means(stored, pools))
+        self.write(both, (keys, values), pools)
         return both
+
+    def write(self, both: KeysValues, new: KeysValues, pools: Edges | None) -> None:
+        for stored, rows in zip(both, new, strict=True):
+            stored[self.new[: len(rows)]] = rows
+            if pools:
+                stored[self.new[len(rows) :]] = means(stored, pools)
 
     def get(self, owner: nn.Module) -> KeysValues | None:
         return self.stored.get(owner)

@@ -1,3 +1,4 @@
+import gc
 from dataclasses import replace
 from unittest import mock
 
@@ -19,6 +20,7 @@ from small_models import (
 from stand_in import counting, on_stand_in
 
 import mtgraph
+from mtgraph.accelerate import FastCache
 from mtgraph.data.windows import Window
 from mtgraph.decoding import engine
 from mtgraph.decoding.decoder import Decoder
@@ -109,6 +111,17 @@ def test_finished_sentences_make_room_for_others(options, monkeypatch):
     ]
     whole, refilled = (cache.capacity for cache in capacities)
     assert refilled < 0.7 * whole
+
+
+def test_a_call_leaves_no_cache_behind():
+    prompted, _ = prompted_engine()
+    gc.collect()
+    gc.disable()  # Or it would break a cycle that holds one.
+    try:
+        prompted.generate([sentences(4, 2)], Options(min_length=5))
+        assert not any(type(held) is FastCache for held in gc.get_objects())
+    finally:
+        gc.enable()
 
 
 def test_a_stop_token_ends_a_translation_and_leaves_its_text():

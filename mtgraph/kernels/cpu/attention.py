@@ -16,6 +16,7 @@ from mtgraph.kernels.cpu import attention_kernel
 from mtgraph.kernels.cpu import threads as cpu
 from mtgraph.kernels.dropout_mask import DropoutMask
 
+NO_POOLS = np.zeros(1, np.int32)
 TASK_QUERIES = 64  # Short blocks are merged until they have about this many queries.
 
 
@@ -121,6 +122,18 @@ def attend(
         return NumbaAttention.apply(queries, keys, values, relative, bias, plan, dropout_mask, cap)
     arrays = list(map(cpu.array, (queries, keys, values, relative)))
     return torch.from_numpy(run_forward(plan, arrays, cpu.array(bias), dropout_mask, cap)[0])
+
+
+def write_rows(
+    both: Sequence[Tensor], new: Sequence[Tensor], slots: Tensor, pools: Edges | None
+) -> None:
+    """As `Cache.write`. The caller vouches for the slots."""
+    graph = (
+        (cpu.shared(pools.offsets), cpu.shared(pools.sources)) if pools else (NO_POOLS, NO_POOLS)
+    )
+    arrays = [*map(cpu.array, new), *map(cpu.shared, both)]
+    threads, size = cpu.thread_count(4 * arrays[0].size), arrays[0].shape[2]
+    cpu.run(attention_kernel.write, threads, size, cpu.shared(slots), *graph, *arrays)
 
 
 def check_rows(plan: EdgeBlocks, keys: int, *tables: int) -> None:

@@ -86,6 +86,19 @@ def mean_of(size, x, members):
 
 
 @jitable
+def write(thread, threads, size, slots, pools, members, new_keys, new_values, keys, values):
+    """Store the new rows in their slots, and in the slots after those the pooled spans."""
+    for task in range(thread, 2 * keys.shape[1], threads):
+        new = new_values[:, task // 2] if task % 2 else new_keys[:, task // 2]
+        x = values[:, task // 2] if task % 2 else keys[:, task // 2]
+        for i in range(len(new)):
+            store(x, slots[i], load(new, i, size))
+        for span in range(len(pools) - 1):
+            own = members[pools[span] : pools[span + 1]]
+            store(x, slots[len(new) + span], mean_of(size, x, own))
+
+
+@jitable
 def score(size, ends, sources, types, type_counts, q, k, terms, table, w):
     relative, cap, bias, log_sizes = terms
     scale = np.float32(q.shape[1] ** -0.5)

@@ -8,7 +8,7 @@ One whose Python depends on its numbers is noticed, and runs as it is written.
 
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -27,31 +27,33 @@ class OtherShapeError(Exception):
     """The shape of an operation's result depends on the numbers."""
 
 
-class Replay(Generic[Record]):
-    """A function of a record of tensors. Its result is good until the next call."""
+class Replay:
+    """The tapes of one function of a record of tensors. A result is good until the next call."""
 
-    def __init__(self, function: Callable[[Record], Tensor]) -> None:
-        self.function, self.is_possible = function, True
+    def __init__(self) -> None:
+        self.is_possible = True
         self.tapes: dict[Hashable, Tape | None] = {}
 
-    def __call__(self, record: Record, key: Hashable) -> Tensor:
+    def __call__(
+        self, function: Callable[[Record], Tensor], record: Record, key: Hashable
+    ) -> Tensor:
         """key: all that the function depends on, but for the shapes and numbers in the record."""
         inputs = tensors_in(record)
         key = key, *(tensor.shape for tensor in inputs)
         if not self.is_possible or key not in self.tapes:  # Shapes may never come again.
             self.tapes[key] = None
-            return self.function(record)
+            return function(record)
         if (tape := self.tapes[key]) is None:
             record = map_tensors(record, torch.clone)
             with Tape(tensors_in(record)) as tape:
-                tape.result = self.function(record)
+                tape.result = function(record)
             self.tapes[key], self.is_possible = tape, tape.is_whole
             return tape.result
         try:
             return tape.play(inputs)
         except OtherShapeError:
             self.is_possible = False
-            return self.function(record)
+            return function(record)
 
 
 class Tape(TorchFunctionMode):

@@ -38,16 +38,15 @@ RUN_AS_WRITTEN = {
 def test_a_replay_equals_the_function(name):
     function = (REPLAYED | RUN_AS_WRITTEN)[name]
     counted = mock.Mock(wraps=lambda record: function(record["x"]))
-    replay, generator = Replay(counted), torch.Generator().manual_seed(0)
+    replay, generator = Replay(), torch.Generator().manual_seed(0)
     for _ in range(8):
         x = torch.randn(3, 8, generator=generator)
-        assert_close(replay({"x": x}, None), function(x))
+        assert_close(replay(counted, {"x": x}, None), function(x))
     assert counted.call_count == (2 if name in REPLAYED else 8)
 
 
 @torch.no_grad()
 def test_each_shape_and_key_has_a_tape_of_its_own():
-    scale = [1]
-    replay = Replay(lambda x: x * scale[0])
-    for rows, scale[0] in [(2, 1), (3, 1), (2, 5)] * 4:
-        assert replay(torch.ones(rows), scale[0]).tolist() == [scale[0]] * rows
+    replay = Replay()
+    for rows, scale in [(2, 1), (3, 1), (2, 5)] * 4:
+        assert replay(torch.tensor(scale).mul, torch.ones(rows), scale).tolist() == [scale] * rows

@@ -246,11 +246,8 @@ class Decoder:
         free = np.flatnonzero(self.holders == FREE)
         if len(free) < len(windows):
             # Room for the translations to come, which nearly always spares the cache a copy.
-            longest = max(max(map(len, self.windows[window])) for window in windows.tolist())
-            more = max(
-                len(self.holders),
-                len(windows) + 2 * (longest + 1) * self.beam * len({*self.owners}),
-            )
+            sources = sum(max(map(len, self.windows[n])) + 1 for n in set(windows.tolist()))
+            more = max(len(self.holders), len(windows) + 2 * sources * self.beam)
             self.holders = np.append(self.holders, np.full(more, FREE))
             self.cache.capacity = len(self.holders)
             return self._take(windows)

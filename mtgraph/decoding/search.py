@@ -22,6 +22,7 @@ from mtgraph.kernels.cpu.top_k import best_log_probs
 STRETCH = {"cpu": 1, "cuda": 4}
 # In place of a forced token: any token, or any that does not carry on the word before it.
 FREE, WORD_END = -1, -2
+FEW_LANES = 6  # These cost no more than one, and steps of one shape can be replayed.
 REFILL = 0.75  # Waiting sentences join when no more than this share of a batch is left.
 
 
@@ -197,6 +198,7 @@ class Search:
         """Let each hypothesis write its next token."""
         beams, options = self.beams, self.options
         # The decoders compute a row for each lane in use. Any row will do for the other lanes.
+        self.in_use |= self.in_use.size <= FEW_LANES
         owners, columns = self.in_use.nonzero()
         sentences, lengths = self.sentences[owners], self.lengths[owners]
         self.lengths = self.lengths + 1
@@ -305,8 +307,8 @@ class Search:
         self, parents: np.ndarray, tokens: np.ndarray, totals: np.ndarray, lengths: np.ndarray
     ) -> None:
         """Follow one step, before which the sentences had these lengths."""
-        every = np.arange(len(parents))
-        self.written = self.written[every[:, None], parents]
+        every, written = np.arange(len(parents)), self.written[..., : lengths.max()]
+        written[...] = written[every[:, None], parents]
         self.written[every, :, lengths] = tokens
         for row, lane in zip(*(self.is_end[tokens] & (totals > -np.inf)).nonzero(), strict=True):
             sentence, length = self.sentences[row], lengths[row]

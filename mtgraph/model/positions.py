@@ -91,7 +91,7 @@ class Buckets(Positions):
     def forward(self, positions: Tensor, window: int) -> Placement:
         bias: Tensor = self.by_bucket
         if self.by_type is None:
-            return bias[self.get_buffer("buckets")], None
+            return bias.T[:, self.get_buffer("buckets")].T, None  # By head, as kernels read it.
         if self.of_context is not None:  # The spans of other sentences have buckets of their own.
             bias = torch.cat([bias, bias + (SPAN_BIAS + BIAS_GAIN * self.of_context)])
         return (BIAS_GAIN * self.by_type[:, None] + bias).flatten(0, 1), None

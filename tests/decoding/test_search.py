@@ -138,7 +138,8 @@ def test_a_prefix_may_repeat_and_only_the_limit_cuts():
         assert (ids, is_cut) == expected
 
 
-def test_poor_short_hypotheses_do_not_end_the_search_and_the_best_one_does():
+def test_poor_short_hypotheses_do_not_end_the_search_and_the_best_one_does(monkeypatch):
+    monkeypatch.setattr("mtgraph.decoding.search.FEW_LANES", 0)
     decoder = Scripted(lambda p: [0.02, 0.97, 0.005, 0.005] if len(p) < 9 else [0.97, *[0.01] * 3])
     (best,) = scripted(decoder, 30, Options(beam=3))
     assert best.ids == [4] * 9

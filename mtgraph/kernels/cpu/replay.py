@@ -21,6 +21,8 @@ Record = TypeVar("Record")
 # These tell Python nothing that could differ from step to step. Only our kernels read `shared`.
 HARMLESS = {"__get__", "__len__", "size", "stride", "dim", "numel", "is_contiguous", "shared"}
 HARMLESS |= {"is_floating_point", "_set_grad_enabled", "empty", "empty_like", "new_empty"}
+# These can write their result in place, which spares a copy.
+WRITERS = {"add": torch.add, "mul": torch.mul}
 
 
 class OtherShapeError(Exception):
@@ -91,7 +93,10 @@ class Tape(TorchFunctionMode):
         elif not results:  # Python has read a number.
             self.is_whole = False
         elif _memory(results[0]) not in map(_memory, given):
-            self.entries.append(partial(_fill, call, results))
+            writer = WRITERS.get(function.__name__) if not call.keywords else None
+            self.entries.append(
+                partial(writer, *args, out=result) if writer else partial(_fill, call, results)
+            )
         elif len(given) > 1 and not function.__name__.endswith("_as"):  # A view chosen by numbers.
             self.is_whole = False
         return result

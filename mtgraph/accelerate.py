@@ -161,5 +161,5 @@ def _input_sizes(network: Transformer, framing: Framing) -> dict[nn.Module, Tens
     with ExitStack() as hooks:
         for module in network.head, *sublayers(network, Projection):
             hooks.enter_context(module.register_forward_pre_hook(note))
-        network.logits(network.decode(network.batch([Window(ids[:2], ids[2:])], framing)))
+        network.logits(network.label_states(network.batch([Window(ids[:2], ids[2:])], framing)))
     return sizes

@@ -59,7 +59,7 @@ def without(name: str, model: TranslationModel) -> Iterator[TranslationModel]:
 
 
 def train(windows: list[Window], in_bf16: bool, model: TranslationModel) -> None:
-    with linear.bf16_factors(in_bf16):
+    with linear.bf16_inputs(in_bf16):
         batch = model.network.batch(windows, model.subwords.framing)
         cross_entropy(model.network.train(), batch, 0.1).total.backward()
 
@@ -105,7 +105,7 @@ def main() -> None:
     windows = [Window([np.array(source)], [np.array(target)]) for source, target in pairs]
 
     race = partial(compare, model=model, rounds=flags.rounds)
-    for in_bf16 in sorted({False, linear.gains_from_bf16_factors()}):
+    for in_bf16 in sorted({False, linear.gains_from_bf16_inputs()}):
         race(
             f"Training in {'bf16' if in_bf16 else 'fp32'}",
             work=partial(train, windows, in_bf16),

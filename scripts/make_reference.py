@@ -17,7 +17,7 @@ from typing import Any
 import yaml
 
 from mtgraph.config import dataset, model
-from mtgraph.config.roles import Role
+from mtgraph.config.checks import Role
 from mtgraph.config.run import RunConfig, role_of
 from mtgraph.graphs import limits
 

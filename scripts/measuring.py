@@ -21,7 +21,7 @@ from mtgraph.distributed.ranks import Rank
 from mtgraph.distributed.signals import Signals
 from mtgraph.distributed.world import join
 from mtgraph.kernels.cpu.bf16 import bf16_matmul
-from mtgraph.kernels.cpu.linear import gains_from_bf16_factors, is_amd_with_avx512
+from mtgraph.kernels.cpu.linear import gains_from_bf16_inputs, is_amd_with_avx512
 from mtgraph.kernels.cpu.matmul import matmul
 from mtgraph.training.loader import Shard
 from mtgraph.training.setup import set_up
@@ -38,7 +38,7 @@ def matmul_flops() -> float:
 def matmul_limits() -> dict[str, float]:
     """The highest such rate, ours or torch's, in each precision that suits this processor."""
     limits = {"fp32": max(matmul_flops(), _flops(matmul, "ours") if is_amd_with_avx512() else 0.0)}
-    if gains_from_bf16_factors():
+    if gains_from_bf16_inputs():
         limits["bf16"] = _flops(bf16_matmul, "ours in bf16")
     return limits
 

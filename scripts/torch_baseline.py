@@ -14,7 +14,7 @@ from torch.nn import functional
 from mtgraph.config.model import ModelConfig
 from mtgraph.config.run import RunConfig
 from mtgraph.data.prepare import PreparedData
-from mtgraph.kernels.sdpa_choice import without_cudnn_attention
+from mtgraph.kernels.torch_settings import without_cudnn_attention
 from mtgraph.model.positions import sinusoids
 from mtgraph.training.precision import Precision
 
@@ -89,7 +89,7 @@ class Baseline:
         self.optimizer.zero_grad()
         for batch in micro_batches:
             source, target = (ids.to(self.device, non_blocking=True) for ids in batch[:2])
-            with self.precision.products():
+            with self.precision.matmuls():
                 # cuDNN would plan for each of its shapes, as it would for ours.
                 with self.precision.autocast(self.device), without_cudnn_attention():
                     loss = functional.cross_entropy(

@@ -26,8 +26,10 @@ def test_the_fast_paths_give_the_plain_networks_loss_and_gradients(settings):
 def test_large_matrices_stored_by_column_give_the_same_logits():
     model = network("dense", 8192, "torch", ff_dim=8192, encoder_layers=1, decoder_layers=1)
     batch = model.batch(windows([(5, 7)]))
-    expected = model.logits(model.decode(batch))
+    expected = model.logits(model.label_states(batch))
     store_by_column(model)
     assert model.output_matrix.stride(0) == 1
     assert model.decoder_layers[0].feed_forward.output.weight.stride(0) == 1
-    torch.testing.assert_close(model.logits(model.decode(batch)), expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        model.logits(model.label_states(batch)), expected, atol=1e-4, rtol=1e-4
+    )

@@ -12,7 +12,7 @@ from matplotlib.colors import PowerNorm
 
 from mtgraph.analysis.figures import picture
 from mtgraph.attention.scatter import edge_weights, with_spans
-from mtgraph.data.windows import Window, window_spans
+from mtgraph.data.windows import Window, window_ranges
 from mtgraph.errors import UserError
 from mtgraph.graphs.edges import Blocks
 from mtgraph.graphs.sequence import Graph
@@ -93,7 +93,7 @@ def mean_weights(network: Transformer, batch: Batch) -> list[np.ndarray]:
     ]
     try:
         with torch.no_grad():
-            network.decode(batch)
+            network.label_states(batch)
     finally:
         for hook in hooks:
             hook.remove()
@@ -116,7 +116,9 @@ def _first_window(translator: Translator, document: list[str], options: dict[str
         raise UserError("The first lines have no words, so they were copied. Draw a sentence.")
     sources, targets = [sentence.ids for sentence, _ in first], [ids for _, ids in first]
     stop = translator.engine.windows([sources], list(map(len, targets)))[0][2]
-    stop = min(stop, window_spans(np.array(list(map(len, sources))), np.zeros(1), MAX_TOKENS)[0, 2])
+    stop = min(
+        stop, window_ranges(np.array(list(map(len, sources))), np.zeros(1), MAX_TOKENS)[0, 2]
+    )
     source, target = ([np.array(ids[:MAX_TOKENS]) for ids in s[:stop]] for s in (sources, targets))
     arcs = [sentence.annotation for sentence, _ in first[:stop]]
     shown = [replace(one, offsets=one.offsets[:MAX_TOKENS]) for one in arcs if one]

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from mtgraph.analysis.runs import Run
+from mtgraph.config.checks import Role
 from mtgraph.config.model import WITHOUT_SPANS
-from mtgraph.config.roles import Role
 from mtgraph.config.run import dotted, role_of
 from mtgraph.errors import UserError
 from mtgraph.evaluation.kept import Kept

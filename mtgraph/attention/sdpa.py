@@ -14,7 +14,7 @@ from mtgraph.attention.scatter import widened
 from mtgraph.graphs.edges import Blocks
 from mtgraph.kernels.dropout_mask import DropoutMask
 from mtgraph.kernels.plans import plan_of
-from mtgraph.kernels.sdpa_choice import without_cudnn_attention
+from mtgraph.kernels.torch_settings import without_cudnn_attention
 
 # One more call costs about as much as this many more pairs of a query and a key.
 CPU_CALL, DEVICE_CALL = 48**2, 512**2

@@ -17,7 +17,7 @@ from mtgraph.graphs.edges import Blocks, Edges, bounds
 from mtgraph.graphs.topology import BUILT_IN, Topology
 from mtgraph.kernels.dropout_mask import DropoutMask
 from mtgraph.kernels.plans import planned
-from mtgraph.kernels.tf32 import allows_tf32
+from mtgraph.kernels.torch_settings import allows_tf32
 from mtgraph.kernels.triton.trial import TOLERANCE, compare
 
 TF32_TOLERANCE = 2e-2

@@ -66,14 +66,14 @@ def _back_ends() -> str:
     from mtgraph.data.windows import Window
     from mtgraph.graphs.dgl_import import HAS_DGL, REFERENCE
     from mtgraph.graphs.topology import BUILT_IN, Topology
-    from mtgraph.kernels.tf32 import float32_products
+    from mtgraph.kernels.torch_settings import float32_matmuls
     from mtgraph.model.batch import make_batch
     from mtgraph.model.transformer import Transformer
 
     topology = Topology({"_target_": BUILT_IN["bpt"]})
     batch = make_batch([Window([np.arange(4, n)], [np.arange(6, n)]) for n in (9, 30)], topology)
 
-    @float32_products()  # NVIDIA's containers switch TF32 on, which would exceed the tolerance.
+    @float32_matmuls()  # NVIDIA's containers switch TF32 on, which would exceed the tolerance.
     def gradients(backend: str, device: torch.device) -> torch.Tensor:
         torch.manual_seed(0)
         network = Transformer(ModelConfig(2, 2, 64, 64, 4), topology, 30, 30, backend)

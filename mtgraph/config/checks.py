@@ -1,6 +1,8 @@
-"""Checks that the config dataclasses run on their own values."""
+"""What can be said of any config key: whether its value is possible, and its part in a run."""
 
 from collections.abc import Collection
+from dataclasses import field
+from enum import Enum, auto
 from typing import Any
 
 from mtgraph.errors import UserError, suggest
@@ -37,3 +39,20 @@ class Checks:
     def _set_values(self, keys: tuple[str, ...]) -> list[tuple[str, float]]:
         values = [(key, getattr(self.config, key)) for key in keys]
         return [(key, value) for key, value in values if value is not None]
+
+
+class Role(Enum):
+    """A key's part in a run, by which resuming, folder names and `compare` all go.
+
+    A key has its section's unless it declares its own.
+    """
+
+    WEIGHTS = auto()  # Defines what is trained, so a resume must keep it. The default.
+    NUMERICS = auto()  # Such as the precision: part of the folder's name, but a resume may differ.
+    RESOURCES = auto()  # Limits and hardware. Changing them continues the same run.
+    SCORING = auto()  # Such as the beam: a finished run needs no more steps, but new results.
+    BOOKKEEPING = auto()  # Has no effect on any result.
+
+
+def setting(default: Any, role: Role) -> Any:
+    return field(default=default, metadata={"role": role})

@@ -21,7 +21,12 @@ MODEL_LIMITS = {
 }
 
 BIASES = ("qkv", "attention_output", "feed_forward")
-SCALINGS = ("linear", "llama3", "yarn")
+_LENGTH = "original_max_position_embeddings"
+SCALINGS = {  # Each with the settings that it needs.
+    "linear": ["factor"],
+    "llama3": ["factor", _LENGTH, "low_freq_factor", "high_freq_factor"],
+    "yarn": ["factor", _LENGTH],
+}
 WITHOUT_SPANS = {"dense", "window", "strided", "dependency", "repeats"}  # Of our graphs.
 
 
@@ -156,6 +161,12 @@ class ModelConfig:
         check.that(
             "rotary_scaling", scaling in SCALINGS, f"Its rope_type is one of {', '.join(SCALINGS)}."
         )
+        if self.rotary_scaling:
+            keys = SCALINGS[str(scaling)]
+            is_whole = all(isinstance(self.rotary_scaling.get(key), int | float) for key in keys)
+            check.that("rotary_scaling", is_whole, f"It needs numbers for {', '.join(keys)}.")
+        is_used = self.scale_attention or not self.attention_scale
+        check.that("attention_scale", is_used, "It needs model.scale_attention=true.")
         has_terms = self.relative_positions in ("vectors", "buckets") or self.cross_context
         check.that(
             "attention_cap",
@@ -195,7 +206,7 @@ class ModelConfig:
     def has_bias(self, projection: str) -> bool:
         return self.bias or projection in self.biases
 
-    def window_of(self, layer: int) -> int:
+    def reach_of(self, layer: int) -> int:
         return self.layer_windows[layer % len(self.layer_windows)] if self.layer_windows else 0
 
     @property

@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any
 
-from mtgraph.config.checks import Checks
+from mtgraph.config.checks import Checks, Role, setting
 from mtgraph.config.dataset import DatasetConfig
 from mtgraph.config.model import DecodingConfig, ModelConfig
-from mtgraph.config.roles import Role, setting
 from mtgraph.config.training import (
     ClusterConfig,
     FinetuneConfig,

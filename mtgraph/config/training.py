@@ -3,8 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from mtgraph.config.checks import Checks
-from mtgraph.config.roles import Role, setting
+from mtgraph.config.checks import Checks, Role, setting
 from mtgraph.errors import suggest
 
 BACKENDS = ("auto", "dgl", "torch", "sdpa", "numba", "triton", "tiles")

@@ -135,7 +135,7 @@ def _replay(model: TranslationModel, line: str) -> tuple[Tensor, str]:
     window = Window([np.array(source[0], np.int64)], [np.array(target[0], np.int64)])
     batch = network.batch([window], subwords.framing)
     with torch.no_grad():
-        logits = network.logits(network.decode(batch))
+        logits = network.logits(network.label_states(batch))
     logits[:, subwords.target.forbidden] = to_ctranslate2.NEVER
     log_probs = logits.log_softmax(1).gather(1, batch.labels[:, None])[:, 0]
     return log_probs, subwords.target.decode(target)[0]

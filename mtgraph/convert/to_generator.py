@@ -65,7 +65,7 @@ def write(model: TranslationModel, folder: Path) -> None:
         _set_newer(decoder, "final_logit_softcapping", np.float32(config.logit_cap))
     for index, layer in enumerate(decoder.layer):
         _fill_layer(layer, weights, f"decoder_layers.{index}", config)
-        _fill_attention(layer.self_attention, config, config.window_of(index))
+        _fill_attention(layer.self_attention, config, config.reach_of(index))
 
     tokens = token_table(model.subwords.target)
     spec.register_vocabulary(tokens)

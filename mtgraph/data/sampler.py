@@ -9,7 +9,7 @@ from typing import overload
 import numpy as np
 
 from mtgraph.data.store import Split
-from mtgraph.data.windows import window_spans
+from mtgraph.data.windows import window_ranges
 
 _REACH = 32  # numbers of micro-batches that are tried one by one
 
@@ -66,7 +66,7 @@ class BatchPlan:
         if self.min_context and self.min_context < context:
             # Short windows are drawn more often, so that each doubling gets as much of the text.
             sizes = (1 / random.uniform(1 / context, 1 / self.min_context, len(split))).astype(int)
-        spans = window_spans(split.source.lengths, split.document_starts, sizes, self.overlap)
+        spans = window_ranges(split.source.lengths, split.document_starts, sizes, self.overlap)
         if context and self.sentence_share:
             alone = np.flatnonzero(random.random(len(split)) < self.sentence_share)
             spans = np.concatenate([spans, np.stack([alone, alone, alone + 1], axis=1)])
@@ -122,7 +122,7 @@ def evaluation_batches(
     split: Split, context: int, tokens: int, overlap: float = 0.0
 ) -> list[np.ndarray]:
     """Every window once, in batches of similar lengths and at most `tokens` target tokens."""
-    spans = window_spans(split.source.lengths, split.document_starts, context, overlap)
+    spans = window_ranges(split.source.lengths, split.document_starts, context, overlap)
     offsets = _target_offsets(split)
     sizes = offsets[spans[:, 2]] - offsets[spans[:, 0]]
     order = np.argsort(sizes, kind="stable")

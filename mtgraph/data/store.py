@@ -126,7 +126,7 @@ class Split:
         return [self.reference_text(), *map(list, self._text.get("further references", ()))]
 
     def windows(self, spans: np.ndarray) -> list[Window]:
-        """spans: [windows, 3], as `window_spans` gives them."""
+        """spans: [windows, 3], as `window_ranges` gives them."""
         arcs = self.annotations
         return [
             Window(

@@ -36,7 +36,7 @@ def blank_separated(lines: Iterable[str]) -> Iterator[list[str]]:
         yield document
 
 
-def window_spans(
+def window_ranges(
     source_lengths: np.ndarray,
     document_starts: np.ndarray,
     context: int | np.ndarray,

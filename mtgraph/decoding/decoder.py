@@ -27,7 +27,7 @@ from mtgraph.model.prompts import first_in_reach, prompt_of
 from mtgraph.model.transformer import Transformer
 from mtgraph.tokenizers.protocol import Framing
 
-FREE, KEPT = -1, -2  # In place of the window whose search holds a slot. KEPT is in a history.
+UNUSED, KEPT = -1, -2  # A KEPT slot is part of a history.
 SPAN = -1  # In place of a token.
 REPLAY_ROWS = 16  # With more, a step's Python no longer counts.
 
@@ -64,7 +64,7 @@ class Decoder:
     cursors: np.ndarray
     # For each hypothesis: which of those it translates, and the slot of each of its columns.
     owners: np.ndarray
-    slots: Tensor
+    slot_table: Tensor
 
     def __init__(
         self,
@@ -79,9 +79,11 @@ class Decoder:
         self.is_pooled = config.spans == "pooled" and not network.topology.is_complete
         extents = empty_extents(0) if self.is_pooled else None
         self.histories = [History([], np.zeros(0, np.int32), extents) for _ in windows]
+        # holders: for each slot of the cache, the window whose search holds it, UNUSED or KEPT.
         self.cache, self.holders = FastCache(0), np.zeros(0, int)
-        # Where a window goes on, each node that was fed: (window, column, slot), (previous, token).
-        self.log: list[tuple[np.ndarray, Tensor]] = []
+        # A trie of all that was fed for windows that go on, in which `commit` finds the winner's
+        # slots. For each node: (window, column, slot), and (the previous node's slot, token).
+        self.fed_nodes: list[tuple[np.ndarray, Tensor]] = []
         self.prompt = np.zeros(0, np.int32)  # The slots that all histories share.
         self.replay = Replay()
         self.source = self.encoded = None
@@ -99,14 +101,17 @@ class Decoder:
 
     def admit(self, sentences: np.ndarray) -> None:
         """Add a hypothesis for each of these sentences in hand, after those that there are."""
-        slots, counts = np.zeros((len(sentences), self.slots.shape[1]), np.int32), []
+        slots, counts = np.zeros((len(sentences), self.slot_table.shape[1]), np.int32), []
         fed = self._fed()
         for row, sentence in zip(slots, sentences.tolist(), strict=True):
             known = self._recall(sentence, row, fed)
             self.cursors[sentence] += known
             counts.append(len(self.given[sentence]) - known)
-        before = self.owners, self.slots
-        self.owners, self.slots = sentences, upload(torch.from_numpy(slots), self.network.device)
+        before = self.owners, self.slot_table
+        self.owners, self.slot_table = (
+            sentences,
+            upload(torch.from_numpy(slots), self.network.device),
+        )
         if any(counts):
             rests = (
                 self.given[s][len(self.given[s]) - n :]
@@ -114,14 +119,14 @@ class Decoder:
             )
             tokens = torch.tensor([token for rest in rests for token in rest])
             self._feed(upload(tokens, self.network.device), np.array(counts))
-        self.owners, self.slots = (
+        self.owners, self.slot_table = (
             np.append(before[0], sentences),
-            torch.cat([before[1], self.slots]),
+            torch.cat([before[1], self.slot_table]),
         )
 
     def select(self, rows: Tensor, owners: np.ndarray) -> None:
         """Go on with these hypotheses, which may repeat. owners: the sentence of each."""
-        self.slots, self.owners = self.slots.index_select(0, rows), owners
+        self.slot_table, self.owners = self.slot_table.index_select(0, rows), owners
 
     def step(self, tokens: Tensor) -> Tensor:
         """Feed each hypothesis a token: [hypotheses] -> logits [hypotheses, vocabulary]."""
@@ -185,25 +190,25 @@ class Decoder:
                 self.source, self.source.window_bounds[self.in_hand] + done, self.config
             )
         self.owners, shape = np.zeros(0, int), (0, self.steps.columns.max() + 1)
-        self.slots = torch.zeros(shape, dtype=torch.int32, device=network.device)
+        self.slot_table = torch.zeros(shape, dtype=torch.int32, device=network.device)
 
     def _feed(self, tokens: Tensor, counts: np.ndarray) -> Tensor:
         """Feed hypothesis h the next counts[h] of `tokens`. Returns their states, [tokens, dim]."""
         steps, total = self.steps, int(counts.sum())
         # The new nodes, tokens first, and the hypothesis that each belongs to.
         now = ranges(self.cursors[self.owners], counts)
-        self.cursors[self.owners] += counts
+        self.cursors[self.owners] += counts  # Once for each sentence, though owners repeat.
         rows, spans = np.repeat(np.arange(len(counts)), counts), steps.span_counts[now]
-        nodes = np.append(steps.tokens[now], ranges(steps.first_spans[now], spans))
+        nodes = np.append(steps.token_nodes[now], ranges(steps.first_spans[now], spans))
         rows = np.append(rows, np.repeat(rows, spans))
         sentences, columns = self.owners[rows], steps.columns[nodes]
         new = self._take(self.in_hand[sentences])
 
         # Their edges, which come from places in the flattened table of slots.
         is_replayed = total == len(counts) <= REPLAY_ROWS and self.network.can_replay
-        shifts, room = rows * self.slots.shape[1], len(nodes) * self.most_edges * is_replayed
-        windows = {0, *self.config.layer_windows}
-        graphs = {n: self._graph(nodes, shifts, total, n, room) for n in windows}
+        shifts, room = rows * self.slot_table.shape[1], len(nodes) * self.most_edges * is_replayed
+        reaches = {0, *self.config.layer_windows}
+        graphs = {n: self._graph(nodes, shifts, total, n, room) for n in reaches}
         cross = _of_queries(self.cross, sentences[:total], is_replayed) if self.source else None
         tensors = [torch.from_numpy(x) for x in (steps.positions[now], shifts + columns, new)]
         graphs, cross, (positions, places, slots) = upload(
@@ -211,12 +216,12 @@ class Decoder:
         )
 
         # Only the device knows which slots each hypothesis has inherited.
-        table = self.slots.view(-1).index_put_((places,), slots.int())
+        table = self.slot_table.view(-1).index_put_((places,), slots.int())
         graphs = {n: _in_slots(graph, table) for n, graph in graphs.items()}
         if self.goes_on.any():
             ids = torch.nn.functional.pad(tokens, (0, len(nodes) - total), value=SPAN)
             known = np.stack([self.in_hand[sentences], columns, new])
-            self.log.append((known, torch.stack([table[places - 1].long(), ids])))
+            self.fed_nodes.append((known, torch.stack([table[places - 1].long(), ids])))
         inputs = Side(tokens, positions, graphs, bounds(counts)), cross, slots
         return (
             self.replay(self._run, inputs, self.cache.capacity)
@@ -229,40 +234,40 @@ class Decoder:
         return self.network.run_decoder(target, self.encoded, cross, self.cache)
 
     def _graph(
-        self, nodes: np.ndarray, shifts: np.ndarray, tokens: int, window: int, room: int
+        self, nodes: np.ndarray, shifts: np.ndarray, tokens: int, reach: int, room: int
     ) -> BatchedGraph:
-        """The edges into the new nodes, of which `tokens` come first, from places in `slots`."""
+        """The edges into the new nodes, of which `tokens` come first, from places in the table."""
         if not self.is_pooled:
-            edges = self.steps.edges_into(nodes, shifts, window, room)
+            edges = self.steps.edges_into(nodes, shifts, reach, room)
             return with_token_edges(edges, tokens, room or int(edges.offsets[tokens]))
         # Pooled spans do not attend. The edges into them tell the cache whose means they are.
-        edges, pools = self.steps.edges_into(nodes[:tokens], shifts[:tokens], window, room), None
+        edges, pools = self.steps.edges_into(nodes[:tokens], shifts[:tokens], reach, room), None
         if len(nodes) > tokens:
             pools = self.steps.edges_into(nodes[tokens:], shifts[tokens:], 0, 0)
         return BatchedGraph(tokens, tokens, edges, edges, pools)
 
     def _take(self, windows: np.ndarray) -> np.ndarray:
         """A free slot for each of these windows."""
-        free = np.flatnonzero(self.holders == FREE)
+        free = np.flatnonzero(self.holders == UNUSED)
         if len(free) < len(windows):
             # Room for the translations to come, which nearly always spares the cache a copy.
             sources = sum(max(map(len, self.windows[n])) + 1 for n in set(windows.tolist()))
             more = max(len(self.holders), len(windows) + 2 * sources * self.beam)
-            self.holders = np.append(self.holders, np.full(more, FREE))
+            self.holders = np.append(self.holders, np.full(more, UNUSED))
             self.cache.capacity = len(self.holders)
             return self._take(windows)
         self.holders[free[: len(windows)]] = windows
         return free[: len(windows)]
 
     def _free(self, windows: np.ndarray) -> None:
-        self.holders[np.isin(self.holders, windows)] = FREE
+        self.holders[np.isin(self.holders, windows)] = UNUSED
 
     def _fed(self) -> dict[tuple[int, ...], int]:
-        """The slot of each logged node, by its window, column, previous node's slot and token."""
-        if not self.log:
+        """Each trie node's slot, by its window, column, previous node's slot and token."""
+        if not self.fed_nodes:
             return {}
-        windows, columns, slots = np.hstack([known for known, _ in self.log])
-        previous, tokens = torch.cat([chosen for _, chosen in self.log], 1).cpu().numpy()
+        windows, columns, slots = np.hstack([known for known, _ in self.fed_nodes])
+        previous, tokens = torch.cat([chosen for _, chosen in self.fed_nodes], 1).cpu().numpy()
         keys = np.stack([windows, columns, previous * (columns > 0), tokens], 1)
         return dict(zip(map(tuple, keys.tolist()), slots.tolist(), strict=True))
 
@@ -285,14 +290,14 @@ class Decoder:
         """Add the `given` tokens to the windows' histories. ends: they are a whole sentence."""
         self._lay_out(windows, given, [0] * len(given))
         self.admit(np.arange(len(windows)))
-        slots, stops = self.slots.cpu().numpy(), self.steps.column_stops(self.cursors - 1)
+        slots, stops = self.slot_table.cpu().numpy(), self.steps.column_stops(self.cursors - 1)
         for window, tokens, row, stop in zip(windows, given, slots, stops, strict=True):
             history = self.histories[window]
             history.slots, history.ahead = row[:stop], 0 if ends else len(tokens)
             history.starts += (history.starts[-1] + len(tokens),) * ends
             self.holders[history.slots] = KEPT
         self._free(self.in_hand)
-        self.log = []
+        self.fed_nodes = []
 
     def _share_prompt(self) -> None:
         """Compute once what all windows start with."""
@@ -311,7 +316,7 @@ class Decoder:
         first = first_in_reach(sources, old.targets, old.first, self.framing, self.config)
         if first > old.first:
             self.histories[window] = History(old.targets[:first], old.slots[:0], old.extents, first)
-            self.holders[np.setdiff1d(old.slots, self.prompt)] = FREE
+            self.holders[np.setdiff1d(old.slots, self.prompt)] = UNUSED
             for ids in old.targets[first:]:
                 self.commit([window], [ids])
 

@@ -17,7 +17,7 @@ import torch
 from mtgraph import memory
 from mtgraph.data.annotations import Annotation
 from mtgraph.data.sampler import budget_cuts
-from mtgraph.data.windows import Window, window_spans
+from mtgraph.data.windows import Window, window_ranges
 from mtgraph.decoding.decoder import Decoder
 from mtgraph.decoding.options import Options
 from mtgraph.decoding.search import Hypothesis, NaNError, Search, Task, Vocabulary
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-WindowBounds = tuple[int, int, int]  # Its first, start and stop sentence, as in `window_spans`.
+WindowBounds = tuple[int, int, int]  # Its first, start and stop sentence, as in `window_ranges`.
 # Searches for the sentences in hand. It may be called again, with other forced tokens or options.
 SearchFunction = Callable[[Sequence[Task], Options], list[list[Hypothesis]]]
 # Gives the hypotheses of the sentences in hand, which are also given by their numbers in the call.
@@ -89,7 +89,7 @@ class Engine:
         return found
 
     def score(self, windows: Sequence[Window], batch_tokens: int) -> list[float]:
-        """The log-probability of each window's own target sentences."""
+        """One log-probability for each own target sentence, through all windows."""
         return [float(own.sum()) for own in self.token_scores(windows, batch_tokens)]
 
     def token_scores(self, windows: Sequence[Window], batch_tokens: int) -> list[np.ndarray]:
@@ -124,7 +124,7 @@ class Engine:
         """With the sentences numbered through all documents. No window outgrows the `room`."""
         lengths = [len(ids) for document in documents for ids in document]
         starts = np.cumsum([0, *(len(document) for document in documents if document)])[:-1]
-        spans = window_spans(np.array(lengths), starts, self.context, self.overlap)
+        spans = window_ranges(np.array(lengths), starts, self.context, self.overlap)
         config, framing, room = self.networks[0].config, self.framing, self.room
         # The special tokens that each further sentence of a window brings, on either side.
         more = len(framing.source_prefix + framing.source_suffix), len(framing.target_prefix) + 1
@@ -157,7 +157,8 @@ class Engine:
         for network in in_training:
             network.eval()
         try:
-            with torch.no_grad():
+            # A replayed step goes by tensors' versions, which inference mode does not count.
+            with torch.inference_mode(False), torch.no_grad():
                 yield
         except (RuntimeError, MemoryError) as error:
             if not memory.is_exhausted(error):
@@ -183,6 +184,7 @@ class Engine:
         return list(waves.values())
 
     def _cost(self, window: list[Sentence], options: Options) -> int:
+        """Against WAITING_BATCHES times the budget. The factor cancels for all that cannot wait."""
         can_wait = len(window) == 1 and not self.networks[0].config.encoder_layers
         return options.cost([len(s.ids) for s in window]) * (1 if can_wait else WAITING_BATCHES)
 
@@ -197,8 +199,10 @@ class Engine:
         """Fill `found`: the first own sentences of all windows together, then the second ones."""
         parts = [sentences[first:stop] for first, _, stop in windows]
         ids = [[sentence.ids for sentence in own] for own in parts]
-        arcs: Any = parts[0][0].annotation and [[s.annotation for s in own] for own in parts]
-        decoders = [Decoder(n, ids, options.width, self.framing, arcs) for n in self.networks]
+        annotations: Any = parts[0][0].annotation and [[s.annotation for s in own] for own in parts]
+        decoders = [
+            Decoder(n, ids, options.width, self.framing, annotations) for n in self.networks
+        ]
         current, starts, stops = np.array(windows).T
 
         def search(tasks: Sequence[Task], options: Options) -> list[list[Hypothesis]]:

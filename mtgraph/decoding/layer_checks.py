@@ -86,7 +86,7 @@ def _check_leaks(network: Transformer) -> None:
         if side:
             getattr(batch, side).ids[row] = UNUSED_ID
         _seed()
-        return network.decode(batch)
+        return network.label_states(batch)
 
     before, first = states(), len(PAIRS[0].target[0]) + 1
     # Without an encoder, the decoder's rows hold the sources too.
@@ -101,10 +101,10 @@ def _check_leaks(network: Transformer) -> None:
 
 def _check_decoding(network: Transformer) -> None:
     batch = network.batch(PAIRS)
-    full = network.decode(batch)
-    if _differ(network.decode(batch), full):
+    full = network.label_states(batch)
+    if _differ(network.label_states(batch), full):
         raise ContractError("is random outside training. Make its noise depend on self.training.")
-    alone = [network.decode(network.batch([pair])) for pair in PAIRS]
+    alone = [network.label_states(network.batch([pair])) for pair in PAIRS]
     if _differ(torch.cat(alone), full):
         raise ContractError(f"gives a sentence other states in a batch than alone. {ROW_RULE}")
 

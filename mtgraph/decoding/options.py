@@ -52,7 +52,11 @@ class Options(DecodingConfig):
         return self.n_best if self.sample else max(self.beam, self.n_best)
 
     def cost(self, lengths: list[int]) -> int:
-        """Of a window's sources. One has a beam at a time, while the rest is stored only once."""
+        """What a window with these source lengths takes of `batch_tokens`.
+
+        One sentence has a beam at a time, and the others are stored once. So it is the longest
+        sentence, or the total over the width if that is more, and scaled up for wide beams.
+        """
         tokens = max(max(lengths), sum(lengths) // self.width) + 1
         return tokens * max(self.width, USUAL_WIDTH) // USUAL_WIDTH
 

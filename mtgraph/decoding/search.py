@@ -81,9 +81,10 @@ class Beams(NamedTuple):
 
     tokens, totals: [width], each lane's last token, and its log-probability or -inf if it is over.
     rows: [width], the decoder's hypothesis that each lane continues.
-    open_lanes: [1]. A finished hypothesis keeps its lane, so that poor short ones cannot end the
-        search while the best is unfinished.
-    best: [n_best], their scores, falling. longest_penalty: [1], that of the longest translation.
+    open_lanes: [1], the width less the finished hypotheses. These keep their lanes, so that poor
+        short ones cannot end the search while the best is unfinished.
+    best: [n_best], the scores of the best finished hypotheses, falling.
+    longest_penalty: [1], the length penalty of the longest translation.
     written: [width, steps], each lane's tokens after as many -1, where repeats are blocked.
     """
 

@@ -26,7 +26,7 @@ class Steps(NamedTuple):
     """
 
     positions: np.ndarray
-    tokens: np.ndarray
+    token_nodes: np.ndarray
     first_spans: np.ndarray
     span_counts: np.ndarray
     columns: np.ndarray
@@ -82,23 +82,26 @@ class Steps(NamedTuple):
     def join(parts: Sequence["Steps"]) -> "Steps":
         shifted, nodes, edges = [], 0, 0
         for part in parts:
-            moved = {"tokens": part.tokens + nodes, "first_spans": part.first_spans + nodes}
+            moved = {
+                "token_nodes": part.token_nodes + nodes,
+                "first_spans": part.first_spans + nodes,
+            }
             shifted.append(part._replace(**moved, first_edges=part.first_edges + edges))
             nodes, edges = nodes + len(part.columns), edges + len(part.sources)
         return Steps(*map(np.concatenate, zip(*shifted, strict=True)))
 
     def column_stops(self, steps: np.ndarray) -> np.ndarray:
         """The number of columns after each of these steps."""
-        return self.columns[self.tokens[steps]] + 1 + self.span_counts[steps]
+        return self.columns[self.token_nodes[steps]] + 1 + self.span_counts[steps]
 
-    def edges_into(self, nodes: np.ndarray, shifts: np.ndarray, window: int, room: int) -> Edges:
-        """Those shorter than `window`, from columns plus each node's shift, padded to `room`."""
+    def edges_into(self, nodes: np.ndarray, shifts: np.ndarray, reach: int, room: int) -> Edges:
+        """Those shorter than `reach`, from columns plus each node's shift, padded to `room`."""
         degrees = self.degrees[nodes]
         offsets = bounds(degrees)
         check_batch_edges(offsets[-1])
         incoming, shifts = ranges(self.first_edges[nodes], degrees), np.repeat(shifts, degrees)
-        if window:
-            is_near = self.lengths[incoming] < window
+        if reach:
+            is_near = self.lengths[incoming] < reach
             incoming, shifts, offsets = incoming[is_near], shifts[is_near], bounds(is_near)[offsets]
         if room:
             spare = np.zeros(room - len(incoming), int)

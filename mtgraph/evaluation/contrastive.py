@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mtgraph.data.windows import window_spans
+from mtgraph.data.windows import window_ranges
 from mtgraph.errors import UserError
 from mtgraph.evaluation.contrastive_sets import Item, read_items
 from mtgraph.evaluation.kept import Kept
@@ -156,7 +156,7 @@ def _fitted(item: Item, translator: Translator, use_context: bool) -> Item:
     """The last sentence, and as many before it as fit into the model's window."""
     backwards = np.array([len(ids) for ids in translator.source_ids(item.source[::-1])])
     room = translator.model.context if use_context else 0
-    kept = window_spans(backwards, np.zeros(1), room)[0, 2]
+    kept = window_ranges(backwards, np.zeros(1), room)[0, 2]
     if room and translator.model.overlap:  # Such a model always reads the sentence before.
         kept = max(kept, 2)
     return replace(

@@ -420,7 +420,7 @@ def _shortest_period(windows: list[int]) -> list[int]:
 def _effect(config: ModelConfig, key: str) -> Any:
     """A setting's value, in a form that is the same for all the ways of writing it."""
     if key == "layer_windows":
-        return [config.window_of(n) for n in range(config.decoder_layers)]
+        return [config.reach_of(n) for n in range(config.decoder_layers)]
     if key == "attention_scale":
         return config.attention_scale or config.head_size**-0.5
     return {*config.biases} if key == "biases" else getattr(config, key)

@@ -31,21 +31,21 @@ class BatchedGraph(Movable):
     token_edges: Edges | Blocks
     pools: Edges | None = None
 
-    def within(self, window: int, positions: np.ndarray, centres: np.ndarray) -> "BatchedGraph":
-        """The edges that are shorter than `window`, or all if it is 0.
+    def within(self, reach: int, positions: np.ndarray, centres: np.ndarray) -> "BatchedGraph":
+        """The edges that are shorter than `reach`, or all if it is 0.
 
         positions: [tokens], of the queries. centres: [keys], of the tokens and pooled spans.
         """
-        if not window or window > positions.max():
+        if not reach or reach > positions.max():
             return self
         if isinstance(edges := self.edges, Blocks):
-            edges = edges.within(window)
+            edges = edges.within(reach)
         else:
             leftwards = np.repeat(positions, edges.offsets.diff()) - centres[edges.sources.numpy()]
-            edges = edges.only(np.abs(leftwards) < window)
+            edges = edges.only(np.abs(leftwards) < reach)
             if not edges.offsets.diff().all():
                 raise UserError(
-                    f"model.layer_windows leaves a token no edge within {window} places. Raise it."
+                    f"model.layer_windows leaves a token no edge within {reach} places. Raise it."
                 )
         return replace(self, edges=edges, token_edges=edges)
 

@@ -32,6 +32,7 @@ def bpt(length: int, causal: bool, k: int = 4, clip: int = 2) -> EdgeList:
         edge_type = (2 * k + 1) * min(level, clip) + rank
         edges.append(np.stack([sources, readers, np.full(len(sources), edge_type)], dtype="i4"))
 
+    # A span reads its tokens. At level 0 that is each token's edge to itself.
     for level in range(len(level_sizes)):
         connect(tokens, level_starts[level] + (tokens >> level), level, 0)
 
@@ -44,6 +45,7 @@ def bpt(length: int, causal: bool, k: int = 4, clip: int = 2) -> EdgeList:
             if not len(readers):
                 break
             level, rank = divmod(step, k)
+            # A border that lies inside a span of this level first passes one of half the size.
             height = np.where(border % (1 << level) == 0, level, level - 1)
             start = border if rightwards else border - (1 << height)
             spans = level_starts[height] + (start >> height)

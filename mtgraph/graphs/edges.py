@@ -79,14 +79,14 @@ class Blocks(Movable):
     def listed(self) -> Edges:
         return self.within(2**31)
 
-    def within(self, window: int) -> Edges:
-        """The edges between tokens that are fewer than `window` places apart."""
+    def within(self, reach: int) -> Edges:
+        """The edges between tokens that are fewer than `reach` places apart."""
         queries = np.diff(self.query_bounds)
         position = ranges(np.zeros_like(queries), queries)
         first_key = np.repeat(self.key_bounds[:-1], queries)
         stop = position + 1 if self.causal else np.repeat(np.diff(self.key_bounds), queries)
-        first = np.maximum(0, position + 1 - window)
-        degrees = np.minimum(stop, position + window) - first
+        first = np.maximum(0, position + 1 - reach)
+        degrees = np.minimum(stop, position + reach) - first
         offsets = bounds(degrees)
         block_edges = np.diff(offsets[self.query_bounds - self.query_bounds[0]])
         if len(queries):

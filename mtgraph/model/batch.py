@@ -51,10 +51,10 @@ class Side(Movable):
 
     def planned(self) -> "Side":
         graphs = {}
-        for window, graph in self.graphs.items():
+        for reach, graph in self.graphs.items():
             edges = planned(graph.edges)
             into_tokens = edges if graph.token_edges is graph.edges else planned(graph.token_edges)
-            graphs[window] = replace(graph, edges=edges, token_edges=into_tokens)
+            graphs[reach] = replace(graph, edges=edges, token_edges=into_tokens)
         return replace(self, graphs=graphs)
 
 

@@ -29,8 +29,8 @@ Placement = tuple[Tensor | None, Tensor | None]
 class Positions(nn.Module):
     """No relative positions, or only those that each layer learns for each edge type."""
 
-    def forward(self, positions: Tensor, window: int) -> Placement:
-        """positions: [tokens]. window: how far the layers read, or 0 for no limit."""
+    def forward(self, positions: Tensor, reach: int) -> Placement:
+        """positions: [tokens]. reach: how far the layers read, or 0 for no limit."""
         return None, None
 
 
@@ -50,8 +50,8 @@ class Rotary(Positions):
             persistent=False,
         )
 
-    def forward(self, positions: Tensor, window: int) -> Placement:
-        is_local = window and self.local_rates is not None
+    def forward(self, positions: Tensor, reach: int) -> Placement:
+        is_local = reach and self.local_rates is not None
         angles = positions[:, None] * self.get_buffer("local_rates" if is_local else "rates")
         return None, torch.stack([angles.cos(), angles.sin()], 1) * (1 if is_local else self.gain)
 
@@ -88,7 +88,7 @@ class Buckets(Positions):
             buckets = _buckets(config, torch.from_numpy(leftwards.astype(np.int64)), causal)
             self.register_buffer("buckets", buckets, persistent=False)
 
-    def forward(self, positions: Tensor, window: int) -> Placement:
+    def forward(self, positions: Tensor, reach: int) -> Placement:
         bias: Tensor = self.by_bucket
         if self.by_type is None:
             return bias.T[:, self.get_buffer("buckets")].T, None  # By head, as kernels read it.
@@ -197,7 +197,7 @@ def _type_distances(topology: Topology, causal: bool, length: int) -> np.ndarray
     Negative is right, and NaN is a type that no token reads in a graph of `length` tokens.
     """
     types = np.arange(topology.type_count)
-    if topology.target in (BUILT_IN[name] for name in ("dense", "window", "strided")):
+    if topology.target in (BUILT_IN[name] for name in ("dense", "reach", "strided")):
         return np.where(types % 2, (types + 1) // 2, -types // 2)
     # In any other graph, a type stands for the shortest of its edges into a token. A span lies
     # at its middle.

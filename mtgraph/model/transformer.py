@@ -87,9 +87,11 @@ class Transformer(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         """The log-probability of each label, given the true earlier tokens: [labels]."""
-        return self.head.log_probs(self.head_inputs(self.decode(batch)), batch.labels)[:, LABEL]
+        return self.head.log_probs(self.head_inputs(self.label_states(batch)), batch.labels)[
+            :, LABEL
+        ]
 
-    def decode(self, batch: Batch) -> Tensor:
+    def label_states(self, batch: Batch) -> Tensor:
         """The state that predicts each label: [labels, dim]."""
         encoded = self.encode(batch.source) if batch.source else None
         states = self.run_decoder(batch.target, encoded, batch.cross)
@@ -180,8 +182,8 @@ class Stack(nn.ModuleList):
         own: Any = getattr(config, f"{name}_layer")
         target = Target(f"model.{name}_layer", own, ["config"]) if own else None
         self.own, self.recompute = target.config if target else None, recompute
-        self.windows = [config.window_of(n) for n in range(getattr(config, f"{name}_layers"))]
-        for index in range(len(self.windows)):
+        self.reaches = [config.reach_of(n) for n in range(getattr(config, f"{name}_layers"))]
+        for index in range(len(self.reaches)):
             changes: dict[str, Any] = {"index": index, f"{name}_layer": self.own}
             config = replace(config, **changes)
             self.append(_own_layer(target, config, cross) if target else Layer(config, cross))
@@ -197,13 +199,13 @@ class Stack(nn.ModuleList):
     ) -> Tensor:
         """[tokens, dim] -> [tokens, dim]. In between, the spans have rows too."""
         contexts = {
-            window: LayerContext(graph, positions(side.positions, window), source, cross, cache)
-            for window, graph in side.graphs.items()
+            reach: LayerContext(graph, positions(side.positions, reach), source, cross, cache)
+            for reach, graph in side.graphs.items()
         }
         if self.own:  # Our layers add and drop the spans' rows themselves.
             states = functional.pad(states, (0, 0, 0, side.graph.nodes - len(states)))
-        for number, (layer, window) in enumerate(zip(self, self.windows, strict=True), 1):
-            context = contexts[window]
+        for number, (layer, reach) in enumerate(zip(self, self.reaches, strict=True), 1):
+            context = contexts[reach]
             if number == len(self) and not self.own:
                 context = context._replace(drops_spans=True)
             if self.recompute and self.training:

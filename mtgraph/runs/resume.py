@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mtgraph import storage
-from mtgraph.config.roles import Role
+from mtgraph.config.checks import Role
 from mtgraph.config.run import HUB_PREFIX, RunConfig, dotted, role_of
 from mtgraph.data.prepare import PreparedData
 from mtgraph.errors import UserError
@@ -27,10 +27,9 @@ VOCABULARY_KEYS = ("dataset.vocab_size", "dataset.joint_vocab", "dataset.vocab_s
 def find_checkpoint(run_dir: Path) -> Path | None:
     """The checkpoint to go on from, or None for a new run."""
     folder = checkpoints.latest(run_dir)
-    has_only_model = (run_dir / "model").exists() and not any((run_dir / "checkpoints").iterdir())
-    if folder is None and (has_only_model or (run_dir / RESULTS).exists()):
+    if folder is None and any((run_dir / name).exists() for name in ("model", RESULTS)):
         raise UserError(
-            f"{run_dir} holds a model but no checkpoint to go on from, and a new run would "
+            f"{run_dir} holds a model but no whole checkpoint to go on from, and a new run would "
             "replace it. Set another run_dir, perhaps with init_from this one."
         )
     if folder is None and list_checkpoints(run_dir):

@@ -10,8 +10,7 @@ import numpy as np
 import sentencepiece
 
 from mtgraph.errors import require
-from mtgraph.tokenizers.offsets import spelt_by, without_spaces
-from mtgraph.tokenizers.protocol import SPACE_MARK
+from mtgraph.tokenizers.protocol import SPACE_MARK, spelt_by, without_spaces
 from mtgraph.tokenizers.sentencepiece import with_pieces, with_unmatchable
 
 if TYPE_CHECKING:

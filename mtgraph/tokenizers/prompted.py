@@ -11,8 +11,7 @@ import numpy as np
 
 from mtgraph.errors import require
 from mtgraph.tokenizers.huggingface import JsonTokenizer
-from mtgraph.tokenizers.offsets import without_spaces
-from mtgraph.tokenizers.protocol import Framing
+from mtgraph.tokenizers.protocol import Framing, without_spaces
 from mtgraph.tokenizers.templates import Template
 
 # It takes the place of a prompt's control tokens, which no text can reach. No line holds it.

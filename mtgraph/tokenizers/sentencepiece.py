@@ -8,8 +8,7 @@ from functools import cached_property
 import numpy as np
 import sentencepiece
 
-from mtgraph.tokenizers.offsets import spelt_by, without_spaces
-from mtgraph.tokenizers.protocol import BOS, EOS, PAD, SPACE_MARK, UNK
+from mtgraph.tokenizers.protocol import BOS, EOS, PAD, SPACE_MARK, UNK, spelt_by, without_spaces
 
 RESERVED = 4 + 256  # the special ids, then one id for each byte
 _SAMPLE_CHARACTERS = 1000  # the trainer skips sentences of over 4,192 bytes

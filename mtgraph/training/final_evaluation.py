@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from mtgraph import memory, migrations, storage
-from mtgraph.config.roles import Role
+from mtgraph.config.checks import Role
 from mtgraph.config.run import Job, RunConfig, dotted, role_of
 from mtgraph.data.store import Split
 from mtgraph.evaluation.contrastive import evaluate_contrastive

@@ -20,7 +20,7 @@ from mtgraph.tokenizers.sampling import SubwordSampler
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """The input of one forward pass. `bounds`: [windows, 3], as `window_spans` gives them.
+    """The input of one forward pass. `bounds`: [windows, 3], as `window_ranges` gives them.
 
     `place` seeds its dropout: its index in the step and, if memory ran out, which half it is.
     """
@@ -63,6 +63,7 @@ class Loader:
         if self.world.device.type == "cpu":
             # No core is free, and contending for the GIL costs more than the building does.
             yield from shards
+            return
         with ThreadPoolExecutor(1) as builder:
             coming = builder.submit(next, shards)
             while True:

@@ -79,7 +79,7 @@ def aim_rows(network: Transformer, examples: list[Window], first: int, unknown: 
     """
     with torch.no_grad():
         batches = [network.batch(examples[n : n + 16]) for n in range(0, len(examples), 16)]
-        states = torch.cat([network.decode(batch) for batch in batches])
+        states = torch.cat([network.label_states(batch) for batch in batches])
         labels = torch.cat([batch.labels for batch in batches])
         rows = torch.cat([torch.tensor([unknown]), labels[labels >= first].unique()])
         logits = torch.cat([network.logits(part)[:, rows] for part in states.split(256)])

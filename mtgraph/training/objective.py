@@ -43,7 +43,7 @@ def cross_entropy(
     context_weight: float = 0.0,
     states: Tensor | None = None,
 ) -> Loss:
-    inputs = network.head_inputs(network.decode(batch) if states is None else states)
+    inputs = network.head_inputs(network.label_states(batch) if states is None else states)
     shares = _shares(batch, context_weight)
     weights = torch.stack([-w * shares for w in smoothed(smoothing, len(network.output_matrix))], 1)
     total, log_probs = network.head.weighted_sum(inputs, batch.labels, weights)
@@ -66,7 +66,7 @@ def r_drop(
         # The normalisers cancel, since p - q sums to zero.
         return (((a.softmax(1) - b.softmax(1)) * (a - b)).sum(1) * shares).sum() / 2
 
-    passes = network.decode(batch), network.decode(batch)
+    passes = network.label_states(batch), network.label_states(batch)
     one, other = (cross_entropy(network, batch, smoothing, context_weight, x) for x in passes)
     size = chunk_rows(len(network.output_matrix), network.device)
     chunks = zip(*(x.split(size) for x in (*passes, _shares(batch, context_weight))), strict=True)
@@ -83,7 +83,7 @@ def own_loss(
     context_weight: float,
 ) -> Loss:
     """All logits exist at once only for a function that asks for them."""
-    states, labels, sizes = network.decode(batch), batch.labels, batch.label_counts
+    states, labels, sizes = network.label_states(batch), batch.labels, batch.label_counts
     given = {"states": states, "labels": labels, "step": step, "label_smoothing": smoothing}
     if "sentences" in target.takes:
         sentences = np.repeat(np.arange(len(sizes)), sizes)

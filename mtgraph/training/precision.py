@@ -10,21 +10,21 @@ import torch
 
 from mtgraph.config.run import RunConfig
 from mtgraph.distributed.world import World
-from mtgraph.kernels.cpu.linear import bf16_factors, gains_from_bf16_factors
-from mtgraph.kernels.tf32 import float32_products
+from mtgraph.kernels.cpu.linear import bf16_inputs, gains_from_bf16_inputs
+from mtgraph.kernels.torch_settings import float32_matmuls
 from mtgraph.runs import checkpoints
 
 log = logging.getLogger(__name__)
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-MIN_BF16_DIM = 128  # On a CPU, the products of a narrower model hardly repay the rounding.
+MIN_BF16_DIM = 128  # On a CPU, the matmuls of a narrower model hardly repay the rounding.
 
 
 @dataclass(frozen=True)
 class Precision:
     """name: fp32, bf16 or fp16.
 
-    tf32: a GPU takes the products that stay in fp32 in TF32.
-    factors_only: a CPU rounds just the factors of the linear layers, in place of autocast.
+    tf32: a GPU takes the matmuls that stay in fp32 in TF32.
+    factors_only: a CPU rounds just the inputs of the linear layers, in place of autocast.
     """
 
     name: str = "fp32"
@@ -32,7 +32,7 @@ class Precision:
     factors_only: bool = False
 
     def __str__(self) -> str:
-        return self.name + " with TF32" * self.tf32 + " products" * self.factors_only
+        return self.name + " with TF32" * self.tf32 + " matmuls" * self.factors_only
 
     def autocast(self, device: torch.device) -> torch.autocast:
         """For a forward pass."""
@@ -41,16 +41,16 @@ class Precision:
         return torch.autocast(device.type, dtype, dtype is not None, cache_enabled=False)
 
     @contextmanager
-    def products(self) -> Iterator[None]:
+    def matmuls(self) -> Iterator[None]:
         """For a forward and a backward pass. Evaluation stays outside, and so in true fp32."""
-        with float32_products(self.tf32), bf16_factors(self.factors_only):
+        with float32_matmuls(self.tf32), bf16_inputs(self.factors_only):
             yield
 
 
 def is_fast_in_bf16(device: torch.device, config: RunConfig) -> bool:
-    if device.type == "cpu":  # torch.compile cannot see into our products.
+    if device.type == "cpu":  # torch.compile cannot see into our matmuls.
         suits = config.model.dim >= MIN_BF16_DIM and not config.trainer.compile
-        return suits and gains_from_bf16_factors()
+        return suits and gains_from_bf16_inputs()
     # Before Ampere, GPUs only emulate bf16, and lack TF32.
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 

@@ -16,7 +16,7 @@ from mtgraph.distributed.ranks import Rank
 from mtgraph.distributed.signals import Signals
 from mtgraph.distributed.watchdog import watchdog
 from mtgraph.distributed.world import join
-from mtgraph.kernels.tf32 import float32_products
+from mtgraph.kernels.torch_settings import float32_matmuls
 from mtgraph.model import folder as files
 from mtgraph.model.stored import read_constants, read_weights
 from mtgraph.runs import folder as run_folder
@@ -48,7 +48,7 @@ def run_rank(config: RunConfig, job: Job, me: Rank, signals: Signals) -> float:
     with ExitStack() as stack:
         stack.enter_context(redaction.in_messages())
         stack.enter_context(gpu.state_logged_on_error())
-        stack.enter_context(float32_products())
+        stack.enter_context(float32_matmuls())
         if config.trainer.deterministic:
             stack.enter_context(gpu.strictly_deterministic())
         world = stack.enter_context(join(me))

@@ -15,7 +15,7 @@ from mtgraph.config.run import Job, RunConfig
 from mtgraph.data.joined import sampled
 from mtgraph.data.prepare import PreparedData, prepare
 from mtgraph.data.sampler import BatchPlan
-from mtgraph.data.windows import window_spans
+from mtgraph.data.windows import window_ranges
 from mtgraph.decoding.layer_checks import VOCABULARY, check_layers
 from mtgraph.distributed.signals import Signals
 from mtgraph.distributed.world import World
@@ -32,9 +32,8 @@ from mtgraph.tokenizers.subwords import Subwords
 from mtgraph.training import fine_tuning
 from mtgraph.training.loader import Loader
 from mtgraph.training.objective import check_loss, loss_target
-from mtgraph.training.optimizers import check_optimizer, optimizer_target
+from mtgraph.training.optimizers import check_optimizer, optimizer_target, schedule_target
 from mtgraph.training.precision import choose_precision
-from mtgraph.training.schedule import schedule_target
 from mtgraph.training.state import TrainingState
 from mtgraph.training.trainer import Trainer
 from mtgraph.translation.characters import has_letters
@@ -201,7 +200,7 @@ def _check_positions(config: RunConfig, data: PreparedData, network: Transformer
     more = [0, 1] if config.model.running_text else more
     for split in data.train, data.dev:
         lengths = split.source.lengths, split.target.lengths
-        spans = window_spans(lengths[0], split.document_starts, dataset.context, dataset.overlap)
+        spans = window_ranges(lengths[0], split.document_starts, dataset.context, dataset.overlap)
         longest = [spans[:, 2].searchsorted(lengths[1].argmax(), "right")]
         for own, specials in zip(lengths, more, strict=True):
             offsets = np.append(0, np.cumsum(own + specials))

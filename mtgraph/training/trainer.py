@@ -26,9 +26,8 @@ from mtgraph.runs.metrics_log import MetricsLog
 from mtgraph.runs.progress import StepSums
 from mtgraph.training.loader import Loader, MicroBatch, Shard
 from mtgraph.training.objective import build_objective
-from mtgraph.training.optimizers import take_step
+from mtgraph.training.optimizers import build_schedule, last_step, take_step
 from mtgraph.training.precision import Precision
-from mtgraph.training.schedule import build_schedule, last_step
 from mtgraph.training.stability import Clipper, DivergedError
 from mtgraph.training.state import TrainingState
 from mtgraph.training.validation import Validator
@@ -108,7 +107,7 @@ class Trainer:
         step, scale = self.progress.step + 1, self.state.stability.loss_scale(self.config.trainer)
 
         # Loss and backward, a micro-batch at a time. The weight makes their sum the step's mean.
-        with self.precision.products():
+        with self.precision.matmuls():
             losses = self.backward(shard.micro_batches, step, scale / shard.global_tokens)
 
         # All-reduce: every rank now has the gradient averaged over the global batch.

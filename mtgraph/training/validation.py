@@ -134,7 +134,7 @@ class Validator:
         for bounds in self.world.shard(batches):
             batch = network.batch(split.windows(bounds), self.model.subwords.framing)
             batch = batch.to(device)
-            inputs = network.head_inputs(network.decode(batch))
+            inputs = network.head_inputs(network.label_states(batch))
             of_label, of_all, best = network.head.log_probs(inputs, batch.labels).double().T
             loss = -(weights[0] * of_label + weights[1] * of_all)
             sums += torch.stack([loss, -of_label, of_label >= best, torch.ones_like(loss)]).sum(1)

@@ -161,7 +161,7 @@ def _weights(network: Transformer, windows: list[Window], framing: Framing) -> l
     with ExitStack() as hooks:
         for layer in layers[len(layers) // 2 :]:
             hooks.enter_context(layer.attention.register_forward_pre_hook(record))
-        network.decode(batch.to(network.device))
+        network.label_states(batch.to(network.device))
     if not of_layers:
         raise UserError("The model's layers have no CrossAttention, so it gives no alignments.")
     weights = torch.stack(of_layers).mean(0).cpu().numpy()

@@ -7,9 +7,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from mtgraph.tokenizers.offsets import written
 from mtgraph.tokenizers.prompted import PromptedTokenizer
-from mtgraph.tokenizers.protocol import Tokenizer
+from mtgraph.tokenizers.protocol import Tokenizer, written
 
 # The characters of a row can stand for each other. Unicode does not link them.
 LOOKALIKES = ("'’‘‚‛ʼ′´`", '"“”„‟«»″', "-‐‑‒–—―−")

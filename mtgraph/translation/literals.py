@@ -8,7 +8,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from itertools import groupby
 from typing import Literal, NamedTuple
 
@@ -67,7 +67,8 @@ class Alphabet:
         self.source, self.target, self.knows = source, target, familiarity(source)
         # Our own vocabularies have no use for one: they spell in bytes.
         self._unknown: int | None = getattr(target, "unknown", None)
-        self._is_lost = cache(self._loses)
+        self._is_lost = cache(partial(self._loses, target))
+        self._is_unread = cache(partial(self._loses, source))
 
     @cached_property
     def has_letters(self) -> bool:
@@ -98,7 +99,7 @@ class Alphabet:
         taken = [own.span for own in found]
         found += [t for t in terms if not overlaps(t.span, taken) or t.span in taken]
         found = list({own.span: own for own in found}.values())
-        if self._unknown is None or not any(map(self._is_lost, set(line))):
+        if self._unknown is None or not any(map(self._is_unread, set(line))):
             return sorted(found)
         free = [True] * len(line)
         for start, stop, *_ in found:
@@ -108,13 +109,13 @@ class Alphabet:
             character = line[at]
             if free[at] and is_spaced and is_in_word(character) and character not in EMOJI_JOINERS:
                 return "word"
-            is_odd = self._is_lost(character) or character in EMOJI_JOINERS
+            is_odd = self._is_unread(character) or character in EMOJI_JOINERS
             return "symbols" if free[at] and is_odd else None
 
         for run, group in groupby(range(len(line)), run_of):
             places = list(group)
             text = line[places[0] : places[-1] + 1]
-            if run and any(map(self._is_lost, in_known_characters(text, self.knows))):
+            if run and any(map(self._is_unread, in_known_characters(text, self.knows))):
                 found.append(Required(places[0], places[-1] + 1, (text,), "unreadable"))
         return sorted(found)
 
@@ -175,11 +176,13 @@ class Alphabet:
         names = self.target.pieces(range(len(self.target)))
         return next(row for row, name in enumerate(names) if len(name) == 1 and name.isalnum())
 
-    def _loses(self, character: str) -> bool:
+    @staticmethod
+    def _loses(tokenizer: Tokenizer, character: str) -> bool:
         """Whether it becomes the unknown token, or another number as the 2 of 10² does."""
+        (ids,) = tokenizer.encode([character])
         if unicodedata.decomposition(character).startswith(KEPT_FORMS):
-            return self.decode(self.target.encode([character])[0]) != character
-        return not character.isspace() and self._unknown in self.target.encode([character])[0]
+            return tokenizer.decode([ids])[0] != character
+        return not character.isspace() and getattr(tokenizer, "unknown", None) in ids
 
 
 def _neighbours(text: str, span: Span) -> tuple[str, str]:

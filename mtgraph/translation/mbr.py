@@ -1,7 +1,7 @@
 """Minimum-Bayes-risk choice: the candidate that agrees most with all of them.
 
 sacreBLEU scores one pair at a time, which takes minutes for a thousand candidates. So for its
-n-gram metrics, one sparse product counts the matches of all pairs.
+n-gram metrics, one sparse matmul counts the matches of all pairs.
 """
 
 from collections import Counter

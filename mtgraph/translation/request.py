@@ -84,11 +84,6 @@ class Request:
     glossary: Glossary | None
     repairs: bool
 
-    @property
-    def searches_again(self) -> bool:
-        """A language model's greedy output is left as other toolkits give it."""
-        return self.repairs and not (self.model.subwords.is_prompted and self.options.width == 1)
-
     def translate(
         self,
         texts: Sequence[str],
@@ -102,10 +97,10 @@ class Request:
         sizes = sizes if self.model.context else [1] * len(lines)
         documents = pieces.grouped(lines, sizes)
         found = self._translate(documents)
+        if self.model.subwords.is_prompted:  # By line, or most long documents would cost twice.
+            documents, found = [[line] for line in lines], [[own] for own in chain(*found)]
         finer = [list(map(self._finer, *pair)) for pair in zip(documents, found, strict=True)]
-        doubtful = [n for n, own in enumerate(finer) if self.searches_again and own != documents[n]]
-        if self.model.subwords.is_prompted:  # Nearly every long document would cost twice.
-            doubtful = [n for n in doubtful if len(documents[n]) == 1]
+        doubtful = [n for n, own in enumerate(finer) if self.repairs and own != documents[n]]
         for n, again in zip(doubtful, self._translate([finer[n] for n in doubtful]), strict=True):
             if any(map(self._has_more, finer[n], again, found[n])):
                 found[n] = again
@@ -227,11 +222,13 @@ class Request:
     def _without_loops(self, search: SearchFunction, tasks: list[Task]) -> list[list[Hypothesis]]:
         """A loop is searched again with repeats blocked.
 
-        That search is greedy, since a half-trained model loops on most lines.
+        That search is greedy, since a half-trained model loops on most lines. A language model's
+        greedy loops are left as other toolkits give them.
         """
+        is_left = self.model.subwords.is_prompted and self.options.width == 1
         found = search(tasks, self.options)
         rows = [n for n, (best, *_) in enumerate(found) if best.is_cut and _loops(best.ids)]
-        if rows and self.searches_again and not self.options.sample:
+        if rows and self.repairs and not (is_left or self.options.sample):
             blocked = replace(self.options, beam=1, no_repeat_ngram=LOOP_NGRAM)
             for row, again in zip(rows, search([tasks[row] for row in rows], blocked), strict=True):
                 found[row] = again

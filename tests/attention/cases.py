@@ -11,7 +11,7 @@ from mtgraph.graphs.batching import pack
 from mtgraph.graphs.dgl_import import REFERENCE
 from mtgraph.graphs.edges import Blocks, Edges, bounds, int32
 from mtgraph.graphs.topology import Topology
-from mtgraph.kernels.tf32 import allows_tf32
+from mtgraph.kernels.torch_settings import allows_tf32
 
 TYPES = 33
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from mtgraph.attention import attend, backends_used, dispatch, planned, scatter, trial
 from mtgraph.attention.trial import Call
-from mtgraph.kernels.tf32 import allows_tf32
+from mtgraph.kernels.torch_settings import allows_tf32
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 

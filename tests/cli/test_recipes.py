@@ -5,7 +5,7 @@ import pytest
 
 from mtgraph.cli.hydra.compose import compose
 from mtgraph.data.sampler import BatchPlan
-from mtgraph.training.schedule import learning_rate
+from mtgraph.training.optimizers import learning_rate
 
 
 @pytest.mark.parametrize(

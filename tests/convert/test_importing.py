@@ -42,7 +42,7 @@ def assert_same_as(oracle, model):
         inputs = oracle.tokenizer(oracle.prefix + source, text_target=target, return_tensors="pt")
         assert batch.source.ids.tolist() == inputs["input_ids"][0].tolist()
         with torch.no_grad():
-            ours = model.network.logits(model.network.decode(batch))
+            ours = model.network.logits(model.network.label_states(batch))
             theirs = oracle.model(**inputs).logits[0]
         # They also predict the forced tag before the sentence, and mBART-25 its tag after it.
         rows = slice(len(model.subwords.framing.target_prefix), len(batch.target.ids))

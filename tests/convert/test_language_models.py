@@ -6,6 +6,7 @@ import shutil
 from dataclasses import replace
 from functools import lru_cache
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -30,6 +31,7 @@ from mtgraph.convert.hub import Repository
 from mtgraph.convert.importing import describe, import_model
 from mtgraph.convert.tokens import add_tokens
 from mtgraph.data.windows import Window
+from mtgraph.decoding.engine import Engine
 from mtgraph.errors import UserError
 from mtgraph.model.stored import load_model
 from mtgraph.translation.loading import keep_matrices_half
@@ -55,7 +57,7 @@ def logits_of(model, source=LINES[0], target=GERMAN[1]):
     sides = subwords.source.encode([source]), subwords.target.encode([target])
     batch = network.batch([Window(*([np.array(ids)] for [ids] in sides))], subwords.framing)
     with torch.no_grad():
-        return network.logits(network.decode(batch)), batch.target.ids
+        return network.logits(network.label_states(batch)), batch.target.ids
 
 
 def assert_same_logits(model, oracle):
@@ -197,6 +199,14 @@ def test_a_document_is_read_whole(saved, tmp_path, capfd):
     [together] = model.score_documents([LINES[:3]], [GERMAN])
     assert together[0] == pytest.approx(alone[0], abs=1e-3)
     assert together[2] != pytest.approx(alone[2], abs=1e-3)
+
+
+def test_only_the_line_that_lost_a_sentence_is_translated_again(saved, tmp_path, capfd):
+    call(capfd, "import", saved("mistral_whole")[0], "-o", tmp_path, *LANGUAGES, "--prompt", PROMPT)
+    document = [LINES[0], "The dog runs. The cat sleeps.", LINES[1]]
+    with mock.patch.object(Engine, "generate", autospec=True, side_effect=Engine.generate) as spy:
+        mtgraph.load(tmp_path).translations([document], max_length_ratio=0, max_length_extra=2)
+    assert [list(map(len, call.args[1])) for call in spy.call_args_list] == [[3], [2]]
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ import pytest
 from mtgraph.data import sampler
 from mtgraph.data.sampler import BatchPlan, evaluation_batches
 from mtgraph.data.store import SplitWriter
-from mtgraph.data.windows import blank_separated, window_spans
+from mtgraph.data.windows import blank_separated, window_ranges
 
 
 @pytest.fixture(scope="module")
@@ -37,13 +37,13 @@ def test_windows_equal_a_plain_greedy_loop(split, context):
             used = 0
         expected[-1][2] += 1
         used += length
-    assert window_spans(split.source.lengths, split.document_starts, context).tolist() == expected
+    assert window_ranges(split.source.lengths, split.document_starts, context).tolist() == expected
 
 
 @pytest.mark.parametrize(("context", "overlap"), [(1, 0.1), (64, 0.25), (200, 0.5), (100, 1)])
 def test_overlap_gives_context_to_all_but_the_first_sentence_of_a_document(split, context, overlap):
     lengths, starts = split.source.lengths + 1, set(split.document_starts.tolist())
-    spans = window_spans(split.source.lengths, split.document_starts, context, overlap)
+    spans = window_ranges(split.source.lengths, split.document_starts, context, overlap)
     assert sentences([spans]) == list(range(len(split)))
     for first, start, stop in spans.tolist():
         assert (first == start) == (start in starts)
@@ -70,7 +70,7 @@ def test_each_epoch_draws_its_own_windows_and_single_sentences(split):
 
 
 def test_no_sentences_give_no_windows():
-    assert window_spans(np.array([]), np.array([]), 64).shape == (0, 3)
+    assert window_ranges(np.array([]), np.array([]), 64).shape == (0, 3)
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def test_incremental_decoding_equals_the_full_pass(graph, settings, framing, mon
     examples = windows([(5, 7), (9, 4), (2, 13)], [(1, 1)], [(3, 35), (4, 2)])
     batch = model.batch(examples, framing)
     lengths = [len(ids) + 1 for window in examples for ids in window.target]
-    full = model.logits(model.decode(batch)).split(lengths)
+    full = model.logits(model.label_states(batch)).split(lengths)
     first_sentence, compared = [0, 3, 4], 0
 
     decoder = Decoder(model, [window.source for window in examples], 1, framing)

@@ -45,7 +45,7 @@ def mean_probability_totals(models, source, targets):
     probabilities = []
     for model in models:
         batch = make_batch(windows, model.topology)
-        every = model.logits(model.decode(batch)).softmax(1)
+        every = model.logits(model.label_states(batch)).softmax(1)
         probabilities.append(every[torch.arange(len(every)), batch.labels])
     of_tokens = torch.stack(probabilities).mean(0).log()
     return [float(own.sum()) for own in of_tokens.split([len(ids) + 1 for ids in targets])]

@@ -10,7 +10,7 @@ from stand_in import on_gpu
 from mtgraph.attention import backends_used, dispatch
 from mtgraph.decoding.engine import Engine, Sentence
 from mtgraph.decoding.options import Options
-from mtgraph.kernels.tf32 import float32_products
+from mtgraph.kernels.torch_settings import float32_matmuls
 from mtgraph.kernels.triton import trial
 
 MODELS = {"llama": LIKE_LLAMA | {"encoder_layers": 0}, "gemma": LIKE_GEMMA | {"head_dim": 256}}
@@ -54,7 +54,7 @@ def test_a_search_finds_what_the_cpus_does(family):
     def search(model):
         vocabulary = SimpleNamespace(forbidden=torch.arange(VOCABULARY) == 2)
         options = Options(beam=1, min_length=2, max_length_ratio=1, max_length_extra=1)
-        with float32_products():
+        with float32_matmuls():
             return Engine([model], PROMPTED, vocabulary).generate([[Sentence([9, 12])]], options)
 
     plain, ours = models(family)

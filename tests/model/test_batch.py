@@ -31,8 +31,8 @@ def test_cross_context_adds_the_sentences_before_and_starts_nearly_unread():
     wide.load_state_dict(narrow.state_dict(), strict=False)
     batch = wide.batch([WINDOW], TAGGED)
     assert sorted(read_by(batch, 9)) == [1, 5, 6, 7, 12, 13, 14]
-    before = narrow.decode(narrow.batch([WINDOW], TAGGED))
-    assert 0 < (wide.decode(batch) - before).abs().max() < 0.05
+    before = narrow.label_states(narrow.batch([WINDOW], TAGGED))
+    assert 0 < (wide.label_states(batch) - before).abs().max() < 0.05
 
 
 def test_without_target_context_only_the_source_of_other_sentences_counts():
@@ -41,7 +41,7 @@ def test_without_target_context_only_the_source_of_other_sentences_counts():
         replace(WINDOW, **{side: [[4, 4], [4], getattr(WINDOW, side)[2]]})
         for side in ("target", "source")
     ]
-    before, target, source = (model.decode(model.batch([w]))[-3:] for w in (WINDOW, *changed))
+    before, target, source = (model.label_states(model.batch([w]))[-3:] for w in (WINDOW, *changed))
     assert_close(target, before)
     assert not source.allclose(before, atol=1e-3)
 
@@ -58,9 +58,9 @@ def test_a_window_with_its_own_tags_is_read_as_in_a_batch_of_those(settings):
         replace(TAGGED, source_prefix=()),
     ]
     plain = windows([(3, 4), (9, 2)], [(12, 2), (1, 3), (4, 4)], [(20, 6)])
-    alone = [model.decode(model.batch([w], f)) for w, f in zip(plain, framings, strict=True)]
+    alone = [model.label_states(model.batch([w], f)) for w, f in zip(plain, framings, strict=True)]
     mixed = [replace(w, framing=f) for w, f in zip(plain, framings, strict=True)]
-    assert_close(model.decode(model.batch(mixed, TAGGED)), torch.cat(alone))
+    assert_close(model.label_states(model.batch(mixed, TAGGED)), torch.cat(alone))
 
 
 def test_a_masked_word_is_hidden_and_no_special_token_is():
@@ -69,6 +69,6 @@ def test_a_masked_word_is_hidden_and_no_special_token_is():
     masked = batch.source.masked
     assert 70 < masked.sum() < 130
     assert (batch.source.ids[masked] >= 4).all()
-    before = model.decode(batch)
+    before = model.label_states(batch)
     batch.source.ids[masked] = 4
-    assert torch.equal(model.decode(batch), before)
+    assert torch.equal(model.label_states(batch), before)

@@ -110,8 +110,8 @@ def test_a_dense_model_is_unchanged_on_a_graph_that_reads_every_token(settings, 
     sparse.load_state_dict(dense.state_dict(), strict=False)
     examples = windows(*SHAPES)
     assert_close(
-        sparse.decode(sparse.batch(examples)),
-        dense.decode(dense.batch(examples)),
+        sparse.label_states(sparse.batch(examples)),
+        dense.label_states(dense.batch(examples)),
         atol=1e-4,
         rtol=0,
     )

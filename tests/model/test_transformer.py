@@ -53,11 +53,11 @@ def test_each_back_end_gives_the_model_of_dgl(graph, backend):
 def test_no_target_token_sees_a_later_one(graph):
     model = network(graph)
     batch = make_batch(windows([(4, 9), (6, 11)]), model.topology)
-    before = model.decode(batch)
+    before = model.label_states(batch)
     for position in range(1, batch.target_tokens):
         changed = deepcopy(batch)
         changed.target.ids[position] = 4 + (batch.target.ids[position] + 1) % 7
-        after = model.decode(changed)
+        after = model.label_states(changed)
         assert torch.equal(after[:position], before[:position])
         assert not torch.equal(after[position], before[position])
 
@@ -65,8 +65,8 @@ def test_no_target_token_sees_a_later_one(graph):
 @pytest.mark.parametrize("graph", GRAPHS)
 def test_windows_in_a_batch_do_not_meet(graph):
     model, examples = network(graph, positions="both"), windows(*SHAPES)
-    alone = [model.decode(make_batch([window], model.topology)) for window in examples]
-    assert_close(model.decode(make_batch(examples, model.topology)), torch.cat(alone))
+    alone = [model.label_states(make_batch([window], model.topology)) for window in examples]
+    assert_close(model.label_states(make_batch(examples, model.topology)), torch.cat(alone))
 
 
 @pytest.mark.parametrize("norm", ["pre", "post"])
@@ -106,7 +106,7 @@ def test_dense_with_absolute_positions_is_torchs_transformer(norm):
     for layer in model.decoder_layers:
         theirs = torch_layer(nn.TransformerDecoderLayer, layer)
         target = theirs(target, model.encoder_norm(source), mask)
-    assert_close(model.decode(batch), model.decoder_norm(target), atol=1e-4, rtol=1e-4)
+    assert_close(model.label_states(batch), model.decoder_norm(target), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("norm", ["pre", "post"])
@@ -153,7 +153,7 @@ def test_the_savings_on_spans_change_nothing(norm):
 
     source = model.encoder_norm(plain_stack(model.encoder_layers, batch.source, model.source_norm))
     plain = plain_stack(model.decoder_layers, batch.target, model.target_norm, source)
-    outputs = model.decode(batch), model.decoder_norm(plain)
+    outputs = model.label_states(batch), model.decoder_norm(plain)
     gradients = [torch.autograd.grad(x.sin().sum(), list(model.parameters())) for x in outputs]
     assert_close(*outputs, atol=1e-4, rtol=1e-4)
     assert_close(*gradients, atol=1e-3, rtol=1e-3)
@@ -256,6 +256,8 @@ def test_the_config_counts_the_weights_that_are_built(settings):
         ({"decoder_layers": 1_000_000}, "model.decoder_layers=1000000 .* limit is 1,024"),
         ({"ff_dim": 10**9}, "model.ff_dim=.* limit"),
         ({"dim": 8192, "heads": 1}, "model.heads=1 .* more heads"),
+        ({"rotary_scaling": {"rope_type": "yarn", "factor": 4}}, "needs numbers for factor, orig"),
+        ({"scale_attention": False, "attention_scale": 0.1}, "scale_attention=true"),
         ({"kv_heads": 3}, "must divide model.heads"),
         ({"absolute": "learned"}, "needs model.positions=absolute"),
         ({"positions": "absolute", "relative": "buckets"}, "needs model.positions=relative"),
@@ -274,7 +276,7 @@ def test_a_network_built_for_loading_draws_nothing_and_loads_whole():
     assert torch.equal(torch.get_rng_state(), torch.Generator().manual_seed(7).get_state())
     empty.load_state_dict(model.state_dict())
     batch = make_batch(windows(*SHAPES), model.topology)
-    assert torch.equal(empty.decode(batch), model.decode(batch))
+    assert torch.equal(empty.label_states(batch), model.label_states(batch))
 
 
 def test_the_options_of_t5_follow_its_formula():
@@ -315,4 +317,4 @@ def test_the_options_of_t5_follow_its_formula():
         model.decoder_layers, batch.target.ids, model.decoder_positions.by_bucket, source
     )
     expected = norm(model.decoder_norm, target) / 32**0.5 @ model.output_embedding.T
-    assert_close(model.logits(model.decode(batch)), expected, atol=1e-4, rtol=1e-4)
+    assert_close(model.logits(model.label_states(batch)), expected, atol=1e-4, rtol=1e-4)

@@ -203,14 +203,17 @@ def test_a_second_command_leaves_a_live_run_untouched(copy, cache, monkeypatch, 
 
 def test_model_without_checkpoints_is_not_overwritten(copy, cache):
     shutil.rmtree(copy / "checkpoints")
-    with pytest.raises(UserError, match="no checkpoint"):
+    with pytest.raises(UserError, match="no whole checkpoint"):
         train(copy, cache, **SCHEDULE)
 
 
-def test_finished_run_with_only_damaged_checkpoints_is_not_overwritten(copy, cache):
+@pytest.mark.parametrize("is_finished", [True, False])
+def test_run_with_only_damaged_checkpoints_is_not_overwritten(copy, cache, is_finished):
+    if not is_finished:
+        (copy / "results.json").unlink()
     for path in copy.glob("checkpoints/*/training.safetensors"):
         path.unlink()
-    with pytest.raises(UserError, match="no checkpoint"):
+    with pytest.raises(UserError, match="no whole checkpoint"):
         train(copy, cache, **SCHEDULE)
 
 

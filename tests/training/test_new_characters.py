@@ -67,5 +67,5 @@ def test_a_new_row_beats_unk_just_where_it_is_the_label(tmp_path, monkeypatch):
     new_characters.aim_rows(network, examples, first, tokenizer.unknown)
     batch, rows = network.batch(examples[:2]), torch.tensor([tokenizer.unknown, first, first + 1])
     with torch.no_grad():
-        winners = rows[network.logits(network.decode(batch))[:, rows].argmax(1)]
+        winners = rows[network.logits(network.label_states(batch))[:, rows].argmax(1)]
     assert torch.equal(winners, batch.labels.where(batch.labels >= first, tokenizer.unknown))

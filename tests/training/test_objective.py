@@ -44,7 +44,9 @@ def test_each_loss_equals_its_formula(monkeypatch, settings, loss, smoothing, kl
     found = loss(model, batch)
 
     torch.manual_seed(1)
-    passes = [model.logits(model.decode(batch)).log_softmax(1) for _ in range(1 + bool(kl_weight))]
+    passes = [
+        model.logits(model.label_states(batch)).log_softmax(1) for _ in range(1 + bool(kl_weight))
+    ]
     p, q, mean = passes[0], passes[-1], torch.stack(passes).mean(0)
     wanted = torch.full((20, VOCABULARY), smoothing / (VOCABULARY - 1))
     wanted[range(20), batch.labels] = 1 - smoothing

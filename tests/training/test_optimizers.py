@@ -10,8 +10,14 @@ from mtgraph.distributed.world import World
 from mtgraph.errors import UserError
 from mtgraph.graphs.topology import Topology
 from mtgraph.model.transformer import Transformer
-from mtgraph.training.optimizers import build_optimizer, orthogonalise, take_step
-from mtgraph.training.schedule import build_schedule, last_step, learning_rate
+from mtgraph.training.optimizers import (
+    build_optimizer,
+    build_schedule,
+    last_step,
+    learning_rate,
+    orthogonalise,
+    take_step,
+)
 
 RATE, DECAY = 0.01, 0.1
 

@@ -12,7 +12,7 @@ import mtgraph
 from mtgraph.attention import sdpa
 from mtgraph.config.run import RunConfig
 from mtgraph.distributed.world import World
-from mtgraph.kernels.tf32 import allows_tf32, float32_products
+from mtgraph.kernels.torch_settings import allows_tf32, float32_matmuls
 from mtgraph.model.transformer import Transformer
 from mtgraph.training import precision
 from mtgraph.training.precision import Precision, choose_precision
@@ -30,7 +30,7 @@ def choose(wish, world, checkpoint, dim=16, compile=False):
 @pytest.fixture
 def cpu_gains(monkeypatch):
     """Sets whether this processor gains from bf16."""
-    return lambda gains: monkeypatch.setattr(precision, "gains_from_bf16_factors", lambda: gains)
+    return lambda gains: monkeypatch.setattr(precision, "gains_from_bf16_inputs", lambda: gains)
 
 
 @pytest.fixture
@@ -70,7 +70,7 @@ def test_a_run_in_bf16_products_is_near_fp32_and_resumes_exactly_on_any_cpu(
 
     cpu_gains(True)
     exact, whole = run("fp32", 4, precision="fp32"), run("whole", 4)
-    assert "1 × cpu in bf16 products" in messages.text
+    assert "1 × cpu in bf16 matmuls" in messages.text
     assert whole != exact and whole == pytest.approx(exact, rel=1e-3)
     run("resumed", 2)
     cpu_gains(False)
@@ -132,7 +132,7 @@ def test_a_run_ignores_and_keeps_the_users_switch_for_tf32(tmp_path, cache, monk
 
     seen, encode = set(), Transformer.encode
     monkeypatch.setattr(Transformer, "encode", watched)
-    with float32_products():
+    with float32_matmuls():
         setattr(torch.backends.cuda.matmul, *switch)
         before = tf32_switches()
         mtgraph.train(*small(cache, ["trainer.max_steps=1", f"run_dir={tmp_path}"]))

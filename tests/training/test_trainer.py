@@ -76,7 +76,7 @@ def test_dev_scores_equal_their_formulas(tmp_path, cache):
     trainer = trainer_for(tmp_path, cache)
     dev, network = trainer.data.dev, trainer.state.network.eval()
     batch = network.batch(dev.windows([(n, n, n + 1) for n in range(len(dev))]))
-    logits = network.logits(network.decode(batch)).detach()
+    logits = network.logits(network.label_states(batch)).detach()
     scores = trainer.score_dev()
     nll = torch.nn.functional.cross_entropy(logits, batch.labels)
     assert scores["perplexity"] == pytest.approx(math.exp(nll), rel=1e-4)

@@ -12,10 +12,9 @@ from mtgraph.translation.literals import PLACEHOLDER, UNKNOWN, Alphabet
 from mtgraph.translation.translator import Translator
 
 
-@pytest.fixture(scope="module")
-def tokenizer():
+def vocabulary_of(letters):
     """As a pretrained one, it has an unknown token and turns ² into 2."""
-    model, letters = io.BytesIO(), "abcdefghijklmnopqrstuvwxyz"
+    model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter([f"{letters} {letters.upper()} äö 0123456789 .,:/>%!"]),
         model_writer=model,
@@ -28,6 +27,11 @@ def tokenizer():
     processor = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
     table = [processor.id_to_piece(row) for row in range(len(processor))]
     return MappedSentencePiece(model.getvalue(), table, ["<unk>", "<s>", "</s>"], [], [])
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return vocabulary_of("abcdefghijklmnopqrstuvwxyz")
 
 
 @pytest.fixture
@@ -71,6 +75,11 @@ def test_the_source_tells_what_an_unknown_token_stands_for(tokenizer, line, writ
     assert text == written.replace("?", UNKNOWN)
     found = alphabet.restore(text, line, alphabet.literals(line, True, []))
     assert found == expected.replace("?", UNKNOWN)
+
+
+def test_a_script_that_only_the_source_vocabulary_has_is_translated_not_copied(tokenizer):
+    alphabet = Alphabet(vocabulary_of("домкт"), tokenizer)
+    assert [own.forms for own in alphabet.literals("Дом ≤ кот", True, [])] == [("≤",)]
 
 
 def test_even_a_random_model_loses_no_literal(translator):

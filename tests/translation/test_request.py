@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+import torch
 from small_models import LIKE_BART, LINES, network, saved_model
 
 import mtgraph
@@ -19,6 +20,13 @@ def test_a_line_that_lost_a_sentence_is_translated_again(toy_run, caplog):
     assert translator.translate([line], repair=False)[0].count(".") == 1
     assert translator.translate([line]) == [expected]
     assert not caplog.text
+
+
+def test_inference_mode_changes_no_translation(toy_run):
+    outside, lines = mtgraph.load(toy_run), ["The dog finds a lamp."]
+    with torch.inference_mode():
+        found = [translator.translate(lines) for translator in (outside, mtgraph.load(toy_run))]
+    assert found == [outside.translate(lines)] * 2
 
 
 def test_a_loop_is_searched_again_and_a_cut_is_reported_as_a_value(caplog):

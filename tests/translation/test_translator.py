@@ -154,9 +154,9 @@ def test_int8_keeps_the_biases():
             torch.nn.init.normal_(weight)
     batch = make_batch(windows([(5, 7)]), model.topology)
     with torch.no_grad():
-        expected = model.logits(model.decode(batch)).log_softmax(1)
+        expected = model.logits(model.label_states(batch)).log_softmax(1)
         quantize(model)
-        error = (model.logits(model.decode(batch)).log_softmax(1) - expected).abs().max()
+        error = (model.logits(model.label_states(batch)).log_softmax(1) - expected).abs().max()
     assert 0 < error < 0.15  # Rounding gives up to 0.06, and each bias is about 1.
 
 

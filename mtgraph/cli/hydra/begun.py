@@ -19,7 +19,7 @@ from mtgraph.cli.hydra.compose import expand
 from mtgraph.cli.hydra.inherit import explicit_keys
 from mtgraph.cli.hydra.overrides import flag_value, key_of, split_arguments
 from mtgraph.cli.hydra.repeat import REPEATED
-from mtgraph.config.roles import Role
+from mtgraph.config.checks import Role
 from mtgraph.config.run import OWN_PARTS, RunConfig, dotted, role_of
 from mtgraph.errors import UserError
 from mtgraph.migrations import FORMER_VALUES

@@ -4,7 +4,7 @@ import hashlib
 import re
 
 from mtgraph.cli.hydra.overrides import key_of
-from mtgraph.config.roles import Role
+from mtgraph.config.checks import Role
 from mtgraph.config.run import role_of
 
 MAX_NAME = 80

@@ -1,9 +1,9 @@
-"""Matrix products of float32 tensors whose factors are rounded to bf16. The sums stay in float32.
+"""Matmuls of float32 tensors whose inputs are rounded to bf16. The sums stay in float32.
 
 Autocast would keep the results in bf16 too, and torch compiles and keeps code for each new shape.
 
-One instruction adds the products of a pair of bf16 numbers with another pair. So each factor is
-folded in half along the summed dimension, and then looks like float32 to the plain product's loops.
+One instruction adds the products of a pair of bf16 numbers with another pair. So each input is
+folded in half along the summed dimension, and then looks like float32 to the plain matmul's loops.
 """
 
 # mypy: allow-untyped-defs
@@ -14,7 +14,7 @@ from llvmlite import ir
 from torch import Tensor
 
 from mtgraph.kernels.cpu import threads as cpu
-from mtgraph.kernels.cpu.matmul import by_tiles, inlined, product_by, tile_function
+from mtgraph.kernels.cpu.matmul import by_tiles, inlined, matmul_by, tile_function
 from mtgraph.kernels.cpu.simd import FEATURES, FLOAT, packed_product, x86
 
 HAS_BF16 = "avx512bf16" in FEATURES
@@ -25,7 +25,7 @@ def bf16_matmul(
     left: Tensor, right: Tensor, plus: Tensor | None = None, out: Tensor | None = None
 ) -> Tensor:
     """As `matmul`."""
-    return product_by(multiply_pairs, folded, left, right, plus, out)
+    return matmul_by(multiply_pairs, folded, left, right, plus, out)
 
 
 def folded(x: np.ndarray) -> np.ndarray:

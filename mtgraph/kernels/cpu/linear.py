@@ -60,7 +60,7 @@ def own_matmul(rows: Tensor, least: int = MIN_ROWS) -> Callable[..., Tensor] | N
 
 
 @contextmanager
-def bf16_factors(enabled: bool = True) -> Iterator[None]:
+def bf16_inputs(enabled: bool = True) -> Iterator[None]:
     """Let this thread's linear layers round their inputs to bf16."""
     token = _in_bf16.set(enabled)
     try:
@@ -69,7 +69,7 @@ def bf16_factors(enabled: bool = True) -> Iterator[None]:
         _in_bf16.reset(token)
 
 
-def gains_from_bf16_factors() -> bool:
+def gains_from_bf16_inputs() -> bool:
     """Only AMD's instruction has been shown to gain. Intel's fast bf16 is in its AMX units."""
     return HAS_BF16 and is_amd_with_avx512()
 

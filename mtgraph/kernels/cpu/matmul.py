@@ -1,4 +1,4 @@
-"""Matrix products in float32, with the widest vectors that the processor has.
+"""Matmuls in float32, with the widest vectors that the processor has.
 
 Six rows of the left side meet one panel of the right side's columns at a time, and their sums stay
 in registers. Each sum is taken in one order, whatever the number of threads and of other rows.
@@ -29,10 +29,10 @@ def matmul(
 
     `out` is contiguous, and may be `plus`.
     """
-    return product_by(multiply, np.asarray, left, right, plus, out)
+    return matmul_by(multiply, np.asarray, left, right, plus, out)
 
 
-def product_by(
+def matmul_by(
     kernel: Callable,
     form: Callable,
     left: Tensor,
@@ -40,7 +40,7 @@ def product_by(
     plus: Tensor | None,
     out: Tensor | None,
 ) -> Tensor:
-    """`matmul` by another kernel. `form` turns a factor, as [M or N, K], into what that reads."""
+    """`matmul` by another kernel. `form` turns an input, as [M or N, K], into what that reads."""
     (count, depth), width = left.shape, right.shape[1]
     if len(right) != depth or (plus is not None and plus.shape not in ((width,), (count, width))):
         raise ValueError(f"{list(left.shape)} does not fit {list(right.shape)}.")

@@ -86,9 +86,10 @@ class Tape(TorchFunctionMode):
             self.entries.append(cpu.again(*args))
             return None
         given = list(_tensors([*args, *call.keywords.values()]))
-        versions = [tensor._version for tensor in given]
+        counted = [t for t in given if not t.is_inference()]  # Weights loaded so have no version.
+        versions = [tensor._version for tensor in counted]
         results = list(_tensors([result := call()]))
-        if versions != [tensor._version for tensor in given]:
+        if versions != [tensor._version for tensor in counted]:
             self.entries.append(call)
         elif not results:  # Python has read a number.
             self.is_whole = False

@@ -1,8 +1,8 @@
 """The projections on either side of a ReLU, which skip its zeros.
 
 In t5-small, some 95% of the ReLU's outputs are zero, and so are the gradients of its inputs.
-Five of a feed-forward network's six products then have a sparse side. Only the order of the sums
-differs from the dense products.
+Five of a feed-forward network's six matmuls then have a sparse side. Only the order of the sums
+differs from the dense matmuls.
 """
 
 # mypy: allow-untyped-defs
@@ -17,7 +17,7 @@ from mtgraph.kernels.cpu import threads as cpu
 from mtgraph.kernels.cpu.linear import linear
 from mtgraph.kernels.cpu.simd import load, prefetch, store, total, zeros
 
-MAX_DENSITY = 0.1  # Above this share of non-zeros, the dense products are faster.
+MAX_DENSITY = 0.1  # Above this share of non-zeros, the dense matmuls are faster.
 MIN_WEIGHTS = 2**19
 MIN_TRANSPOSED_ROWS = 256  # Fewer rows do not repay a transposed copy of the weights.
 VECTOR = 128  # The kernels take the model's width this many numbers at a time.
@@ -75,10 +75,8 @@ class _SparseGradient(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (rows, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
         return (
-            _run(product, grad, weight, rows.new_zeros(rows.shape)) if needs[0] else None,
-            _run(transposed_product, grad, rows, rows.new_zeros(weight.shape))
-            if needs[1]
-            else None,
+            _run(sparse_matmul, grad, weight, rows.new_zeros(rows.shape)) if needs[0] else None,
+            _run(transposed_matmul, grad, rows, rows.new_zeros(weight.shape)) if needs[1] else None,
             grad.sum(0) if needs[2] else None,
             None,
         )
@@ -91,16 +89,16 @@ class _SparseInput(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor) -> Tensor:
         by_unit = weight.T.contiguous()
         ctx.save_for_backward(hidden, by_unit)
-        return _run(product, hidden, by_unit, hidden.new_zeros(len(hidden), len(weight)))
+        return _run(sparse_matmul, hidden, by_unit, hidden.new_zeros(len(hidden), len(weight)))
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, by_unit = ctx.saved_tensors
-        hidden_grad = _run(sampled_product, hidden, by_unit, hidden.new_zeros(hidden.shape), grad)
+        hidden_grad = _run(sampled_matmul, hidden, by_unit, hidden.new_zeros(hidden.shape), grad)
         if not ctx.needs_input_grad[1]:
             return hidden_grad, None
-        by_unit_grad = _run(transposed_product, hidden, grad, torch.zeros_like(by_unit))
+        by_unit_grad = _run(transposed_matmul, hidden, grad, torch.zeros_like(by_unit))
         return hidden_grad, by_unit_grad.T.contiguous()
 
 
@@ -131,7 +129,7 @@ def list_nonzeros(size, sparse, i, start, tile, found):
 
 
 @cpu.jitable
-def product(thread, threads, size, tile, parts, found, sparse, weights, out):
+def sparse_matmul(thread, threads, size, tile, parts, found, sparse, weights, out):
     """out [rows, dim] = sparse @ weights. A row of `dim` numbers is `parts` vectors."""
     for start in range(0, sparse.shape[1], tile):
         for i in range(thread * len(sparse) // threads, (thread + 1) * len(sparse) // threads):
@@ -144,7 +142,7 @@ def product(thread, threads, size, tile, parts, found, sparse, weights, out):
 
 
 @cpu.jitable
-def transposed_product(thread, threads, size, tile, parts, found, sparse, rows, out):
+def transposed_matmul(thread, threads, size, tile, parts, found, sparse, rows, out):
     """out [units, dim] = sparse.T @ rows"""
     for start in range(thread * tile, sparse.shape[1], threads * tile):
         for i in range(len(sparse)):
@@ -157,7 +155,7 @@ def transposed_product(thread, threads, size, tile, parts, found, sparse, rows, 
 
 
 @cpu.jitable
-def sampled_product(thread, threads, size, tile, parts, found, sparse, weights, rows, out):
+def sampled_matmul(thread, threads, size, tile, parts, found, sparse, weights, rows, out):
     """out [rows, units] = rows @ weights.T, wherever `sparse` is not zero."""
     for start in range(0, sparse.shape[1], tile):
         for i in range(thread * len(sparse) // threads, (thread + 1) * len(sparse) // threads):

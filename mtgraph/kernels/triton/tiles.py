@@ -12,7 +12,7 @@ from triton import cdiv, next_power_of_2
 from mtgraph.graphs.edges import Blocks, Edges
 from mtgraph.kernels.dropout_mask import DropoutMask
 from mtgraph.kernels.plans import ROWS, plan_of
-from mtgraph.kernels.tf32 import allows_tf32
+from mtgraph.kernels.torch_settings import allows_tf32
 from mtgraph.kernels.triton import tiles_kernel
 from mtgraph.kernels.triton.attention import with_packed_heads
 

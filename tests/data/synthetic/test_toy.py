@@ -6,7 +6,7 @@ import pytest
 from mtgraph.cli.hydra.compose import compose
 from mtgraph.data.prepare import prepare
 from mtgraph.data.synthetic import toy, toy_documents
-from mtgraph.data.windows import window_spans
+from mtgraph.data.windows import window_ranges
 
 EVIDENCE = {
     "register": [("Du ",), ("Sie sing", "Sie lach", "Sie spiel", "Sie komm")],
@@ -87,6 +87,6 @@ def test_a_model_without_context_gets_exactly_half(items):
 def test_each_toy_document_fits_one_window(tmp_path):
     config = compose(["dataset=toy_documents"]).dataset
     data = prepare(config, tmp_path)
-    spans = window_spans(data.train.source.lengths, data.train.document_starts, config.context)
+    spans = window_ranges(data.train.source.lengths, data.train.document_starts, config.context)
     assert len(spans) == len(data.train.document_starts) == 8000
     assert len(json.loads(data.contrastive.read_bytes())) == 600

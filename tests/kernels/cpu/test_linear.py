@@ -8,7 +8,7 @@ from mtgraph.accelerate import FastHead
 from mtgraph.accelerate import FastProjection as Projection
 from mtgraph.kernels.cpu import linear, threads
 from mtgraph.kernels.cpu.bf16 import bf16_matmul
-from mtgraph.kernels.cpu.linear import bf16_factors
+from mtgraph.kernels.cpu.linear import bf16_inputs
 from mtgraph.kernels.cpu.matmul import matmul, multiply
 from mtgraph.model import log_probs
 
@@ -64,10 +64,10 @@ def test_bf16_rounds_ties_to_even_and_keeps_what_is_not_finite():
     assert_close(bf16_matmul(x, torch.ones(1, 1)), in_bf16(x), atol=0, rtol=0, equal_nan=True)
 
 
-def test_with_bf16_factors_a_projection_rounds_those_of_all_three_products():
+def test_with_bf16_inputs_a_projection_rounds_those_of_all_three_products():
     projection, rows = Projection(33, 70, bias=True), torch.randn(9, 33, requires_grad=True)
     (weight, bias), grad = projection.parameters(), torch.randn(9, 70)
-    with bf16_factors():
+    with bf16_inputs():
         output = projection(rows)
     x, w, g = map(in_bf16, (rows, weight, grad))
     assert_close(
@@ -101,7 +101,7 @@ def test_the_loss_equals_that_of_plain_products(monkeypatch):
 
     fast, plain = by_our_product_and_torchs(loss, [states, matrix])
     assert_close(fast, plain, atol=1e-5, rtol=1e-4)
-    with bf16_factors():
+    with bf16_inputs():
         mean = loss()
     rounded = [mean, *torch.autograd.grad(mean.square(), [states, matrix])]
     errors = [(a - b).norm() / b.norm() for a, b in zip(rounded, plain, strict=True)]

@@ -54,8 +54,8 @@ def test_output_and_gradients_equal_the_dense_products(is_frozen, function, kern
         weight.requires_grad_(not is_frozen)
     ours = results(function, expand, output, x)
     assert_close(ours, results(plain, expand, output, x), atol=1e-4, rtol=1e-4)
-    assert "sampled_product" in kernels_run
-    assert kernels_run.count("transposed_product") == (0 if is_frozen else 2)
+    assert "sampled_matmul" in kernels_run
+    assert kernels_run.count("transposed_matmul") == (0 if is_frozen else 2)
 
 
 def test_the_number_of_threads_changes_no_bit(monkeypatch, kernels_run):
@@ -65,7 +65,7 @@ def test_the_number_of_threads_changes_no_bit(monkeypatch, kernels_run):
         monkeypatch.setattr(cpu, "thread_count", lambda _, threads=threads: threads)
         found.append(results(fast, *parts(257)))
     assert_close(*found, atol=0, rtol=0)
-    assert kernels_run.count("transposed_product") == 4
+    assert kernels_run.count("transposed_matmul") == 4
 
 
 @torch.no_grad()
@@ -75,7 +75,7 @@ def test_a_few_rows_are_sparse_only_with_weights_stored_by_column(kernels_run):
     assert not kernels_run
     output.weight.data = output.weight.data.T.contiguous().T
     assert_close(fast(expand, output, x), expected)
-    assert kernels_run == ["product"]
+    assert kernels_run == ["sparse_matmul"]
 
 
 def test_many_non_zeros_take_the_dense_products(kernels_run):
@@ -87,4 +87,4 @@ def test_a_row_of_nan_stays_so(kernels_run):
     expand, output, x = parts(257)
     x.data[5, 0] = torch.nan
     assert fast(expand, output, x).isnan().any(1).nonzero().tolist() == [[5]]
-    assert kernels_run == ["product"]
+    assert kernels_run == ["sparse_matmul"]

@@ -1,6 +1,6 @@
-"""Whether a GPU may round the factors of a float32 product to TF32, which keeps 10 of 23 bits.
+"""torch's own switches for a GPU: TF32, which keeps 10 of 23 bits, and the kernels of SDPA.
 
-From torch 2.9 there are two switches, and reading the older raises once the newer has been set.
+From torch 2.9 TF32 has two switches, and reading the older raises once the newer has been set.
 """
 
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ def allows_tf32() -> bool:
 
 
 @contextmanager
-def float32_products(tf32: bool = False) -> Iterator[None]:
+def float32_matmuls(tf32: bool = False) -> Iterator[None]:
     """Exact ones, or TF32 on a GPU, whatever a user's program or container has switched on."""
     with ExitStack() as undo:
         for backend in torch.backends.cuda, torch.backends.mkldnn:
@@ -31,3 +31,17 @@ def float32_products(tf32: bool = False) -> Iterator[None]:
         torch.set_float32_matmul_precision("highest")
         torch.backends.cuda.matmul.allow_tf32 = tf32
         yield
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """cuDNN, which torch prefers on an H100, plans anew for each shape, and ours seldom repeat.
+
+    FlashAttention and the memory-efficient kernel, which take its place, need no plan.
+    """
+    before = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(before)

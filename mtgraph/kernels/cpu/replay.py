@@ -22,7 +22,7 @@ Record = TypeVar("Record")
 HARMLESS = {"__get__", "__len__", "size", "stride", "dim", "numel", "is_contiguous", "shared"}
 HARMLESS |= {"is_floating_point", "_set_grad_enabled", "empty", "empty_like", "new_empty"}
 # These can write their result in place, which spares a copy.
-WRITERS = {"add": torch.add, "mul": torch.mul}
+WRITERS: dict[str, Callable[..., Any]] = {"add": torch.add, "mul": torch.mul}
 
 
 class OtherShapeError(Exception):

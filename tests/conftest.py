@@ -69,3 +69,9 @@ def one_thread(request):
         torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def unmended_loops(monkeypatch):
+    """As in earlier releases. Mending them changes dev BLEU, and so which checkpoint is best."""
+    monkeypatch.setattr("mtgraph.translation.request._loops", lambda _: False)

@@ -16,7 +16,7 @@ EVERYDAY = ["t5_tuned", "bart_tuned", "own_layers"]
 
 
 @pytest.fixture
-def folder(tmp_path, monkeypatch):
+def folder(tmp_path, monkeypatch, unmended_loops):
     record.lay_out(tmp_path)
     for family in ("t5", "bart"):
         shutil.copytree(record.FORMAT_2 / family, tmp_path / family)

@@ -20,7 +20,7 @@ SLOW_CASES = [
 
 
 @pytest.fixture
-def folder(tmp_path, monkeypatch):
+def folder(tmp_path, monkeypatch, unmended_loops):
     record.lay_out(tmp_path)
     shutil.copytree(record.HERE / "stopped", tmp_path / "stopped")
     monkeypatch.chdir(tmp_path)

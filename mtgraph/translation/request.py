@@ -84,6 +84,11 @@ class Request:
     glossary: Glossary | None
     repairs: bool
 
+    @property
+    def leaves_loops(self) -> bool:
+        """A language model's greedy output that the limit cuts is as other toolkits give it."""
+        return self.model.subwords.is_prompted and self.options.width == 1
+
     def translate(
         self,
         texts: Sequence[str],
@@ -111,6 +116,8 @@ class Request:
         room = self.engine.room[1]
         if any(len(ids) >= room for _, ids in found.pieces):
             return line._replace(by_sentence=True, longest=max(1, min(line.longest, room // 3)))
+        if self.leaves_loops and any(warning.kind == "cut" for warning in found.warnings):
+            return line
         count = len(pieces.sentences(line.text))
         if (
             len(found.pieces) == 1 < count
@@ -222,13 +229,11 @@ class Request:
     def _without_loops(self, search: SearchFunction, tasks: list[Task]) -> list[list[Hypothesis]]:
         """A loop is searched again with repeats blocked.
 
-        That search is greedy, since a half-trained model loops on most lines. A language model's
-        greedy loops are left as other toolkits give them.
+        That search is greedy, since a half-trained model loops on most lines.
         """
-        is_left = self.model.subwords.is_prompted and self.options.width == 1
         found = search(tasks, self.options)
         rows = [n for n, (best, *_) in enumerate(found) if best.is_cut and _loops(best.ids)]
-        if rows and self.repairs and not (is_left or self.options.sample):
+        if rows and self.repairs and not (self.leaves_loops or self.options.sample):
             blocked = replace(self.options, beam=1, no_repeat_ngram=LOOP_NGRAM)
             for row, again in zip(rows, search([tasks[row] for row in rows], blocked), strict=True):
                 found[row] = again

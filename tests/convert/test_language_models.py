@@ -204,8 +204,13 @@ def test_a_document_is_read_whole(saved, tmp_path, capfd):
 def test_only_the_line_that_lost_a_sentence_is_translated_again(saved, tmp_path, capfd):
     call(capfd, "import", saved("mistral_whole")[0], "-o", tmp_path, *LANGUAGES, "--prompt", PROMPT)
     document = [LINES[0], "The dog runs. The cat sleeps.", LINES[1]]
+    translator = mtgraph.load(tmp_path)
+    # It may write one letter, once, and must then end.
+    letter, end = translator.alphabet.target.encode(["a"])[0][-1], translator.engine.framing.end
+    translator.constraints.forbidden[:] = True
+    translator.constraints.forbidden[[letter, end]] = False
     with mock.patch.object(Engine, "generate", autospec=True, side_effect=Engine.generate) as spy:
-        mtgraph.load(tmp_path).translations([document], max_length_ratio=0, max_length_extra=2)
+        translator.translations([document], no_repeat_ngram=1)
     assert [list(map(len, call.args[1])) for call in spy.call_args_list] == [[3], [2]]
 
 

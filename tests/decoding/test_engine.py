@@ -169,6 +169,8 @@ def test_a_step_does_not_wait():
             [],
         )
 
+        translator.translate(LINES[:1], beam=1, max_length_ratio=0)  # The kernels' trials do wait.
+
         def counted_step(search, step=step):
             with counting() as counts:
                 choice = step(search)

@@ -62,7 +62,7 @@ def error(found, expected):
 
 
 def equals_ddp(trainer, world):
-    theirs = trainer(micro_batch_tokens=36)
+    theirs = trainer(micro_batch_tokens=36, label_smoothing=0.0)
     shard, network = next(theirs.loader.shards(0, 0)), theirs.state.network
     network.zero_grad(set_to_none=True)
     wrapped = DistributedDataParallel(network)
@@ -72,7 +72,7 @@ def equals_ddp(trainer, world):
             loss = -wrapped(micro_batch.batch).sum()
             (loss * world.size / shard.global_tokens).backward()
     expected = torch.cat([weight.grad.flatten() for weight in network.weights_in_backward_order()])
-    return error(gradient(trainer(micro_batch_tokens=36)), expected)
+    return error(gradient(trainer(micro_batch_tokens=36, label_smoothing=0.0)), expected)
 
 
 def empty_shards(trainer, _world):

@@ -131,7 +131,7 @@ def test_a_layer_with_tied_weights_is_saved_and_resumed(train):
         ("loss._target_=faulty.mean", "one loss for each token, but gave shape []"),
         ("loss._target_=faulty.constant", "has no gradient"),
         ("loss._target_=faulty.raising", "faulty.py, line 10 raised ZeroDivisionError"),
-        ("loss._target_=faulty.unnamed", "must take the argument `logits`"),
+        ("loss._target_=faulty.unnamed", "can pass it only log_probs, logits"),
         ("loss._target_=faulty.demanding", "Add loss.weight=VALUE"),
         ("loss._target_=absent.loss", "cannot be imported"),
         ("loss._target_=my_loss.focal loss.gama=2", "Did you mean gamma?"),

@@ -47,14 +47,13 @@ def script_bleu(monkeypatch, scores):
 
 
 def spoil_steps(monkeypatch, is_spoilt):
-    forward, calls = Transformer.forward, itertools.count(1)
+    label_states, calls = Transformer.label_states, itertools.count(1)
 
     def spoilt(network, *arguments):
-        loss = forward(network, *arguments)
-        is_bad = network.training and is_spoilt(next(calls))
-        return loss._replace(total=loss.total * math.nan) if is_bad else loss
+        states = label_states(network, *arguments)
+        return states * math.nan if network.training and is_spoilt(next(calls)) else states
 
-    monkeypatch.setattr(Transformer, "forward", spoilt)
+    monkeypatch.setattr(Transformer, "label_states", spoilt)
 
 
 def test_run_learns_and_leaves_a_whole_folder(tmp_path, cache, messages):
@@ -272,7 +271,7 @@ def test_documents_are_translated_in_windows_and_their_contrastive_set_scored(
     assert lines == [*itertools.chain(*translator.translate_documents(documents))]
     assert lines != translator.translate(sources)
     assert results["test_document_starts"] == {"": starts}
-    assert messages.text.endswith(" --documents\n")
+    assert messages.text.endswith(f"translate {tmp_path}\n")
     assert results["contrastive"]["items"] > 0
 
 

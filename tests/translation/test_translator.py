@@ -98,6 +98,7 @@ def test_overlapping_windows_are_searched_as_they_are_scored(overlap, target_con
         model.subwords.source.encode,
         SimpleNamespace(source=model.subwords.source, framing=model.subwords.framing),
     )
+    words.is_prompted = False
     words.target = mock.MagicMock(
         decode=lambda sentences: [" ".join(map(str, ids)) for ids in sentences],
         encode=lambda lines: [list(map(int, line.split())) for line in lines],

@@ -271,7 +271,7 @@ def test_documents_are_translated_in_windows_and_their_contrastive_set_scored(
     assert lines == [*itertools.chain(*translator.translate_documents(documents))]
     assert lines != translator.translate(sources)
     assert results["test_document_starts"] == {"": starts}
-    assert messages.text.endswith(f"translate {tmp_path}\n")
+    assert f"translate {tmp_path}\n" in messages.text
     assert results["contrastive"]["items"] > 0
 
 

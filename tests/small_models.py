@@ -1,6 +1,7 @@
 """Small random models, and graphs from outside the package."""
 
 import re
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import torch
 
 from mtgraph.accelerate import accelerate
 from mtgraph.config.model import DecodingConfig, ModelConfig
+from mtgraph.convert.tokens import grow_tables, network_with
 from mtgraph.data.windows import Window
 from mtgraph.graphs.topology import BUILT_IN, Topology
 from mtgraph.model.stored import TranslationModel
@@ -126,3 +128,11 @@ def saved_model(graph="bpt", context=0, seed=0, **decoding):
     random_network = network(graph, len(subwords().target), seed=seed, tie="none")
     settings = DecodingConfig(**{"max_length_ratio": 0.5, "max_length_extra": 3} | decoding)
     return TranslationModel(random_network, subwords(), "en", "de", context, settings)
+
+
+def add_tokens(model, tokens):
+    """A copy of `model` whose tokenizers and tables also have `tokens`."""
+    subwords, rows = model.subwords.with_tokens(tokens)
+    weights = grow_tables(model.network.state_dict(), rows)
+    grown = network_with(weights, model.network.config, model.network.topology.config, subwords)
+    return replace(model, network=grown, subwords=subwords)

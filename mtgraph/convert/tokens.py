@@ -1,7 +1,6 @@
 """New tokens for a trained model."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,7 +8,6 @@ from torch import Tensor
 
 from mtgraph.config.model import ModelConfig
 from mtgraph.graphs.topology import Topology
-from mtgraph.model.stored import TranslationModel
 from mtgraph.model.transformer import Transformer
 from mtgraph.model.weights import uninitialized
 from mtgraph.tokenizers.subwords import NewRows, Subwords
@@ -21,14 +19,6 @@ TOKEN_TABLES = {
 }
 # Of a new row's own random direction, as a share of the spread of the old rows.
 OWN_DIRECTION = 0.3
-
-
-def add_tokens(model: TranslationModel, tokens: Sequence[str]) -> TranslationModel:
-    """A copy of `model` whose tokenizers and tables also have `tokens`."""
-    subwords, rows = model.subwords.with_tokens(tokens)
-    weights = grow_tables(model.network.state_dict(), rows)
-    network = network_with(weights, model.network.config, model.network.topology.config, subwords)
-    return replace(model, network=network, subwords=subwords)
 
 
 def network_with(

@@ -11,13 +11,12 @@ import torch
 import yaml
 from command_line import call
 from pretrained_models import FAMILIES, SOURCES, STEPS, greedy, load_oracle, prefix_of
-from small_models import LINES, network, saved_model, subwords
+from small_models import LINES, add_tokens, network, saved_model, subwords
 
 import mtgraph
 from mtgraph.convert import to_ctranslate2, to_transformers
 from mtgraph.convert.exporting import export_model
 from mtgraph.convert.importing import import_model
-from mtgraph.convert.tokens import add_tokens
 from mtgraph.errors import UserError
 from mtgraph.model.stored import save_model
 from mtgraph.tokenizers.subwords import train_subwords

@@ -22,14 +22,13 @@ from language_models import (
     save_language_model,
 )
 from pretrained_models import GERMAN, STEPS, greedy
-from small_models import LINES
+from small_models import LINES, add_tokens
 
 import mtgraph
 from mtgraph import memory
 from mtgraph.convert.exporting import export_model
 from mtgraph.convert.hub import Repository
 from mtgraph.convert.importing import describe, import_model
-from mtgraph.convert.tokens import add_tokens
 from mtgraph.data.windows import Window
 from mtgraph.decoding.engine import Engine
 from mtgraph.errors import UserError

@@ -2,10 +2,10 @@ import pytest
 import torch
 from command_line import call
 from pretrained_models import SOURCES, greedy
-from small_models import LINES, saved_model
+from small_models import LINES, add_tokens, saved_model
 
 from mtgraph.convert.importing import import_model
-from mtgraph.convert.tokens import add_tokens, grow_tables
+from mtgraph.convert.tokens import grow_tables
 from mtgraph.errors import UserError
 from mtgraph.model.stored import load_model, save_model
 from mtgraph.tokenizers.coverage import measure_coverage

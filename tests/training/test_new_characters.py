@@ -2,13 +2,14 @@ import numpy as np
 import pytest
 import torch
 from pretrained_models import CORPUS, SOURCES, greedy, save_random_model
+from small_models import add_tokens
 
 from mtgraph.config.dataset import DatasetConfig
 from mtgraph.config.model import ModelConfig
 from mtgraph.config.run import RunConfig
 from mtgraph.config.training import FinetuneConfig
 from mtgraph.convert.importing import import_model
-from mtgraph.convert.tokens import add_tokens, network_with
+from mtgraph.convert.tokens import network_with
 from mtgraph.data.windows import Window
 from mtgraph.training import new_characters
 from mtgraph.training.fine_tuning import read_initial_model

@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -31,16 +32,20 @@ def training(overrides: list[str], steps: int) -> float:
     return 1000 / median(row["tokens_per_second"] for row in rows if row["split"] == "train")
 
 
-def decoding(model: str, lines: list[str], int8: bool, singly: int) -> list[float]:
+def decoding(
+    model: str, lines: list[str], int8: bool, singly: int, repair: bool = True
+) -> list[float]:
     """Seconds for all lines at once, and for one line of the first few."""
     mtgraph.memory.reuse_freed_memory()  # As the commands do.
     translator = mtgraph.load(model, device="cpu", int8=int8)
-    translator.translate(lines[:8], beam=4)
+    is_ours = Path(mtgraph.__file__).is_relative_to(HERE)  # c620754 has no repairs to turn off.
+    translate = partial(translator.translate, beam=4, **({"repair": repair} if is_ours else {}))
+    translate(lines[:8])
     started = time.perf_counter()
-    translator.translate(lines, beam=4)
+    translate(lines)
     between = time.perf_counter()
     for line in lines[:singly]:
-        translator.translate([line], beam=4)
+        translate([line])
     return [between - started, (time.perf_counter() - between) / singly]
 
 
@@ -83,11 +88,13 @@ def main() -> None:
         data = ["dataset=custom", f"dataset.path={corpus}", "dataset.source_lang=en"]
         data += ["dataset.target_lang=de", f"cache_dir={corpus}/cache"]
         tuned = [*data, f"init_from={flags.t5}", "trainer.batch_tokens=1024"]
+        tuned += ["finetune.add_characters=false"]  # The same vocabulary on both sides.
         lines = read_side(flags.data / "val.en.gz", "en").lines
         cases = {
             "training tiny": ("training", [*data, "model=tiny"], 30),
             "training t5-small": ("training", tuned, 7),
             "decoding tiny": ("decoding", flags.tiny, lines, False, 50),
+            "decoding tiny, no repairs": ("decoding", flags.tiny, lines, False, 50, False),
             "decoding t5-small": ("decoding", flags.t5, lines[:200], False, 12),
             "decoding t5-small in 8 bits": ("decoding", flags.t5, lines[:400], True, 30),
         }

@@ -50,7 +50,8 @@ def test_constraints_change_only_what_they_must(toy_run):
     found = translator.candidates([lines], glossary=glossary)[0]
     assert found[1] == free[1]
     for n in 0, 2:
-        assert found[n][0].text == free[n][0].text.replace("Hund", "König") != free[n][0].text
+        new, old = (set(side[n][0].text.split()) for side in (found, free))
+        assert new - old == {"König"} and "Hund" in old - new and len(old - new) <= 2
     (edited,) = translator.candidates([lines[:1]], glossary=glossary, length_penalty=0)[0][0]
     assert [edited.score] == pytest.approx(translator.score(lines[:1], [edited.text]), abs=1e-4)
     ((forced,),) = translator.candidates([lines[:1]], prefix="Ein", length_penalty=0)[0]

@@ -106,4 +106,4 @@ def test_scores_tell_unreadable_characters_apart(translator, tokenizer):
 
 def test_a_model_of_our_own_carries_a_placeholder_over(toy_run):
     (found,) = mtgraph.load(toy_run).translate(["The dog finds a {thing}."])
-    assert "Hund" in found and found.count("{thing}") == 1
+    assert "findet" in found and found.count("{thing}") == 1

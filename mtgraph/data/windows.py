@@ -68,3 +68,24 @@ def window_ranges(
     while cuts[-1] < count:
         cuts.append(stops[cuts[-1]])
     return np.stack([firsts[cuts[:-1]], cuts[:-1], cuts[1:]], axis=1)
+
+
+def sliding_ranges(
+    source_lengths: np.ndarray,
+    document_starts: np.ndarray,
+    context: int,
+    overlap: float,
+    earlier: int,
+    may_share: bool,
+) -> np.ndarray:
+    """As `window_ranges`, but each sentence gets the `earlier` ones before it, or those that fit.
+
+    may_share: none sees a later sentence, so those that have the same first one share a window.
+    """
+    sentences = np.arange(count := len(source_lengths))
+    offsets = np.append(0, np.cumsum(np.asarray(source_lengths, np.int64) + 1))
+    fitting = np.minimum(np.searchsorted(offsets, offsets[1:] - context), sentences - bool(overlap))
+    openings = document_starts[np.searchsorted(document_starts, sentences, side="right") - 1]
+    firsts = np.max([sentences - min(earlier, count) * bool(context), fitting, openings], axis=0)
+    starts = np.flatnonzero(np.diff(firsts, prepend=-1)) if may_share else sentences
+    return np.stack([firsts[starts], starts, np.append(starts, count)[1:]], axis=1)

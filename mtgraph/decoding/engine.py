@@ -17,7 +17,7 @@ import torch
 from mtgraph import memory
 from mtgraph.data.annotations import Annotation
 from mtgraph.data.sampler import budget_cuts
-from mtgraph.data.windows import Window, window_ranges
+from mtgraph.data.windows import Window, sliding_ranges, window_ranges
 from mtgraph.decoding.decoder import Decoder
 from mtgraph.decoding.options import Options
 from mtgraph.decoding.search import Hypothesis, NaNError, Search, Task, Vocabulary
@@ -61,6 +61,7 @@ class Engine:
 
     context, overlap: how documents are cut into windows, as by the keys of `dataset`.
     precision: of the search on a GPU.
+    earlier: if given, a sentence reads just this many before it, and none after it.
     """
 
     networks: Sequence[Transformer]
@@ -69,6 +70,7 @@ class Engine:
     context: int = 0
     overlap: float = 0.0
     precision: str = "fp32"
+    earlier: int | None = None
 
     def generate(
         self,
@@ -124,8 +126,14 @@ class Engine:
         """With the sentences numbered through all documents. No window outgrows the `room`."""
         lengths = [len(ids) for document in documents for ids in document]
         starts = np.cumsum([0, *(len(document) for document in documents if document)])[:-1]
-        spans = window_ranges(np.array(lengths), starts, self.context, self.overlap)
         config, framing, room = self.networks[0].config, self.framing, self.room
+        cut = np.array(lengths), starts, self.context, self.overlap
+        if self.earlier is None:
+            spans = window_ranges(*cut)
+        else:
+            spans = sliding_ranges(
+                *cut, self.earlier, not (config.encoder_layers or self.has_table)
+            )
         # The special tokens that each further sentence of a window brings, on either side.
         more = len(framing.source_prefix + framing.source_suffix), len(framing.target_prefix) + 1
         more = (0, 1) if config.running_text else more

@@ -64,6 +64,7 @@ class Translator:
         overflows = any(family and family.overflows_fp16 for family in families)
         self.precision = search_precision(precision, model.network.device, overflows)
         self.batch_tokens: int | None = None  # In place of what suits the model and the device.
+        self.earlier: int | None = None  # The sentences that each reads, in place of its window.
         self._constraints_for = cache(partial(ConstraintEncoder, model.subwords.target))
 
     @property
@@ -73,10 +74,8 @@ class Translator:
     @property
     def engine(self) -> Engine:
         model = self.model
-        windows = model.context, model.overlap
-        return Engine(
-            self.networks, model.subwords.framing, self.constraints, *windows, self.precision
-        )
+        settings = model.context, model.overlap, self.precision, self.earlier
+        return Engine(self.networks, model.subwords.framing, self.constraints, *settings)
 
     def for_languages(
         self, source_lang: str | None = None, target_lang: str | None = None

@@ -31,12 +31,16 @@ def styled() -> Iterator[list[warnings.WarningMessage]]:
         yield caught
 
 
+def format_of(path: Path) -> str:
+    if (kind := path.suffix.lower().removeprefix(".")) not in FORMATS:
+        raise UserError(f"{path} names no picture format. End it with .png, .svg or .pdf.")
+    return kind
+
+
 @contextmanager
 def picture(path: Path, width: float, height: float) -> Iterator[Figure]:
     """Yield a figure of this many inches, then save it in the format that `path` names."""
-    kind = path.suffix.lower().removeprefix(".")
-    if kind not in FORMATS:
-        raise UserError(f"{path} names no picture format. End it with .png, .svg or .pdf.")
+    kind = format_of(path)
     with styled() as caught:
         figure = Figure((width, height), layout="constrained")
         yield figure

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from mtgraph.translation.translator import Translator
 
 CONTEXTS = ["own", "none", "other"]
+CURVE = ["1", "2", "4", "8"]
 
 EXAMPLES = [
     "mtgraph evaluate runs/news",
@@ -39,6 +40,7 @@ EXAMPLES = [
     "mtgraph evaluate runs/chats --contrastive anaphora.json --context all -o items.csv",
     "mtgraph evaluate runs/chats --contrastive anaphora.json --baseline runs/sentences",
     "mtgraph evaluate runs/chats --cxmi",
+    "mtgraph evaluate runs/chats --curve --context 1,4,16 --figure curve.pdf",
 ]
 
 
@@ -53,7 +55,6 @@ def main(arguments: list[str]) -> None:
     _check(parser, flags)
     if flags.tokenize:
         bleu_metric(flags.tokenize)  # If it lacks a package, say so before translating.
-    flags.context = flags.context or model_flags.asked_context(flags)
 
     from mtgraph.evaluation import contrastive, cxmi
 
@@ -97,6 +98,20 @@ def comma_separated(text: str) -> list[str]:
     return list(dict.fromkeys(name.lower() if name.lower() in METRICS else name for name in names))
 
 
+def contexts(text: str) -> list[str]:
+    """The type of `--context`. Numbers stay text, as they are also the names of conditions."""
+    found = []
+    for name in comma_separated(text):
+        if not name.isdecimal() and name not in (*CONTEXTS, "all"):
+            raise argparse.ArgumentTypeError(
+                f"{name} is no context. Use {', '.join(CONTEXTS)}, all or a number of sentences."
+            )
+        found += (
+            CONTEXTS if name == "all" else [str(int(name) or "none") if name.isdecimal() else name]
+        )
+    return list(dict.fromkeys(found))
+
+
 def cache_dir() -> Path:
     """The default of the key `cache_dir`, for commands that take no keys."""
     from mtgraph.cli.hydra.compose import compose
@@ -107,17 +122,23 @@ def cache_dir() -> Path:
 def _check(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> None:
     if bool(flags.source) != bool(flags.reference) or (flags.source and flags.contrastive):
         parser.error("give both --source and --reference, or --contrastive, or none of them")
-    if flags.no_context and flags.context not in (None, "none"):
-        parser.error(f"--no-context does not go with --context {flags.context}")
-    flags.context = "none" if flags.no_context else flags.context
+    if flags.no_context and flags.context not in (None, ["none"]):
+        parser.error(f"--no-context does not go with --context {','.join(flags.context)}")
+    if flags.curve and not flags.no_context:
+        flags.context = list(dict.fromkeys(["own", *(flags.context or CURVE)]))
+    # The first context if the user named one, for the messages on whether it is in use.
+    flags.asked = flags.context[0] if flags.context else model_flags.asked_context(flags)
+    flags.context, flags.cxmi = flags.context or [flags.asked or "own"], flags.cxmi or flags.curve
     if flags.contrastive and (flags.tokenize or flags.translator or flags.cxmi):
-        parser.error("--tokenize, --translator and --cxmi do not go with --contrastive")
+        parser.error("--tokenize, --translator, --cxmi and --curve do not go with --contrastive")
     if (flags.context_files or flags.losses) and not flags.contrastive:
         parser.error("--context-files and --losses go with --contrastive")
-    if flags.cxmi and (flags.output or flags.tokenize or flags.baseline or flags.context == "none"):
-        parser.error("-o, --tokenize, --baseline and --context none do not go with --cxmi")
+    if flags.cxmi and (flags.output or flags.tokenize or flags.asked == "none"):
+        parser.error("-o, --tokenize and --context none do not go with --cxmi or --curve")
+    if flags.figure and not flags.cxmi:
+        parser.error("--figure goes with --cxmi or --curve")
     if flags.metrics and (flags.contrastive or flags.cxmi):
-        parser.error("--metrics does not go with --contrastive or --cxmi")
+        parser.error("--metrics does not go with --contrastive, --cxmi or --curve")
     if flags.annotations and not flags.source:
         parser.error("--annotations goes with --source")
     if flags.translator and not flags.source:
@@ -128,9 +149,11 @@ def _parser() -> argparse.ArgumentParser:
     parser = model_flags.model_parser("evaluate", __doc__, EXAMPLES)
     parser.add_argument(
         "--context",
-        choices=[*CONTEXTS, "all"],
-        help="the context of each sentence: its own, none, or another document's; all tests the "
-        "first against the other two (default: own)",
+        type=contexts,
+        metavar="own|none|other|all|N",
+        help="the context of each sentence: its own, none, another document's, or the last N "
+        "sentences. In a list such as own,1, the first is tested against the rest; all is "
+        "own,none,other (default: own)",
     )
     parser.add_argument(
         "--baseline", type=Path, metavar="RUN", help="another model, to test this one against"
@@ -167,6 +190,12 @@ def _parser() -> argparse.ArgumentParser:
         help="do not translate, but measure how much likelier context makes the references "
         "(without --source: those of the run's dev set)",
     )
+    add(
+        "--curve",
+        action="store_true",
+        help=f"as --cxmi, with own tested against each --context (default: {','.join(CURVE)})",
+    )
+    add("--figure", type=output_file, metavar="FILE", help="draw those losses: .png, .svg or .pdf")
     add = parser.add_argument_group("a contrastive set").add_argument
     add("--contrastive", type=Path, metavar="FILE", help="DiscEvalMT, Voita et al. or ContraPro")
     add_context_files(add)
@@ -187,15 +216,14 @@ def _load(flags: argparse.Namespace, **changes: Any) -> Model:
 
 def _conditions(flags: argparse.Namespace, **languages: str) -> dict[str, tuple[Model, str]]:
     """By name, a model and the context that it gets. The first is tested against the others."""
-    contexts = CONTEXTS if flags.context == "all" else [flags.context or "own"]
     model = _load(flags, **languages)
-    conditions = {name: (model, name) for name in contexts}
+    conditions = {name: (model, name) for name in flags.context}
     if flags.baseline:
         other = _load(flags, runs=[flags.baseline], **languages)
         ours, theirs = (_direction(own.translator) for own in (model, other))
         if ours != theirs:
             raise UserError(f"--baseline {flags.baseline} is for {theirs}. Name one for {ours}.")
-        conditions["baseline"] = other, contexts[0]
+        conditions["baseline"] = other, flags.context[0]
     return conditions
 
 
@@ -204,7 +232,6 @@ def _direction(translator: "Translator") -> str:
 
 
 def _say_context(model: Model, context: str | None, found: object) -> None:
-    context = "own" if context == "all" else context
     documents.say_context(model.translator.model.context, context, found)
 
 
@@ -219,7 +246,7 @@ def _score_contrastive(flags: argparse.Namespace) -> dict[str, Any]:
 
     items = read_items(flags.contrastive, flags.context_files)
     conditions, cache = _conditions(flags), cache_dir()
-    _say_context(next(iter(conditions.values()))[0], flags.context or "own", "the set's items")
+    _say_context(next(iter(conditions.values()))[0], flags.context[0], "the set's items")
     with (
         output_lines(flags.output or Path(os.devnull)) as write_items,
         output_lines(flags.losses or Path(os.devnull)) as write_losses,
@@ -238,7 +265,12 @@ def _score_contrastive(flags: argparse.Namespace) -> dict[str, Any]:
 def _score_cxmi(flags: argparse.Namespace) -> dict[str, Any]:
     from mtgraph.evaluation.cxmi import evaluate_cxmi
 
-    translator, _ = model = _load(flags)
+    if flags.figure:
+        from mtgraph.analysis import context_plot, figures
+
+        figures.format_of(flags.figure)  # If it has none, say so first.
+    conditions = _conditions(flags)
+    translator, _ = model = conditions[flags.context[0]][0]
     if flags.source:
         rule = documents.ONE if flags.one_document else documents.ALWAYS
         test = _read_test_set(translator, flags, rule)
@@ -249,15 +281,18 @@ def _score_cxmi(flags: argparse.Namespace) -> dict[str, Any]:
     if test.document_starts is None:
         name = flags.source or f"The dev set of {flags.runs[0]}"
         raise UserError(f"{name} has no documents. Give --source and --reference that have some.")
-    context = flags.context or "own"
-    _say_context(model, context, len(test.document_starts))
-    return evaluate_cxmi(translator, test, CONTEXTS if context == "all" else [context])
+    _say_context(model, flags.context[0], len(test.document_starts))
+    result = evaluate_cxmi({n: (own.translator, c) for n, (own, c) in conditions.items()}, test)
+    if flags.figure:
+        context_plot.draw_curve(result, flags.figure)
+    return result
 
 
 def _score_files(flags: argparse.Namespace) -> dict[str, Any]:
     conditions = _conditions(flags)
     translators = [model.translator for model, _ in conditions.values()]
-    has_context = len(conditions) > 2 or any(own.model.context for own in translators)
+    has_context = flags.context not in (["own"], ["none"])
+    has_context |= any(own.model.context for own in translators)
     test = _read_test_set(translators[0], flags, model_flags.document_rule(flags, has_context))
     return _score_test_set(conditions, test, flags)
 
@@ -310,14 +345,14 @@ def _score_test_set(
     sources, starts = test.sources, test.document_starts
     model, first_context = conditions.pop(next(iter(conditions)))
     languages = model.translator.model.source_lang, model.translator.model.target_lang
-    if flags.context in ("other", "all"):
-        if starts is None:
-            raise UserError(
-                f"--context {flags.context} needs documents, and the test set marks none. Put "
-                "blank lines between them."
-            )
+    if starts is None and flags.context not in (["own"], ["none"]):
+        raise UserError(
+            f"--context {','.join(flags.context)} needs documents, and the test set marks none. "
+            "Put blank lines between them, or add --one-document."
+        )
+    if "other" in flags.context:
         documents.documents_in_context(sources, starts, "other")  # If too few, say so first.
-    _say_context(model, flags.context, starts and len(starts))
+    _say_context(model, flags.asked, starts and len(starts))
     for other, _ in conditions.values():
         other.translator.annotated(sources[:1])  # If a baseline lacks annotations, say so first.
     with output_lines(flags.output or Path(os.devnull)) as write:

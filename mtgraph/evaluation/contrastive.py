@@ -60,12 +60,13 @@ def evaluate_contrastive(
 def answer(
     translator: Translator, items: list[Item], context: str, kept: Kept | None = None
 ) -> list[Answer]:
-    """`context` is "own", "none", or "other" for that of another item."""
-    if translator.model.context and context == "own" and all(len(i.source) == 1 for i in items):
+    """`context` is "own", "none", "other" for that of another item, or a number of sentences."""
+    is_missed = translator.model.context and context not in ("none", "other")
+    if is_missed and all(len(item.source) == 1 for item in items):
         log.warning("This set holds no context. Name ContraPro's with --context-files.")
     if context == "other":
         items = _with_other_context(items)
-    items = [_fitted(item, translator, context != "none") for item in items]
+    items = [_fitted(item, translator, context) for item in items]
 
     # Each distinct pair is scored once, so that equal candidates tie exactly.
     pairs = list({(tuple(i.source), tuple(c)): None for i in items for c in i.candidates})
@@ -152,13 +153,15 @@ def item_records(conditions: Mapping[str, list[Answer]]) -> list[dict[str, Any]]
     return records
 
 
-def _fitted(item: Item, translator: Translator, use_context: bool) -> Item:
+def _fitted(item: Item, translator: Translator, context: str) -> Item:
     """The last sentence, and as many before it as fit into the model's window."""
     backwards = np.array([len(ids) for ids in translator.source_ids(item.source[::-1])])
-    room = translator.model.context if use_context else 0
+    room = translator.model.context if context != "none" else 0
     kept = window_ranges(backwards, np.zeros(1), room)[0, 2]
     if room and translator.model.overlap:  # Such a model always reads the sentence before.
         kept = max(kept, 2)
+    if context.isdecimal():
+        kept = min(kept, int(context) + 1)
     return replace(
         item, source=item.source[-kept:], candidates=[c[-kept:] for c in item.candidates]
     )

@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from copy import copy
 from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -80,10 +81,10 @@ def mark_documents(test: TestSet, rule: str, source: Path, models: Sequence[Path
 def say_context(tokens: int, context: str | None, documents: object, who: str = "") -> None:
     """tokens: of the model's window. documents: how many there are, or what they are.
 
-    context: "own", "other" or "none" as the user asked, or None if they did not ask.
+    context: as the user asked, or None if they did not ask.
     """
     if not tokens:
-        if context in ("own", "other"):
+        if context not in (None, "none"):
             log.warning("Context is not in use: this model was trained with dataset.context=0.")
     elif context == "none":
         log.info("Context is not in use, as you asked.")
@@ -97,7 +98,8 @@ def say_context(tokens: int, context: str | None, documents: object, who: str = 
         reach = (
             f"up to {tokens} source tokens" if tokens < NO_LIMIT else "all that the model can read"
         )
-        log.info(f"{who}Context is in use: {reach}, from {documents}{mixed}.")
+        last = f"the last {context} sentence(s), " * str(context).isdecimal()
+        log.info(f"{who}Context is in use: {last}{reach}, from {documents}{mixed}.")
 
 
 class Document(NamedTuple):
@@ -108,17 +110,25 @@ class Document(NamedTuple):
 
 
 def documents_in_context(
-    lines: list[str], document_starts: list[int] | None, context: str
+    lines: Sequence[str], document_starts: list[int] | None, context: str
 ) -> list[Document]:
-    """`context` is "own", "none" or "other". Each line comes once as more than context."""
+    """`context` is "own", "none", "other" or a number. Each line comes once as more than that."""
     if document_starts is None or context == "none":
         return [Document([index]) for index in range(len(lines))]
     documents = [list(range(*span)) for span in pairwise([*document_starts, len(lines)])]
-    if context == "own":
+    if context != "other":
         return [Document(document) for document in documents]
     blank = [Document([index]) for index, line in enumerate(lines) if not line.strip()]
     sentences = ([index for index in document if lines[index].strip()] for document in documents)
     return blank + _mixed(list(filter(None, sentences)))
+
+
+def in_context(translator: "Translator", context: str) -> "Translator":
+    """For a number, a translator whose sentences each read that many earlier ones."""
+    if context.isdecimal():
+        translator = copy(translator)
+        translator.earlier = int(context)
+    return translator
 
 
 def translate_in_context(
@@ -130,7 +140,7 @@ def translate_in_context(
     documents = documents_in_context(lines, document_starts, context)
     texts = [[lines[index] for index in document.lines] for document in documents]
     numbers = [index + 1 for document in documents for index in document.lines]
-    found = translator.candidates(texts, numbers)
+    found = in_context(translator, context).candidates(texts, numbers)
     by_line: dict[int, list[Candidate]] = {}
     for (indices, borrowed), candidates in zip(documents, found, strict=True):
         by_line.update(zip(indices[borrowed:], candidates[borrowed:], strict=True))

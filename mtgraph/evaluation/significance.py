@@ -24,14 +24,26 @@ def accuracy_interval(percent: float, items: int) -> list[float]:
     return [min(max(end, 0.0), 100.0) for end in ends]
 
 
-def ratio_interval(values: ArrayLike, sizes: ArrayLike) -> list[float] | None:
-    """The normal interval of sum(values) / sum(sizes), by the delta method. One value has none."""
+def ratio_error(values: ArrayLike, sizes: ArrayLike) -> float | None:
+    """The standard error of sum(values) / sum(sizes), by the delta method. One value has none."""
     values, sizes = np.asarray(values, float), np.asarray(sizes, float)
     if len(values) < 2:
         return None
-    ratio = values.sum() / sizes.sum()
-    error = (values - ratio * sizes).std(ddof=1) * sqrt(len(values)) / sizes.sum()
-    return [float(ratio - Z * error), float(ratio + Z * error)]
+    residuals = values - values.sum() / sizes.sum() * sizes
+    return float(residuals.std(ddof=1) * sqrt(len(values)) / sizes.sum())
+
+
+def ratio_interval(values: ArrayLike, sizes: ArrayLike) -> list[float] | None:
+    ratio, error = float(np.sum(values) / np.sum(sizes)), ratio_error(values, sizes)
+    return None if error is None else [ratio - Z * error, ratio + Z * error]
+
+
+def ratio_p(values: ArrayLike, sizes: ArrayLike) -> float | None:
+    """The two-sided p-value that goes with that interval: could the ratio be 0?"""
+    ratio, error = float(np.sum(values) / np.sum(sizes)), ratio_error(values, sizes)
+    if not error:
+        return None if error is None else float(not ratio)
+    return 2 * NormalDist().cdf(-abs(ratio) / error)
 
 
 def mcnemar(hits: Sequence[bool], others: Sequence[bool]) -> float:
@@ -66,5 +78,5 @@ def describe_interval(interval: Sequence[float] | None, style: str) -> str:
     return f"{interval[0]:{style}} to {interval[1]:{style}}" if interval else "unknown"
 
 
-def describe_p(p: float) -> str:
-    return "p < 0.001" if p < 0.0005 else f"p = {p:.3f}"
+def describe_p(p: float | None) -> str:
+    return "" if p is None else "p < 0.001" if p < 0.0005 else f"p = {p:.3f}"

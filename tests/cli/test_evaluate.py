@@ -4,10 +4,12 @@ import csv
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 import yaml
 from annotated_text import chain_tree
 from command_line import call
+from scipy.stats import norm
 from small_models import GRAPHS, LINES, saved_model
 from small_runs import train
 
@@ -87,6 +89,34 @@ def test_cxmi_is_the_references_gain_in_log_probability_for_each_token(capfd):
     assert evaluate(capfd, "run/model", "--cxmi")["cxmi"] == pytest.approx(result["cxmi"], abs=1e-6)
 
 
+def test_the_curve_tests_all_context_against_the_last_sentences(capfd):
+    translator = mtgraph.load("run")
+
+    def scores(talks):
+        return translator.score_documents(talks, [[x.lower() for x in talk] for talk in talks])
+
+    last = [talk[max(n - 1, 0) : n + 1] for talk in TALKS for n in range(3)]
+    gains = np.ravel(scores(TALKS)) - [own[-1] for own in scores(last)]
+    result = evaluate(capfd, "run", *TEST_SET, "--curve", "--context=0,1", "--figure=curve.svg")
+    test, tokens = result["against"]["1"], result["tokens"]
+    assert test["cxmi"] == pytest.approx(gains.sum() / tokens, abs=1e-6) != 0
+    assert test["cxmi"] == pytest.approx(result["nll"]["1"] - result["nll"]["own"])
+    assert test["p"] == pytest.approx(2 * norm.sf(abs(test["cxmi"]) / test["standard_error"]))
+    assert all(f">{name}<" in Path("curve.svg").read_text() for name in ("none", "1", "own"))
+    table = call(capfd, "evaluate", "run", *TEST_SET, "--curve").out.splitlines()[4:]
+    assert [line.split()[0] for line in table] == ["none", "1", "2", "4", "8", "own"]
+    assert table[1].split()[2:4] == [f"{test[key]:.4f}" for key in ("cxmi", "standard_error")]
+
+
+def test_a_contrastive_item_keeps_its_last_sentences(capfd):
+    item = {"src": "a _eos b _eos c", "dst": ["d _eos e _eos f", "d _eos e _eos g"], "true_ind": 0}
+    Path("set.json").write_text(json.dumps([item]))
+    evaluate(capfd, "run", "--contrastive=set.json", "--context=1,5,0", "-o", "items.csv")
+    rows = csv.DictReader(Path("items.csv").read_text("utf-8-sig").splitlines())
+    read = {row["condition"]: row["source_context"] for row in rows}
+    assert read == {"1": "b", "5": "a b", "none": ""}
+
+
 def test_a_graph_gets_the_trees_of_its_runs_dev_set(capfd, monkeypatch):
     monkeypatch.setitem(GRAPHS, "dependency", {"_target_": BUILT_IN["dependency"]})
     save_model(Path("run/model"), saved_model("dependency", context=999))
@@ -120,6 +150,7 @@ def test_a_test_set_is_translated_under_each_condition(capfd):
     [
         ("--cxmi", "no run's config.yaml"),
         ("--source talks.en --reference talks.de --context all --one-document", "two or more"),
+        ("--source talks.en --reference talks.de --curve --figure new", "no picture format"),
         ("", "no finished run with a test set"),
         ("--contrastive set.json --losses set.json", "set.json is an input"),
         ("--contrastive set.json --baseline nowhere -o new", "nowhere does not exist"),

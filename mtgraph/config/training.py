@@ -125,6 +125,12 @@ class TrainerConfig:
 
     # Processes on each node. null is one for each visible GPU, or one without any.
     nproc: int | None = setting(None, Role.RESOURCES)
+    # `fsdp` divides the weights, gradients and optimizer state among the processes. With `none`,
+    # each holds a whole copy. `auto` shards only where a whole copy would not fit.
+    sharding: str = setting("auto", Role.RESOURCES)
+    # Processes that share one copy, such as those of a node. null is all of them, or under `auto`
+    # those of a node if that fits.
+    shard_size: int | None = setting(None, Role.RESOURCES)
     # `fp32`, `bf16` or `fp16`; the weights stay in fp32. `auto` is bf16 with TF32 on GPUs from
     # Ampere on, and bf16 matmuls on AMD processors from Zen 4 on (from a width of 128, without
     # `compile`); else fp32. A resumed run keeps its own. fp16 scales the loss.
@@ -141,7 +147,7 @@ class TrainerConfig:
 
     def __post_init__(self) -> None:
         check = Checks("trainer", self)
-        check.at_least(1, "max_steps", "max_epochs", "patience", "nproc")
+        check.at_least(1, "max_steps", "max_epochs", "patience", "nproc", "shard_size")
         check.at_least(1, "batch_tokens", "micro_batch_tokens")
         check.at_least(1, "log_every", "eval_every", "save_every", "keep_last", "average_last")
         check.that("nproc", (self.nproc or 1) <= MAX_PROCESSES, f"The limit is {MAX_PROCESSES:,}.")
@@ -154,6 +160,7 @@ class TrainerConfig:
         check.at_least(0, "r_drop")
         check.one_of("precision", ("auto", "fp32", "bf16", "fp16"))
         check.one_of("attention", BACKENDS)
+        check.one_of("sharding", ("auto", "none", "fsdp"))
         problem = metric_problem(self.best_metric)
         check.that("best_metric", not problem, str(problem))
 

@@ -1,11 +1,13 @@
 """Where things lie in run, checkpoint and model folders, and their text. This needs no torch."""
 
+import json
 import logging
 import re
 import shlex
 from pathlib import Path
 from typing import Any
 
+import safetensors
 import yaml
 
 from mtgraph import migrations, storage
@@ -83,6 +85,25 @@ def read_config(run_dir: Path) -> dict[str, Any]:
 
 def read_results(run_dir: Path) -> dict[str, Any]:
     return migrations.results(storage.read_json(run_dir / RESULTS, FORMAT_VERSION))
+
+
+def shards_of(path: Path, metadata: dict[str, str]) -> list[Path]:
+    """The files that hold the tensors of `path`, if its own metadata lists any."""
+    return [path.with_name(name) for name in json.loads(metadata.get("shards", "[]"))]
+
+
+def weight_shapes(folder: Path) -> dict[str, list[int]]:
+    shapes: dict[str, list[int]] = {}
+    try:
+        metadata = safetensors.safe_open(folder / WEIGHTS, "numpy").metadata() or {}
+        for path in shards_of(folder / WEIGHTS, metadata) or [folder / WEIGHTS]:
+            file = safetensors.safe_open(path, "numpy")
+            for name in file.keys():  # noqa: SIM118
+                shape, earlier = file.get_slice(name).get_shape(), shapes.get(name)
+                shapes[name] = [earlier[0] + shape[0], *shape[1:]] if earlier else shape
+    except (safetensors.SafetensorError, FileNotFoundError, ValueError) as error:
+        raise damaged_weights(folder) from error
+    return shapes
 
 
 def damaged_weights(folder: Path) -> DamagedError:

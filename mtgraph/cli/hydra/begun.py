@@ -28,8 +28,12 @@ from mtgraph.redaction import redacted
 from mtgraph.runs import checkpoints
 from mtgraph.runs.folder import last_start
 
-# The checkpoint keeps the precision, and stored text never decides which code is run.
-NEVER_KEPT = ("trainer.precision", "cluster", "graph._target_", "graph.of", *OWN_PARTS)
+# The checkpoint keeps the precision, the hardware decides on sharding, and stored text never
+# decides which code is run.
+NEVER_KEPT = (
+    *("trainer.precision", "trainer.sharding", "trainer.shard_size", "cluster"),
+    *("graph._target_", "graph.of", *OWN_PARTS),
+)
 
 
 def chosen_keys(composed: DictConfig, hydra: Any) -> set[str]:

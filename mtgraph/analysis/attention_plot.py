@@ -1,6 +1,8 @@
 """Draws which tokens and spans each word of a translation attended to."""
 
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -10,12 +12,11 @@ import torch
 from matplotlib import colormaps
 from matplotlib.colors import PowerNorm
 
+from mtgraph.analysis.attention_mass import extents, weights_of
 from mtgraph.analysis.figures import picture
-from mtgraph.attention.scatter import edge_weights, with_spans
 from mtgraph.data.windows import Window, window_ranges
 from mtgraph.errors import UserError
-from mtgraph.graphs.edges import Blocks
-from mtgraph.graphs.sequence import Graph
+from mtgraph.evaluation.edge_types import sites
 from mtgraph.model.batch import Batch, Side
 from mtgraph.model.layers import Attention
 from mtgraph.model.transformer import Transformer
@@ -67,36 +68,21 @@ def mean_weights(network: Transformer, batch: Batch) -> list[np.ndarray]:
     """For the encoder, the decoder and cross-attention: [tokens, nodes read], NaN off the graph."""
     calls: dict[str, list[np.ndarray]] = {"encoder": [], "decoder": [], "cross": []}
 
-    def record(stack: str) -> Any:
-        tokens = len((batch.source if stack == "encoder" and batch.source else batch.target).ids)
+    def record(stack: str, module: Attention, inputs: tuple) -> None:
+        assert batch.source
+        side = batch.source if stack == "encoder" else batch.target
+        tokens = len(side.ids)
+        nodes = len(batch.source.ids if stack == "cross" else extents(side)[0])
+        queries, sources, _, weights = weights_of(module, inputs, np.arange(tokens))
+        matrix = np.full((tokens, nodes), np.nan)
+        matrix[queries, sources] = 0
+        np.add.at(matrix, (queries, sources), weights)  # A union may join two nodes twice.
+        calls[stack].append(matrix)
 
-        def hook(module: Attention, inputs: tuple) -> None:
-            queries, keys, _, edges, relative, bias = inputs
-            kind = "cross" if edges is batch.cross else stack
-            edges = edges.listed if isinstance(edges, Blocks) else edges
-            keys = with_spans(keys, edges)
-            of_heads = edge_weights(queries, keys, edges, relative, bias, module.scale)
-            weights = of_heads.mean(1).cpu().numpy()
-            readers = np.repeat(np.arange(len(queries)), edges.offsets.diff().cpu().numpy())
-            matrix = np.full((len(queries), len(keys)), np.nan)
-            cells = readers, edges.sources.cpu().numpy()
-            matrix[cells] = 0
-            np.add.at(matrix, cells, weights)  # In a union, two nodes may have several edges.
-            calls[kind].append(matrix[:tokens])
-
-        return hook
-
-    hooks = [
-        module.register_forward_pre_hook(record(name.partition("_")[0]))
-        for name, module in network.named_modules()
-        if isinstance(module, Attention)
-    ]
-    try:
-        with torch.no_grad():
-            network.label_states(batch)
-    finally:
-        for hook in hooks:
-            hook.remove()
+    with ExitStack() as hooks, torch.no_grad():
+        for module, stack, *_ in sites(network):
+            hooks.enter_context(module.register_forward_pre_hook(partial(record, stack)))
+        network.label_states(batch)
     if not all(calls.values()):
         raise UserError("The model's layers do not use mtgraph's attention. Leave out --attention.")
     return [np.mean(layers, axis=0) for layers in calls.values()]
@@ -127,12 +113,6 @@ def _first_window(translator: Translator, document: list[str], options: dict[str
 
 def _labels(side: Side, tokenizer: Tokenizer) -> list[str]:
     """A name for each node: a token's piece, or a span's first and last piece."""
-    tokens, edges = tokenizer.pieces(side.ids.tolist()), side.graph.edges
-    if isinstance(edges, Blocks):
-        return tokens
-    edges, first_reader = (edges.pools, len(tokens)) if edges.pools else (edges, 0)
-    sources, readers = edges.sources.numpy(), first_reader + edges.destinations().numpy()
-    nodes = np.arange(readers[-1] + 1)
-    first, last = Graph(len(tokens), nodes, sources, readers, np.zeros_like(sources)).extents()
+    tokens, (first, last) = tokenizer.pieces(side.ids.tolist()), extents(side)
     spans = [tokens[a : b + 1] for a, b in zip(first, last, strict=True)][len(tokens) :]
     return tokens + [f"[{' '.join(s if len(s) < 3 else [s[0], '…', s[-1]])}]" for s in spans]

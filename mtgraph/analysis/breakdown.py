@@ -79,7 +79,7 @@ def by_frequency(test: ScoredSet, rows: list[Row], counts: Counter[str], where: 
     scores = [
         np.mean([f_measures(lines) for lines in outputs_of(row, test)], 0).tolist() for row in rows
     ]
-    labels = {_label(int(bucket), FREQUENCIES): int(sizes[bucket]) for bucket in used}
+    labels = {label(int(bucket), FREQUENCIES): int(sizes[bucket]) for bucket in used}
     return Breakdown("word F-measure", ".1f", f"frequency in {where}", "words", labels, scores)
 
 
@@ -92,7 +92,7 @@ def _by_sentences(
 ) -> Breakdown:
     """Blank lines have the value 0, and so are in no bucket."""
     buckets = np.array([_bucket(value, edges) for value in values])
-    members = {_label(n, edges): buckets == n for n in range(len(edges)) if n in buckets}
+    members = {label(n, edges): buckets == n for n in range(len(edges)) if n in buckets}
     scores = [
         [
             fmean(metric.score(s[own]) for s in row.statistics[metric.title])
@@ -100,7 +100,7 @@ def _by_sentences(
         ]
         for row in rows
     ]
-    sizes = {label: int(own.sum()) for label, own in members.items()}
+    sizes = {name: int(own.sum()) for name, own in members.items()}
     return Breakdown(metric.title, metric.style, by, "sentences", sizes, scores)
 
 
@@ -108,7 +108,7 @@ def _bucket(value: int, edges: Sequence[int]) -> int:
     return bisect_right(edges, value) - 1
 
 
-def _label(bucket: int, edges: Sequence[int]) -> str:
+def label(bucket: int, edges: Sequence[int]) -> str:
     if bucket == len(edges) - 1:
         return f"{edges[bucket]}+"
     low, high = edges[bucket], edges[bucket + 1] - 1

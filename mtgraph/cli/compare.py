@@ -17,6 +17,7 @@ import mtgraph
 from mtgraph.cli import outputs
 from mtgraph.cli.evaluate import (
     CONTEXTS,
+    Model,
     add_context_files,
     add_metrics,
     cache_dir,
@@ -347,7 +348,7 @@ def _with_hits(
         log.info("Testing %s.", run.folder)
         files = ModelFiles([run.folder], flags.trust, flags.parser)
         translator = _load(flags, run.folder).for_languages(*languages)
-        kept = kept_scores(files, cache, flags.device)
+        kept = kept_scores(Model(translator, files), cache, flags.device)
         for name, items in sets.items():
             for context in CONTEXTS if flags.context == "all" else ["own"]:
                 answers = answer(translator, items, context, kept)

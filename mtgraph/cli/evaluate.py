@@ -41,12 +41,15 @@ EXAMPLES = [
     "mtgraph evaluate runs/chats --contrastive anaphora.json --baseline runs/sentences",
     "mtgraph evaluate runs/chats --cxmi",
     "mtgraph evaluate runs/chats --curve --context 1,4,16 --figure curve.pdf",
+    "mtgraph evaluate runs/chats --attention",
+    "mtgraph evaluate runs/chats --cxmi --knock-out level1,level2",
 ]
 
 
 class Model(NamedTuple):
     translator: "Translator"
     files: ModelFiles
+    knocked_out: str = ""
 
 
 def main(arguments: list[str]) -> None:
@@ -60,6 +63,13 @@ def main(arguments: list[str]) -> None:
 
     if flags.contrastive:
         result, describe = _score_contrastive(flags), contrastive.describe
+    elif flags.attention:
+        from mtgraph.analysis import attention_mass
+
+        model, context = _conditions(flags)[flags.context[0]]
+        test = _read_references(model, flags)
+        result = attention_mass.attention_mass(model.translator, test, context)
+        describe = attention_mass.describe
     elif flags.cxmi:
         result, describe = _score_cxmi(flags), cxmi.describe
     else:
@@ -135,6 +145,9 @@ def _check(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> None:
         parser.error("--context-files and --losses go with --contrastive")
     if flags.cxmi and (flags.output or flags.tokenize or flags.asked == "none"):
         parser.error("-o, --tokenize and --context none do not go with --cxmi or --curve")
+    others = flags.contrastive, flags.cxmi, flags.baseline, flags.knock_out, flags.context[1:]
+    if flags.attention and any([*others, flags.output, flags.tokenize, flags.metrics]):
+        parser.error("--attention goes with a test set and one --context, and with no other test")
     if flags.figure and not flags.cxmi:
         parser.error("--figure goes with --cxmi or --curve")
     if flags.metrics and (flags.contrastive or flags.cxmi):
@@ -157,6 +170,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument(
         "--baseline", type=Path, metavar="RUN", help="another model, to test this one against"
+    )
+    parser.add_argument(
+        "--knock-out",
+        type=comma_separated,
+        default=[],
+        metavar="TYPES",
+        help="test the model against itself without each of these edge types: names as "
+        "--attention shows them, or numbers. A+B knocks out both at once",
     )
     parser.add_argument(
         "-o",
@@ -196,6 +217,12 @@ def _parser() -> argparse.ArgumentParser:
         help=f"as --cxmi, with own tested against each --context (default: {','.join(CURVE)})",
     )
     add("--figure", type=output_file, metavar="FILE", help="draw those losses: .png, .svg or .pdf")
+    add(
+        "--attention",
+        action="store_true",
+        help="on the same references as --cxmi, give each layer's attention by edge type and "
+        "distance",
+    )
     add = parser.add_argument_group("a contrastive set").add_argument
     add("--contrastive", type=Path, metavar="FILE", help="DiscEvalMT, Voita et al. or ContraPro")
     add_context_files(add)
@@ -218,6 +245,11 @@ def _conditions(flags: argparse.Namespace, **languages: str) -> dict[str, tuple[
     """By name, a model and the context that it gets. The first is tested against the others."""
     model = _load(flags, **languages)
     conditions = {name: (model, name) for name in flags.context}
+    for name in flags.knock_out:
+        from mtgraph.evaluation.edge_types import knocked_out
+
+        without = Model(knocked_out(model.translator, name), model.files, name)
+        conditions[f"without {name}"] = without, flags.context[0]
     if flags.baseline:
         other = _load(flags, runs=[flags.baseline], **languages)
         ours, theirs = (_direction(own.translator) for own in (model, other))
@@ -235,8 +267,8 @@ def _say_context(model: Model, context: str | None, found: object) -> None:
     documents.say_context(model.translator.model.context, context, found)
 
 
-def kept_scores(files: ModelFiles, cache: Path, device: str | None, int8: bool = False) -> Kept:
-    return Kept(cache / "scores", files.key(cache), device, int8)
+def kept_scores(model: Model, cache: Path, device: str | None, int8: bool = False) -> Kept:
+    return Kept(cache / "scores", model.files.key(cache), model.knocked_out, device, int8)
 
 
 def _score_contrastive(flags: argparse.Namespace) -> dict[str, Any]:
@@ -252,9 +284,9 @@ def _score_contrastive(flags: argparse.Namespace) -> dict[str, Any]:
         output_lines(flags.losses or Path(os.devnull)) as write_losses,
     ):
         answers = {}
-        for name, ((translator, files), context) in conditions.items():
-            kept = kept_scores(files, cache, flags.device, flags.int8)
-            answers[name] = answer(translator, items, context, kept)
+        for name, (model, context) in conditions.items():
+            kept = kept_scores(model, cache, flags.device, flags.int8)
+            answers[name] = answer(model.translator, items, context, kept)
         # Without a byte order mark, Excel does not read UTF-8.
         write_items(["\N{BYTE ORDER MARK}" + as_sheet(item_records(answers))])
         first = answers.pop(next(iter(answers)))
@@ -270,7 +302,16 @@ def _score_cxmi(flags: argparse.Namespace) -> dict[str, Any]:
 
         figures.format_of(flags.figure)  # If it has none, say so first.
     conditions = _conditions(flags)
-    translator, _ = model = conditions[flags.context[0]][0]
+    test = _read_references(conditions[flags.context[0]][0], flags)
+    result = evaluate_cxmi({n: (own.translator, c) for n, (own, c) in conditions.items()}, test)
+    if flags.figure:
+        context_plot.draw_curve(result, flags.figure)
+    return result
+
+
+def _read_references(model: Model, flags: argparse.Namespace) -> TestSet:
+    """The set whose references the model reads and does not write: by default, its dev set."""
+    translator = model.translator
     if flags.source:
         rule = documents.ONE if flags.one_document else documents.ALWAYS
         test = _read_test_set(translator, flags, rule)
@@ -278,14 +319,12 @@ def _score_cxmi(flags: argparse.Namespace) -> dict[str, Any]:
         run, is_annotated = run_sets.run_of(flags.runs[0]), bool(translator.annotator)
         test = run_sets.read_prepared(run, "dev", _direction(translator), is_annotated)
         test.document_starts = [0] if flags.one_document else test.document_starts
-    if test.document_starts is None:
+    needs_documents = flags.asked not in (None, "none") or not (flags.attention or flags.knock_out)
+    if test.document_starts is None and needs_documents:
         name = flags.source or f"The dev set of {flags.runs[0]}"
         raise UserError(f"{name} has no documents. Give --source and --reference that have some.")
-    _say_context(model, flags.context[0], len(test.document_starts))
-    result = evaluate_cxmi({n: (own.translator, c) for n, (own, c) in conditions.items()}, test)
-    if flags.figure:
-        context_plot.draw_curve(result, flags.figure)
-    return result
+    _say_context(model, flags.context[0], test.document_starts and len(test.document_starts))
+    return test
 
 
 def _score_files(flags: argparse.Namespace) -> dict[str, Any]:

@@ -108,6 +108,19 @@ def test_the_curve_tests_all_context_against_the_last_sentences(capfd):
     assert table[1].split()[2:4] == [f"{test[key]:.4f}" for key in ("cxmi", "standard_error")]
 
 
+def test_a_knock_out_is_a_condition_of_every_test(capfd):
+    flags = ["run", "--knock-out", "level0,level1+level2"]
+    names = ["without level0", "without level1+level2"]
+    assert list(evaluate(capfd, *flags, *TEST_SET, "--beam=1")["against"]) == names
+    losses = evaluate(capfd, *flags, *TEST_SET, "--cxmi")["nll"]
+    assert len({losses[name] for name in ["own", *names]}) == 3
+    evaluate(capfd, *flags, "--contrastive=set.json", "-o", "items.csv")
+    rows = csv.DictReader(Path("items.csv").read_text("utf-8-sig").splitlines())
+    assert len({row["margin"] for row in rows if row["item"] == "1"}) == 3
+    shown = call(capfd, "evaluate", "run", *TEST_SET, "--attention").out
+    assert "Decoder attention by edge type" in shown and " level2" in shown
+
+
 def test_a_contrastive_item_keeps_its_last_sentences(capfd):
     item = {"src": "a _eos b _eos c", "dst": ["d _eos e _eos f", "d _eos e _eos g"], "true_ind": 0}
     Path("set.json").write_text(json.dumps([item]))
@@ -151,6 +164,7 @@ def test_a_test_set_is_translated_under_each_condition(capfd):
         ("--cxmi", "no run's config.yaml"),
         ("--source talks.en --reference talks.de --context all --one-document", "two or more"),
         ("--source talks.en --reference talks.de --curve --figure new", "no picture format"),
+        ("--contrastive set.json --knock-out level9", "no edge type 'level9'"),
         ("", "no finished run with a test set"),
         ("--contrastive set.json --losses set.json", "set.json is an input"),
         ("--contrastive set.json --baseline nowhere -o new", "nowhere does not exist"),

@@ -85,6 +85,8 @@ FORMER_VALUES: dict[str, Any] = {
     "model.attention_cap": 0.0,
     "model.logit_cap": 0.0,
     "trainer.eval_sentences": None,
+    "trainer.sharding": "none",
+    "trainer.shard_size": None,
     "finetune.prompt": None,
 }
 # The same for the rest of a model's description.
@@ -154,7 +156,7 @@ def tensors(stored: dict[str, Any], description: Mapping[str, Any]) -> dict[str,
         for name in filter(re.compile(rf"(.*/)?(en|de){old}").fullmatch, list(stored)):
             stored[name.replace(old, new)] = stored.pop(name)
     if "impossible_ids" in description and "output_bias" in stored:
-        stored["output_bias"] = stored["output_bias"].clone()  # It may map the file.
+        stored["output_bias"] = stored["output_bias"][...]  # Read now, to be changed.
         stored["output_bias"][description["impossible_ids"]] = IMPOSSIBLE
     if description.get("has_stale_head"):
         stored.pop("output_embedding", None)

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
 
-import safetensors
 import yaml
 
 from mtgraph import storage
@@ -20,12 +19,9 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("run", type=Path, metavar="RUN", help="a run, checkpoint or model folder")
     folder = stored.find_model(parser.parse_args(arguments).run)
     description = stored.read_description(folder)
-    try:
-        weights = safetensors.safe_open(folder / stored.WEIGHTS, "numpy")
-    except (safetensors.SafetensorError, FileNotFoundError) as error:
-        raise stored.damaged_weights(folder) from error
-    names = sorted(weights.keys(), key=lambda name: [part.zfill(4) for part in name.split(".")])
-    shapes = [(name.split("."), weights.get_slice(name).get_shape()) for name in names]
+    weights = stored.weight_shapes(folder)
+    names = sorted(weights, key=lambda name: [part.zfill(4) for part in name.split(".")])
+    shapes = [(name.split("."), weights[name]) for name in names]
 
     print(f"{folder}\n")
     # Of a model with several directions, the two languages are only those of the first.

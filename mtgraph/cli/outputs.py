@@ -27,7 +27,7 @@ MODEL_FILES = (
 )
 RUN_FILES = (
     *(stored.RUN_CONFIG, stored.PROVENANCE, stored.METRICS, stored.RESULTS, stored.FROZEN),
-    *(stored.ERROR, stored.LOCK),
+    *(stored.ERROR, stored.LOCK, "frozen-*.safetensors"),
     *(
         stored.test_file(name, direction)
         for name in (stored.TEST_SOURCES, stored.TEST_HYPOTHESES, f"{stored.TEST_REFERENCES}*")

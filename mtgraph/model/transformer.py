@@ -39,6 +39,9 @@ class Transformer(nn.Module):
     `recompute` keeps only each layer's input, and runs the layer again for its gradient.
     """
 
+    # False if a layer's weights are gathered or widened for each call, which no recording can do.
+    has_fixed_weights = True
+
     def __init__(
         self,
         config: ModelConfig,
@@ -138,7 +141,8 @@ class Transformer(nn.Module):
         is_plain = self.target_embedding.dtype == torch.float32 and not torch.is_autocast_enabled(
             "cpu"
         )
-        return is_plain and self.target_embedding.is_cpu and self.backend in ("auto", "numba")
+        is_on_kernel = self.target_embedding.is_cpu and self.backend in ("auto", "numba")
+        return is_plain and is_on_kernel and self.has_fixed_weights
 
     def batch(
         self, windows: Sequence[Window], framing: Framing = OUR_FRAMING, label_context: bool = False

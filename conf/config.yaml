@@ -3,6 +3,7 @@ defaults:
   - schema
   - model: base
   - graph: bpt
+  - loss: null
   - optimizer: noam
   - trainer: default
   - dataset: toy
@@ -27,6 +28,7 @@ hydra:
         mtgraph [KEY=VALUE...]          train, then translate and score the test set; -m sweeps
         mtgraph prepare [KEY=VALUE...]  download and encode only
         mtgraph translate RUN           translate a file or standard input
+        mtgraph prefer RUN              make preferences from a model's samples
         mtgraph evaluate RUN            score a test set or a contrastive set
         mtgraph compare RUN...          make a table of runs and sweeps
         mtgraph inspect RUN             show a model's parameters, scores and config

@@ -101,7 +101,7 @@ def page() -> str:
             parts += [f"## {field.name}\n", f"{inspect.getdoc(field.type)}\n"]
             parts.append(table(header, key_rows(field.type, field.name)))
     parts.append("## Groups\n")
-    for group in ("dataset", "model", "graph", "optimizer", "cluster", "experiment"):
+    for group in ("dataset", "model", "graph", "loss", "optimizer", "cluster", "experiment"):
         parts.append(table([f"`{group}=`", "Brings"], group_rows(ROOT / "conf" / group)))
     return "\n".join(parts)
 

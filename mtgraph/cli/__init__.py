@@ -16,6 +16,7 @@ from mtgraph.redaction import in_messages
 COMMANDS = (
     "prepare",
     "translate",
+    "prefer",
     "evaluate",
     "compare",
     "inspect",

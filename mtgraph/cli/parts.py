@@ -161,7 +161,7 @@ def make(
     elif found:
         log.warning(f"The parts in {folder} are of other weights, code or flags, and are not used.")
 
-    shard, shards = flags.shard or (0, 1)
+    shard, shards = getattr(flags, "shard", None) or (0, 1)
     paths, before = [], 0
     for index, group in enumerate(_cut(documents)):
         paths.append(parts.path([before, group]))
@@ -189,7 +189,7 @@ def remove(paths: list[Path]) -> None:
 
 def _settings(flags: argparse.Namespace) -> list[object]:
     given = {name: own for name, own in vars(flags).items() if name not in {*FREE_FLAGS, "_given"}}
-    if not (name := flags.mbr_metric):
+    if not (name := given.get("mbr_metric") or given.get("metric")):
         return [given]
     return [given, metric_named(name, "en").fingerprint or user_code.checksum([name])]
 

@@ -28,7 +28,7 @@ class RunConfig:
     model: ModelConfig = field(default_factory=ModelConfig)
     # Who attends to whom: a name, a union such as bpt+repeats, or your `_target_`, and settings.
     graph: dict[str, Any] = field(default_factory=lambda: {"_target_": "mtgraph.graphs.bpt"})
-    # The `_target_` and settings of your own loss. null is label-smoothed cross-entropy.
+    # `loss=mrt`, `cpo` or `dpo`, or your own `_target_`, and settings. null is cross-entropy.
     loss: dict[str, Any] | None = None
     # The `_target_` and settings of your own learning-rate schedule.
     schedule: dict[str, Any] | None = None
@@ -86,6 +86,7 @@ class RunConfig:
         parts = self.graph, self.loss, self.schedule, self.optimizer.custom
         named = [*self.model.targets, *(part.get("_target_") for part in parts if part)]
         named += [*(self.graph.get("of") or []), self.trainer.best_metric.partition(":")[0]]
+        named += [str((self.loss or {}).get("metric")).partition(":")[0]]
         return [name for name in map(str, named) if "." in name]
 
 

@@ -14,6 +14,7 @@ from mtgraph.config.dataset import DatasetConfig
 from mtgraph.data.annotations import Annotation
 from mtgraph.data.corpus import Corpus, Sentence, read_pairs
 from mtgraph.data.parser import parse
+from mtgraph.data.preferences import PreferenceWriter
 from mtgraph.data.store import Split, SplitWriter
 from mtgraph.data.summary import LEFT_OUT, describe
 from mtgraph.data.survey import Survey, progress
@@ -166,6 +167,7 @@ def _write_train(
     pair: to end it there would cost every later sentence its context, for a mere "Thank you."
     """
     writer, dropped = SplitWriter(folder), Counter[str]()
+    preferences = PreferenceWriter(folder, subwords.target, survey.config.max_length)
     stops, sizes = np.cumsum(survey.sizes), np.zeros(len(survey.sizes), np.int64)
     for chunk, source, target in _encoded(chunks, subwords):
         keep = np.ones(len(source), bool)
@@ -177,6 +179,7 @@ def _write_train(
         unseen.difference_update(lines)
         writer.add(source, list(compress(target, flags)), survey.documents[indices])
         writer.add_annotations(annotator(lines, source))
+        preferences.add(list(compress(chunk.target, flags)))
         np.add.at(sizes, stops.searchsorted(indices, side="right"), 1)
     if not writer.pairs:
         counts = ", ".join(f"{n:,} {why.removeprefix('dropped: ')}" for why, n in dropped.items())
@@ -186,6 +189,7 @@ def _write_train(
         raise UserError(
             f"Every training pair was dropped ({counts}). Check the files, or {remedy}."
         )
+    preferences.finish()
     return writer.finish(), dropped, sizes.tolist()
 
 

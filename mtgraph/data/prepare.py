@@ -29,7 +29,7 @@ from mtgraph.tokenizers.subwords import Subwords
 FORMAT_VERSION = 1  # part of the fingerprint, so raising it stops every stored run from resuming
 # Raise this when the same files and settings give other data, as after a change to a reader. It
 # renews the cache, and leaves the fingerprint alone.
-CACHE_VERSION = 3
+CACHE_VERSION = 4
 _EXAMPLE_SAMPLE = 1000  # pairs, where no vocabulary is learnt from them
 
 log = logging.getLogger(__name__)

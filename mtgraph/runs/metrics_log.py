@@ -60,7 +60,8 @@ class MetricsLog:
         sums = progress.unlogged
         tokens = sums.tokens or math.nan
         row = {"step": progress.step, "split": "train", "loss": sums.loss / tokens}
-        row |= {"nll": sums.nll / tokens, "tokens_per_second": sums.tokens_per_second}
+        row |= {"nll": sums.nll / tokens} if sums.nll or not sums.figures else {}
+        row |= sums.means | row | {"tokens_per_second": sums.tokens_per_second}
         self.write(row | {"tokens": sums.tokens, "seconds": progress.seconds, **values})
         if self.bar is None:
             log.info(_status(progress.step, sums, seconds_left))
@@ -119,4 +120,5 @@ def _status(step: int, sums: StepSums, seconds_left: float) -> str:
     if not sums.seconds:
         return f"step {step}{left}"
     loss = sums.loss / (sums.tokens or math.nan)
-    return f"step {step}  loss {loss:.3f}  {sums.tokens_per_second:,.0f} tokens/s{left}"
+    means = "".join(f"{k} {v:.3f}  " for k, v in sums.means.items() if not isinstance(v, str))
+    return f"step {step}  loss {loss:.3f}  {means}{sums.tokens_per_second:,.0f} tokens/s{left}"

@@ -1,8 +1,12 @@
 """How far a run has come, and its best scores so far."""
 
+import math
 import uuid
 from dataclasses import dataclass, field
 from typing import Any
+
+# What a loss logs, by name: a mean as [sum, count], or a text, of which the latest counts.
+Figures = dict[str, Any]
 
 
 @dataclass
@@ -13,12 +17,21 @@ class StepSums:
     nll: float = 0.0
     tokens: int = 0
     seconds: float = 0.0
+    figures: Figures = field(default_factory=dict)
 
     def add(self, other: "StepSums") -> None:
         self.loss += other.loss
         self.nll += other.nll
         self.tokens += other.tokens
         self.seconds += other.seconds
+        for name, new in other.figures.items():
+            old = self.figures.get(name, (0, 0))
+            self.figures[name] = new if isinstance(new, str) else [old[0] + new[0], old[1] + new[1]]
+
+    @property
+    def means(self) -> dict[str, float | str]:
+        pairs = self.figures.items()
+        return {k: v if isinstance(v, str) else v[0] / (v[1] or math.nan) for k, v in pairs}
 
     @property
     def tokens_per_second(self) -> float:

@@ -1,6 +1,5 @@
 """What training minimises: label-smoothed cross-entropy, R-Drop, or a user's function."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +13,10 @@ from mtgraph.graphs.upload import upload
 from mtgraph.model.batch import Batch
 from mtgraph.model.log_probs import LABEL, chunk_rows
 from mtgraph.model.transformer import Transformer
+from mtgraph.runs.progress import Figures
 from mtgraph.targets import Target, reported
+from mtgraph.training.loader import MicroBatch, Shard
+from mtgraph.training.precision import Precision
 
 
 class Loss(NamedTuple):
@@ -24,16 +26,31 @@ class Loss(NamedTuple):
     nll: Tensor
 
 
-def build_objective(config: RunConfig, network: Transformer) -> Callable[[Batch, int], Loss]:
-    """From a batch and the step to its loss."""
-    trainer = config.trainer
-    settings = trainer.label_smoothing, trainer.context_weight
-    if config.loss:
-        target = loss_target(config.loss)
-        return lambda batch, step: own_loss(network, target, batch, step, *settings)
-    if trainer.r_drop:
-        return lambda batch, _step: r_drop(network, batch, trainer.r_drop, *settings)
-    return lambda batch, _step: cross_entropy(network, batch, *settings)
+class Objective:
+    """A loss for each token. `SequenceObjective` is that for each sentence."""
+
+    def __init__(self, config: RunConfig, network: Transformer) -> None:
+        self.config, self.network = config, network
+        self.own = loss_target(config.loss) if config.loss else None
+
+    def start(self, step: int, precision: Precision) -> None:
+        """Before training begins or goes on, with this many steps behind it."""
+
+    def begin(self, shard: Shard) -> None:
+        """Before each step, on every rank."""
+
+    def __call__(self, micro_batch: MicroBatch, step: int) -> Loss:
+        batch, trainer = micro_batch.pinned.upload(), self.config.trainer
+        settings = trainer.label_smoothing, trainer.context_weight
+        if self.own:
+            return own_loss(self.network, self.own, batch, step, *settings)
+        if trainer.r_drop:
+            return r_drop(self.network, batch, trainer.r_drop, *settings)
+        return cross_entropy(self.network, batch, *settings)
+
+    def figures(self) -> Figures:
+        """What the loss has logged since the last time, on all ranks."""
+        return {}
 
 
 def cross_entropy(
@@ -106,11 +123,17 @@ def _shares(batch: Batch, context_weight: float) -> Tensor:
 
 def loss_target(config: dict[str, Any]) -> Target:
     arguments = ["log_probs", "logits", "labels", "states", "sentences", "step", "label_smoothing"]
-    return Target("loss", config, [], arguments)
+    return Target("loss", config, [], [*arguments, "batch", "initial_log_probs"])
+
+
+def is_sequence_level(config: RunConfig) -> bool:
+    return bool(config.loss) and "batch" in loss_target(config.loss or {}).takes
 
 
 def check_loss(config: RunConfig, vocabulary: int) -> None:
     """Try a user's loss on two made-up sentences."""
+    if is_sequence_level(config):
+        return  # It is tried on the data.
     target = loss_target(config.loss or {})
     with torch.random.fork_rng([]), reported(target):
         torch.manual_seed(0)
@@ -124,18 +147,20 @@ def check_loss(config: RunConfig, vocabulary: int) -> None:
             step=1,
             label_smoothing=config.trainer.label_smoothing,
         )
-        if not isinstance(losses, Tensor) or losses.shape != (7,):
-            found = (
-                f"shape {list(losses.shape)}"
-                if isinstance(losses, Tensor)
-                else type(losses).__name__
-            )
-            raise UserError(
-                f"{target} must return a tensor with one loss for each token, but gave {found} "
-                'for 7 tokens. mtgraph takes the mean, so use reduction="none".'
-            )
-        if not losses.requires_grad:
-            raise UserError(f"{target} has no gradient. Compute it from `log_probs` or `logits`.")
-        losses.sum().backward()
+        check_losses(target, losses, 7, "token")
+
+
+def check_losses(target: Target, losses: Any, count: int, unit: str) -> None:
+    if not isinstance(losses, Tensor) or losses.shape != (count,):
+        found = (
+            f"shape {list(losses.shape)}" if isinstance(losses, Tensor) else type(losses).__name__
+        )
+        raise UserError(
+            f"{target} must return a tensor with one loss for each {unit}, but gave {found} "
+            f'for {count} {unit}s. mtgraph takes the mean, so use reduction="none".'
+        )
+    if not losses.requires_grad:
+        raise UserError(f"{target} has no gradient. Compute it from `log_probs` or `logits`.")
+    losses.sum().backward()
     if not losses.isfinite().all():
         raise UserError(f"{target} is infinite or NaN on random logits. Keep it finite.")

@@ -25,9 +25,10 @@ from mtgraph.runs import checkpoints
 from mtgraph.runs.metrics_log import MetricsLog
 from mtgraph.runs.progress import StepSums
 from mtgraph.training.loader import Loader, MicroBatch, Shard
-from mtgraph.training.objective import build_objective
+from mtgraph.training.objective import Objective, is_sequence_level
 from mtgraph.training.optimizers import build_schedule, last_step, take_step
 from mtgraph.training.precision import Precision
+from mtgraph.training.sequence_objective import SequenceObjective
 from mtgraph.training.stability import Clipper, DivergedError
 from mtgraph.training.state import TrainingState
 from mtgraph.training.validation import Validator
@@ -73,7 +74,9 @@ class Trainer:
         if self.in_sentence_phase:
             self._set_context(0)
         self.learning_rate = build_schedule(self.config, self.last_step)
-        self.loss = build_objective(self.config, self.state.network)
+        self.loss = Objective(self.config, self.state.network)
+        if is_sequence_level(self.config):
+            self.loss = SequenceObjective(self.config, self.data, self.loader)
         self.gradients = GradientBuffer(self.state.network.weights_in_backward_order(), self.world)
         norms = self.state.stability.recent_norms
         self.clipper = Clipper(self.config.trainer, norms, self.world.device)
@@ -87,6 +90,7 @@ class Trainer:
     def train(self) -> None:
         """Take steps until a limit is reached. A signal saves, then raises `Stopped`."""
         progress = self.progress
+        self.loss.start(progress.step, self.precision)
         self.clock_zero = time.monotonic() - progress.seconds
         with self.signals.deferred(), self.metrics.progress_bar():
             self._between_steps()  # Scores an init_from model, or an evaluation that was cut short.
@@ -107,6 +111,7 @@ class Trainer:
         step, scale = self.progress.step + 1, self.state.stability.loss_scale(self.config.trainer)
 
         # Loss and backward, a micro-batch at a time. The weight makes their sum the step's mean.
+        self.loss.begin(shard)
         with self.precision.matmuls():
             losses = self.backward(shard.micro_batches, step, scale / shard.global_tokens)
 
@@ -132,7 +137,7 @@ class Trainer:
             seed_dropout(device, self.config.seed, step, *micro_batch.place)
             try:
                 with self.precision.autocast(device):
-                    loss = self.loss(micro_batch.pinned.upload(), step)
+                    loss = self.loss(micro_batch, step)
                 self.gradients.backward(loss.total * weight, micro_batch is micro_batches[-1])
             except (RuntimeError, MemoryError) as error:
                 self._check_can_split(error, micro_batch)
@@ -155,7 +160,7 @@ class Trainer:
         norms = torch.stack([step.norm for step in pending])
         rows = torch.column_stack([losses, norms]).tolist()
         started, self.busy_since = self.busy_since, time.monotonic()
-        sums = StepSums(seconds=self.busy_since - started)
+        sums = StepSums(seconds=self.busy_since - started, figures=self.loss.figures())
         for (step, tokens, *_), (loss, nll, norm) in zip(pending, rows, strict=True):
             if math.isfinite(norm):
                 sums.add(StepSums(loss, nll, tokens))

@@ -8,7 +8,7 @@ from pathlib import Path
 _PACKAGE = Path(__file__).resolve().parents[2]
 # A wheel carries the folder inside the package. A checkout has it at the top.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
-GROUPS = ("model", "graph", "optimizer", "trainer", "dataset", "cluster", "experiment")
+GROUPS = ("model", "graph", "loss", "optimizer", "trainer", "dataset", "cluster", "experiment")
 
 if sys.version_info >= (3, 14):
     from unittest.mock import patch

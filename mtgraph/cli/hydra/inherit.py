@@ -43,6 +43,16 @@ LANGUAGE_MODEL_RECIPE = {
     "trainer.average_last": 1,
 }
 LANGUAGE_MODEL_WARMUP, LANGUAGE_MODEL_HOLD, LANGUAGE_MODEL_EPOCHS, CPU_STEPS = 10, 40, 2, 150
+# For a loss on whole translations, whose passes hold each sentence several times.
+SEQUENCE_RECIPE = {
+    "trainer.batch_tokens": 1024,
+    "trainer.micro_batch_tokens": 256,
+    "trainer.log_every": 10,
+    "trainer.eval_every": 50,
+    "trainer.save_every": 50,
+    "trainer.average_last": 1,
+}
+SEQUENCE_STEPS, SEQUENCE_RATE_SHARE = 500, 0.1
 LIMITS = {"trainer.max_steps", "trainer.max_epochs", "trainer.max_minutes"}
 # These may differ from those of init_from, as may every dropout.
 READING = ("spans", "running_text", "target_context", "cross_context")
@@ -135,7 +145,12 @@ def inherited_defaults(
     settings = family.graph_settings(ModelConfig(**start["model"])) if family else {}
     if settings and now == DENSE != before:
         graph = dotted({"graph": {"_target_": DENSE, **settings}})
-    return defaults | graph | _schedule(start, config, explicit)
+    schedule = _schedule(start, config, explicit)
+    if config.loss:
+        from mtgraph.training.objective import is_sequence_level
+
+        schedule |= _sequence_recipe(schedule, explicit) if is_sequence_level(config) else {}
+    return defaults | graph | schedule
 
 
 def apply_defaults(settings: dict[str, Any], defaults: dict[str, Any], explicit: set[str]) -> None:
@@ -240,6 +255,15 @@ def _schedule(start: dict[str, Any], config: RunConfig, explicit: set[str]) -> d
         defaults["optimizer.warmup_steps"] = min(optimizer.warmup_steps, warmup)
         defaults["optimizer.hold_steps"] = 0 if optimizer.decay_power else hold
     return defaults
+
+
+def _sequence_recipe(usual: dict[str, Any], explicit: set[str]) -> dict[str, Any]:
+    """A short, gentle run. `usual` is that for cross-entropy, whose smaller numbers stay."""
+    recipe = SEQUENCE_RECIPE | ({} if explicit & LIMITS else {"trainer.max_steps": SEQUENCE_STEPS})
+    recipe = {key: min(value, usual.get(key, value)) for key, value in recipe.items()}
+    if rate := usual.get("optimizer.peak_rate"):
+        return recipe | {"optimizer.peak_rate": float(f"{SEQUENCE_RATE_SHARE * rate:.2g}")}
+    return recipe
 
 
 def _language_model_recipe(config: RunConfig, explicit: set[str]) -> dict[str, Any]:

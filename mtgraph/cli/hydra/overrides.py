@@ -139,7 +139,9 @@ def _rewrite(override: str, sweep: bool, may_be_own_optimizer: bool) -> str:
 
     if key == "graph":
         offer_unions(value)
-    if key in GROUPS:
+    if key == "loss":  # Hydra takes no null for a group.
+        value = re.sub(r"(?<![^,])null(?![^,])", "cross_entropy", value)
+    if key in GROUPS and not value.startswith("{"):
         written = key
     elif any(f"{key}.".startswith(f"{name}.") for name in _open_keys(known)):
         written = f"++{key}"  # The schema does not list these. What reads them checks them.

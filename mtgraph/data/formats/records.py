@@ -10,6 +10,7 @@ from typing import Any
 from mtgraph.data.formats.fields import Directions, Fields
 from mtgraph.data.formats.lines import check_expansion, read_chunks
 from mtgraph.data.formats.names import best_matches
+from mtgraph.data.formats.preferences import split_record, with_preference
 from mtgraph.data.formats.rows import Layout, Row
 from mtgraph.errors import UserError, require
 
@@ -37,11 +38,11 @@ def record_rows(records: Iterable[tuple[int, Any]], path: Path, layout: Layout) 
             raise UserError(
                 f'{path}, line {line}: expected an object such as {{"en": "...", "de": "..."}}.'
             )
-        record = _flattened(record, layout)
+        record, preference = split_record(_flattened(record, layout), layout, path, line)
         names, values = tuple(record), list(record.values())
         if (fields := known.get(names)) is None:
             fields = known[names] = Fields(names, line, directions)
-        texts = []
+        texts, turned = list[str](), directions.turned
         for side, place in enumerate(fields.in_row(values, line)):
             value = values[place]
             is_several = (
@@ -52,6 +53,9 @@ def record_rows(records: Iterable[tuple[int, Any]], path: Path, layout: Layout) 
                 if text is not None and (problem := _problem(text)):
                     raise UserError(f"{path}, line {line}: the field {names[place]} {problem}")
                 texts.append(text or "")
+        # That of a row which runs the other way is in the source's language.
+        if preference and layout.is_training and len(texts) > 1 and directions.turned == turned:
+            texts = with_preference(texts, preference, layout)
         yield line, tuple(texts), None if fields.document is None else str(values[fields.document])
     directions.report()
 

@@ -13,6 +13,8 @@ from pathlib import Path
 from mtgraph.data.formats.fields import Directions, Fields
 from mtgraph.data.formats.lines import read_lines
 from mtgraph.data.formats.names import is_header, named_sides, title_role, titles_for
+from mtgraph.data.formats.preferences import has_preference, table_records
+from mtgraph.data.formats.records import record_rows
 from mtgraph.data.formats.rows import ODD_ROW, Layout, Row
 from mtgraph.data.languages import SUBTAG, is_code, is_language, similarity
 from mtgraph.errors import UserError
@@ -36,6 +38,9 @@ def table_rows(path: Path, layout: Layout, is_csv: bool) -> Iterator[Row]:
     records = _records(path, layout, is_csv)
     sample = list(islice(records, _WIDTH_SAMPLE))
     sample += islice(((line, cells) for line, cells in records if _filled(cells)), 1)
+    if sample and has_preference(sample[0][1]):
+        yield from record_rows(table_records(chain(sample, records), path), path, layout)
+        return
     header, body = _split_header(sample, path, layout)
     rows = [record for record in body if _filled(record[1])]
     rows = [record for record in rows if len(record[1]) > 1] or rows

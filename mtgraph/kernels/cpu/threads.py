@@ -43,6 +43,8 @@ _launchers: dict[tuple[Callable[..., None], int], Callable[..., None]] = {}
 _scratch = np.empty(0, np.float32)
 _pool = local()  # Numba keeps a number of threads for each caller, and is slow to set it.
 lock = Lock()  # The scratch memory and some of Numba's thread pools take one caller at a time.
+# FSDP sets this. It frees a weight by resizing its storage, which `.numpy()` forbids for good.
+storages_resize = False
 
 
 def run(kernel: Callable[..., None], threads: int, size: int, *args: Any) -> None:
@@ -182,4 +184,6 @@ def shared(x: Tensor) -> np.ndarray:
     """A tensor's own memory, for a kernel. Unlike `.numpy()`, it lets a step be replayed."""
     if has_torch_function_unary(x):
         return handle_torch_function(shared, (x,), x)
+    if storages_resize:
+        return torch.from_dlpack(x.detach()).numpy()
     return (x.detach() if x.requires_grad else x).numpy()

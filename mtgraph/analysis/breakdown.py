@@ -5,11 +5,12 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from pathlib import Path
 from statistics import fmean
 
 import numpy as np
 
-from mtgraph.analysis.compare import Row
+from mtgraph.analysis.compare import Row, Table
 from mtgraph.evaluation.test_sets import ScoredSet
 from mtgraph.metrics.metric import Metric
 from mtgraph.metrics.tokenization import bleu_metric, script_tokenizer
@@ -33,6 +34,21 @@ class Breakdown:
     unit: str
     sizes: dict[str, int]
     scores: list[list[float]]
+
+
+def breakdowns(table: Table, frequencies: Path | None) -> dict[str, list[Breakdown]]:
+    """By their headings. frequencies: the text in which words are counted, if not the reference."""
+    if not (test := table.test_set):
+        return {}
+    rows, where = table.scored_rows, frequencies.name if frequencies else "the reference"
+    text: Sequence[str] = test.read_target(frequencies).lines if frequencies else test.references[0]
+    found = {
+        "By length": [by_length(test, rows, metric) for metric in table.metrics],
+        "By word frequency": [by_frequency(test, rows, count_words(test, text), where)],
+    }
+    if test.document_starts:
+        found["By position in the document"] = [by_position(test, rows, m) for m in table.metrics]
+    return found
 
 
 def by_length(test: ScoredSet, rows: list[Row], metric: Metric) -> Breakdown:

@@ -5,7 +5,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from mtgraph.analysis.compare import CONTRASTIVE, DOCUMENT_BLEU, Row, Table, mean_and_deviation
+from mtgraph.analysis.compare import (
+    CONTRASTIVE,
+    CXMI,
+    DOCUMENT_SCORES,
+    Row,
+    Table,
+    mean_and_deviation,
+)
 from mtgraph.errors import UserError, suggest
 from mtgraph.evaluation.significance import accuracy_interval, describe_interval
 
@@ -13,6 +20,7 @@ log = logging.getLogger(__name__)
 
 WHY_EMPTY = {
     CONTRASTIVE: "No run has a contrastive set. Name one with --contrastive FILE.",
+    CXMI.casefold(): "It needs a model, and a test set with documents.",
     "interval": "Only a contrastive set's accuracy has one.",
     "p": "It needs two systems that are scored on the same items.",
 }
@@ -107,7 +115,8 @@ def _all_columns(table: Table) -> list[Column]:
     columns.append(plain("runs", "fact", [row.status for row in rows]))
     for metric in table.metrics:
         columns += [_score(rows, metric.title, metric.style, metric.sign), _p(rows, metric.title)]
-    columns.append(_score(rows, DOCUMENT_BLEU, ".2f"))
+    for name, style in DOCUMENT_SCORES.items():
+        columns += [_score(rows, name, style), _p(rows, name)]
     for name in [*table.contrastive, CONTRASTIVE]:
         own = _score(rows, name, ".1f"), _interval(rows, name), _p(rows, name)
         columns += [replace(column, is_contrastive=True) for column in own]

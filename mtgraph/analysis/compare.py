@@ -15,14 +15,21 @@ from mtgraph.config.checks import Role
 from mtgraph.config.model import WITHOUT_SPANS
 from mtgraph.config.run import dotted, role_of
 from mtgraph.errors import UserError
+from mtgraph.evaluation.consistency import term_consistency
 from mtgraph.evaluation.kept import Kept
-from mtgraph.evaluation.metrics import document_bleu
-from mtgraph.evaluation.significance import SIGNIFICANCE_LEVEL, mcnemar, paired_bootstrap
+from mtgraph.evaluation.metrics import joined
+from mtgraph.evaluation.significance import (
+    SIGNIFICANCE_LEVEL,
+    mcnemar,
+    paired_bootstrap,
+    paired_randomization,
+)
 from mtgraph.evaluation.test_sets import ScoredSet
 from mtgraph.metrics import DEFAULT_METRICS, metric_named
-from mtgraph.metrics.metric import Metric
+from mtgraph.metrics.metric import Lines, Metric, Streams
 
-SYSTEM, DOCUMENT_BLEU = "system", "doc BLEU"
+SYSTEM, DOCUMENT_BLEU, TERMS, CXMI = "system", "doc BLEU", "term consistency", "CXMI"
+DOCUMENT_SCORES = {DOCUMENT_BLEU: ".2f", TERMS: ".1f", CXMI: ".4f"}  # With their number formats.
 # The accuracy on a run's own contrastive set. In `--columns`, it also names those on other sets.
 CONTRASTIVE = "contrastive"
 BETTER, WORSE = "*", "†"
@@ -105,6 +112,11 @@ class Table:
         return next((row for row in self.rows if row.is_baseline), None)
 
     @property
+    def scored_rows(self) -> list[Row]:
+        """Those that have translated its test set."""
+        return [row for row in self.rows if row.statistics]
+
+    @property
     def contrastive(self) -> list[str]:
         """The names of the contrastive sets that its runs were scored on."""
         return list({name: None for row in self.rows for run in row.runs for name in run.hits})
@@ -124,6 +136,9 @@ def compare(
     sets_of: dict[int, list[ScoredSet | None]] = {
         id(run): [*(run.outputs or of_dataset.get(_dataset(run), {}))] or [None] for run in runs
     }
+    # Another system's contrastive scores stand with the first system that was scored here.
+    of_model = next((sets_of[id(run)] for run in runs if run.hits and run.outputs), [None])
+    sets_of |= {id(run): of_model for run in runs if run.is_foreign and not run.outputs}
     tables = []
     for number, group in enumerate(_groups(runs, sets_of)):
         rows = _rows(group)
@@ -194,7 +209,7 @@ def _fill(table: Table, baselines: list[Run], cache_dir: Path | None) -> None:
     for row in scored:
         _score(row, table, cache_dir)
     for row in scored:
-        _test_against(row, baseline, table.metrics)
+        _test_against(row, baseline, table)
     if table.metrics:
         first = table.metrics[0]
         table.rows.sort(
@@ -206,16 +221,22 @@ def _score(row: Row, table: Table, cache_dir: Path | None) -> None:
     scores, statistics = defaultdict(list), defaultdict(list)
     for run in row.finished:
         if (test := table.test_set) and test in run.outputs:
-            lines, stored = run.outputs[test]
+            lines, stored, cxmi = run.outputs[test]
             for metric in table.metrics:
-                own = _statistics(metric, test, lines, cache_dir)
+                own = _statistics(metric, (test.sources, lines, test.references), cache_dir)
                 statistics[metric.title].append(own)
                 scores[metric.title].append(metric.score(own))
             if starts := test.document_starts:
-                whole = document_bleu(lines, test.references, starts, test.tokenize)
-                scores[DOCUMENT_BLEU].append(whole)
+                whole, *wanted = (joined(own, starts) for own in (lines, *test.references))
+                own = _statistics(bleu := _bleu(test), ([], whole, wanted), cache_dir)
+                statistics[DOCUMENT_BLEU].append(own)
+                scores[DOCUMENT_BLEU].append(bleu.score(own))
+                ltcr = term_consistency(test.sources, lines, starts, *test.languages)["ltcr"]
+                scores[TERMS] += [ltcr] * (ltcr is not None)
             elif "document_bleu" in stored:
                 scores[DOCUMENT_BLEU].append(stored["document_bleu"])
+            if cxmi is not None:
+                scores[CXMI].append(cxmi)
         for name, hits in run.hits.items():
             scores[name].append(100 * fmean(hits))
             row.items[name] = len(hits)
@@ -225,10 +246,13 @@ def _score(row: Row, table: Table, cache_dir: Path | None) -> None:
     row.scores, row.statistics = dict(scores), dict(statistics)
 
 
+def _bleu(test: ScoredSet) -> Metric:
+    return metric_named("bleu", test.languages[1], test.references[0], test.tokenize)
+
+
 def _statistics(
-    metric: Metric, test: ScoredSet, lines: Sequence[str], cache_dir: Path | None
+    metric: Metric, texts: tuple[Lines, Lines, Streams], cache_dir: Path | None
 ) -> np.ndarray:
-    texts = test.sources, lines, test.references
     if not cache_dir or metric.fingerprint is None:
         return metric.statistics(*texts)
 
@@ -239,14 +263,17 @@ def _statistics(
     return np.loadtxt(kept.get(texts, measure), ndmin=2)
 
 
-def _test_against(row: Row, baseline: Row, metrics: list[Metric]) -> None:
+def _test_against(row: Row, baseline: Row, table: Table) -> None:
     """Each run against the baseline's run of its seed, and a wrong context against its own."""
-    for metric in metrics:
-        ours, theirs = (r.statistics.get(metric.title, []) for r in (row, baseline))
+    tests = [(metric.title, metric, paired_bootstrap) for metric in table.metrics]
+    if table.test_set:
+        tests.append((DOCUMENT_BLEU, _bleu(table.test_set), paired_randomization))
+    for name, metric, paired_test in tests:
+        ours, theirs = (r.statistics.get(name, []) for r in (row, baseline))
         if len(ours) == len(row.finished) and len(theirs) == len(baseline.finished):
-            test = row.tests[metric.title] = Significance()
+            test = row.tests[name] = Significance()
             for a, b in _pairs(row, baseline):
-                test.p_values.append(paired_bootstrap(metric, ours[a], theirs[b]))
+                test.p_values.append(paired_test(metric, ours[a], theirs[b]))
                 test.gains.append(metric.sign * (metric.score(ours[a]) - metric.score(theirs[b])))
     for name in row.finished[0].hits:
         own = name.removesuffix(CONTEXT_SUFFIXES["none"]).removesuffix(CONTEXT_SUFFIXES["other"])

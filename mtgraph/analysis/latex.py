@@ -5,7 +5,7 @@ from collections import Counter
 from itertools import groupby
 
 from mtgraph.analysis.columns import Cell, Column, columns_of
-from mtgraph.analysis.compare import BETTER, CONTRASTIVE, DOCUMENT_BLEU, WORSE, Table
+from mtgraph.analysis.compare import BETTER, CONTRASTIVE, DOCUMENT_SCORES, WORSE, Table
 from mtgraph.analysis.tables import Chosen, legend, signatures
 
 ESCAPES = {c: f"\\{c}" for c in "&%$#_{}"} | {
@@ -63,7 +63,7 @@ def _paper_columns(tables: list[Table]) -> list[str]:
     """The scores, and the number of runs unless it is always one."""
     has_runs = any(row.status != "1" for table in tables for row in table.rows)
     metrics = [metric.title for table in tables for metric in table.metrics]
-    return ["runs"] * has_runs + [*metrics, DOCUMENT_BLEU, CONTRASTIVE]
+    return ["runs"] * has_runs + [*metrics, *DOCUMENT_SCORES, CONTRASTIVE]
 
 
 def _side_by_side(tables: list[Table], chosen: Chosen) -> list[Placed]:
@@ -76,7 +76,7 @@ def _side_by_side(tables: list[Table], chosen: Chosen) -> list[Placed]:
         name, test, shared = "", table.test_set, before
         if test and tables[1:]:
             name = test.name if has_one_pair else f"{test.name} {'-'.join(test.languages)}"
-        titles = [DOCUMENT_BLEU, *(metric.title for metric in table.metrics)]
+        titles = [*DOCUMENT_SCORES, *(metric.title for metric in table.metrics)]
         for column in columns_of(table, chosen):
             cells = {row.place: cell for row, cell in zip(table.rows, column.cells, strict=True)}
             if (column.of or column.name) in titles:

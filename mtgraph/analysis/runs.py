@@ -24,6 +24,7 @@ class Output(NamedTuple):
 
     lines: Sequence[str]
     stored: Mapping[str, Any] = {}
+    cxmi: float | None = None
 
 
 @dataclass(frozen=True)

@@ -100,17 +100,19 @@ def find_systems(arguments: Sequence[str]) -> list[System]:
             for run in found or [other]:
                 systems.setdefault(run.folder.resolve(), System(run))
         else:
-            names = [text] if _exists(text) else text.split(",")
-            for name in list(filter(None, names)) or [text]:
-                if not _exists(name):
-                    raise UserError(
-                        f"{name} does not exist. Name a run, a sweep, a model or a file of "
-                        "translations."
-                    )
-            files = [Path(name).expanduser() if name else None for name in names]
+            files = listed_files(text, "a run, a sweep, a model or a file of translations")
             for system in _systems_in(other, files):
                 systems.setdefault((label, text, system.name), system)
     return list(systems.values())
+
+
+def listed_files(text: str, wanted: str) -> list[Path | None]:
+    """One file, or several joined by commas. An empty place is None."""
+    names = [text] if _exists(text) else text.split(",")
+    for name in list(filter(None, names)) or [text]:
+        if not _exists(name):
+            raise UserError(f"{name} does not exist. Name {wanted}.")
+    return [Path(name).expanduser() if name else None for name in names]
 
 
 def _systems_in(run: Run, files: list[Path | None]) -> list[System]:

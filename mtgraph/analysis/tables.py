@@ -9,7 +9,15 @@ from typing import Any
 from tabulate import tabulate
 
 from mtgraph.analysis.columns import Cell, columns_of
-from mtgraph.analysis.compare import BETTER, CONTEXT_SUFFIXES, DOCUMENT_BLEU, WORSE, Table
+from mtgraph.analysis.compare import (
+    BETTER,
+    CONTEXT_SUFFIXES,
+    CXMI,
+    DOCUMENT_BLEU,
+    TERMS,
+    WORSE,
+    Table,
+)
 from mtgraph.evaluation.significance import RESAMPLES, SIGNIFICANCE_LEVEL
 from mtgraph.metrics.metric import Metric
 
@@ -40,8 +48,13 @@ def legend(tables: list[Table], chosen: Chosen) -> str:
             f"{BETTER} is better and {WORSE} is worse than the baseline{named}, with p below "
             f"{SIGNIFICANCE_LEVEL}{' for every seed' * has_seeds}."
         )
-    if not all(column.is_contrastive for column in tested):
+    of_text = {column.of or column.name for column in tested if not column.is_contrastive}
+    if of_text - {DOCUMENT_BLEU}:
         sentences.append(f"p is by a paired bootstrap with {RESAMPLES} resamples.")
+    if DOCUMENT_BLEU in of_text:
+        sentences.append(f"For {DOCUMENT_BLEU}, p is by swapping whole documents at random.")
+    units = {TERMS: "Term consistency is LTCR, in percent.", CXMI: "CXMI is in nats a token."}
+    sentences += [text for name, text in units.items() if any(c.name == name for _, c in shown)]
     if contrastive := [column for _, column in shown if column.is_contrastive]:
         facts = ["Contrastive sets: accuracy in percent"]
         facts += ["its 95% interval over the items"] * any(

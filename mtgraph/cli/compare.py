@@ -38,6 +38,8 @@ from mtgraph.evaluation.kept import ModelFiles
 if TYPE_CHECKING:
     from mtgraph.analysis.runs import Run
     from mtgraph.analysis.systems import System
+    from mtgraph.evaluation.contrastive_sets import Item
+    from mtgraph.evaluation.stored_translations import StoredTranslations
     from mtgraph.evaluation.test_sets import ScoredSet
     from mtgraph.translation.translator import Translator
 
@@ -50,6 +52,8 @@ EXAMPLES = [
     "mtgraph compare runs/bpt models/t5 theirs.de --source test.en --reference test.de",
     "mtgraph compare Ours=runs/bpt Theirs=14.de,16.de -t wmt14 -t wmt16 --metrics bleu,chrf++,ter",
     "mtgraph compare runs/sentences runs/documents --contrastive anaphora.json --context all",
+    "mtgraph compare runs/documents --contrastive anaphora.json --scores Theirs=losses.txt",
+    "mtgraph compare runs/sentences runs/documents --cxmi --figures plots",
 ]
 # A test set as it was typed: its source and references, or the name of one of sacreBLEU's and none.
 Typed = tuple[str, list[str]]
@@ -74,11 +78,25 @@ def main(arguments: list[str]) -> None:
     # These arguments are more than paths, so the parser has not seen them.
     inputs = [Path(name) for text, files in typed for name in (split_label(text)[1], *files)]
     inputs += [path for system in systems for path in system.files or [system.run.folder] if path]
+    inputs += [path for text in flags.scores for path in _score_files(text) if path]
     outputs.check(inputs, flags.outputs)
+    if flags.figures:  # If it cannot be made, say so before translating.
+        flags.figures.mkdir(parents=True, exist_ok=True)
     with outputs.output_lines(flags.html or Path(os.devnull)) as write:
+        sets = _read_contrastive(flags)
+        scored = [_scored_elsewhere(text, sets) for text in flags.scores]
         runs = _translated(systems, typed, flags, cache)
-        if flags.contrastive:
-            runs = _with_hits(runs, [s for s in systems if s.has_model], flags, cache)
+        if flags.cxmi:
+            runs = _with_cxmi(runs, systems, flags, cache)
+        if sets:
+            runs = _with_hits(runs, [s for s in systems if s.has_model], sets, flags, cache)
+        for other in scored:  # It joins the translations that have its name.
+            names = [run.is_foreign and not run.hits and run.label for run in runs]
+            if other.label and other.label in names:
+                n = names.index(other.label)
+                runs[n] = replace(runs[n], hits=other.hits)
+            else:
+                runs.append(other)
         metrics = flags.metrics or DEFAULT_METRICS
         tables = compare(runs, flags.baseline, metrics, cache, flags.device)
         check_columns(tables, flags.columns or [])
@@ -93,6 +111,11 @@ def main(arguments: list[str]) -> None:
             from mtgraph.analysis.page import as_html
 
             write([as_html(tables, flags.columns, flags.frequencies)])
+    if flags.figures:
+        from mtgraph.analysis.plots import save_plots
+
+        count = save_plots(tables, flags.frequencies, flags.figures, flags.figure_format or "pdf")
+        log.info(f"Wrote {count} figure(s) to {flags.figures}.")
 
 
 def _never_started(systems: list["System"]) -> Iterator[str]:
@@ -131,7 +154,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add(
         "systems",
-        nargs="+",
+        nargs="*",
         metavar="[NAME=]SYSTEM",
         help="a run, a folder of runs, a model, or a file of translations for each test set, "
         "joined by commas",
@@ -146,12 +169,15 @@ def _parser() -> argparse.ArgumentParser:
         help="default: text",
     )
     add("--columns", type=comma_separated, metavar="NAMES", help="such as graph,bleu,p,parameters")
+    add("--cxmi", action="store_true", help="add how much likelier context makes the references")
     add(
         "--html",
         type=output_file,
         metavar="FILE",
         help="also write a page that shows where they differ",
     )
+    add("--figures", type=Path, metavar="DIR", help="also write that page's plots as files")
+    add("--figure-format", choices=["pdf", "svg", "png"], help="default: pdf")
     add(
         "--frequencies",
         type=Path,
@@ -196,6 +222,14 @@ def _parser() -> argparse.ArgumentParser:
         help="score each finished run on this set; repeat it for several",
     )
     add_context_files(add)
+    add(
+        "--scores",
+        action="append",
+        default=[],
+        metavar="[NAME=]FILE",
+        help="another system's loss or log-probability for each candidate, one a line; a file for "
+        "each set, joined by commas",
+    )
     add("--context", choices=["own", "all"], help="all adds columns for none and for another's")
     add = parser.add_argument
     add("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
@@ -205,12 +239,17 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _check(parser: argparse.ArgumentParser, flags: argparse.Namespace, sets: int) -> None:
-    if flags.context and not flags.contrastive:
-        parser.error("--context goes with --contrastive")
+    if not (flags.systems or flags.scores):
+        parser.error("name a run, a sweep, a model or a file of translations")
+    if (flags.context or flags.scores) and not flags.contrastive:
+        parser.error("--context and --scores go with --contrastive")
+    if flags.figure_format and not flags.figures:
+        parser.error("--figure-format goes with --figures")
+    flags.cxmi |= "cxmi" in map(str.casefold, flags.columns or [])
     if flags.context_files and len(flags.contrastive or []) != 1:
         parser.error("--context-files goes with exactly one --contrastive")
-    if flags.frequencies and not flags.html:
-        parser.error("--frequencies goes with --html")
+    if flags.frequencies and not (flags.html or flags.figures):
+        parser.error("--frequencies goes with --html or --figures")
     of_sets = "translator tokenize documents one-document no-context beam length-penalty"
     of_sets += "" if flags.contrastive else " source-lang target-lang"
     for flag in [] if sets else of_sets.split():
@@ -292,15 +331,10 @@ def _translated(
     systems: list["System"], typed: list[Typed], flags: argparse.Namespace, cache: Path
 ) -> list["Run"]:
     from mtgraph.analysis.systems import with_outputs
-    from mtgraph.evaluation.stored_translations import StoredTranslations
 
     given = {"beam": flags.beam, "length_penalty": flags.length_penalty}
     search = {key: value for key, value in given.items() if value is not None}
-
-    def translations(path: Path) -> StoredTranslations:
-        files, load = ModelFiles([path], flags.trust, flags.parser), partial(_load, flags, path)
-        return StoredTranslations(files, partial(load, **search), [search, flags.device], cache)
-
+    translations = partial(_stored, flags, cache, **search)
     sets = _read_sets(typed, systems, flags) if typed else None
     runs = with_outputs(systems, sets, translations, use_context=not flags.no_context)
     for system, run in zip(systems, runs, strict=True):
@@ -313,29 +347,85 @@ def _translated(
     return [replace(run, settings=run.settings and run.settings | changed) for run in runs]
 
 
+def _with_cxmi(
+    runs: list["Run"], systems: list["System"], flags: argparse.Namespace, cache: Path
+) -> list["Run"]:
+    """The runs, with each model's CXMI on those of its test sets that have documents."""
+    marked = {test: test for run in runs for test in run.outputs if test.document_starts}
+    if not marked:
+        log.warning("There is no CXMI, as no test set has documents. See --documents.")
+    found = []
+    for system, run in zip(systems, runs, strict=True):
+        if system.has_model:
+            model, outputs = _stored(flags, cache, run.folder), dict(run.outputs)
+            for test in outputs.keys() & marked:
+                cxmi = model.cxmi(marked[test]) if system.description["context"] else 0.0
+                outputs[test] = outputs[test]._replace(cxmi=cxmi)
+            run = replace(run, new_outputs=outputs)
+        found.append(run)
+    return found
+
+
+def _stored(
+    flags: argparse.Namespace, cache: Path, path: Path, **search: Any
+) -> "StoredTranslations":
+    from mtgraph.evaluation.stored_translations import StoredTranslations
+
+    files, load = ModelFiles([path], flags.trust, flags.parser), partial(_load, flags, path)
+    return StoredTranslations(files, partial(load, **search), [search, flags.device], cache)
+
+
 def _load(flags: argparse.Namespace, path: Path, **search: Any) -> "Translator":
     translator = mtgraph.load(path, device=flags.device, trust=flags.trust, parser=flags.parser)
     translator.model.decoding = replace(translator.model.decoding, **search)
     return translator
 
 
+def _read_contrastive(flags: argparse.Namespace) -> dict[str, list["Item"]]:
+    """By their columns' names. A file's whole name cannot be mistaken for another column's."""
+    from mtgraph.evaluation.contrastive_sets import read_items
+
+    paths = flags.contrastive or []
+    names = [path.name for path in paths]
+    titles = {path: path.name if names.count(path.name) == 1 else str(path) for path in paths}
+    return {title: read_items(path, flags.context_files) for path, title in titles.items()}
+
+
+def _score_files(text: str) -> list[Path | None]:
+    from mtgraph.analysis.systems import listed_files, split_label
+
+    return listed_files(split_label(text)[1], "a file of scores")
+
+
+def _scored_elsewhere(text: str, sets: dict[str, list["Item"]]) -> "Run":
+    """The system of one `--scores`."""
+    from mtgraph.analysis.runs import Run
+    from mtgraph.analysis.systems import split_label
+    from mtgraph.evaluation.contrastive_sets import read_hits
+
+    (label, names), files = split_label(text), _score_files(text)
+    if len(files) != len(sets):
+        raise UserError(
+            f"--scores {text} names {len(files)} file(s) for {', '.join(sets)}. Give one for each, "
+            "joined by commas. Leave a place empty to skip its set."
+        )
+    paired = zip(files, sets.items(), strict=True)
+    hits = {name: read_hits(path, items) for path, (name, items) in paired if path}
+    return Run(Path(names), {}, "finished", {}, hits, named_as=names, label=label)
+
+
 def _with_hits(
-    runs: list["Run"], models: list["System"], flags: argparse.Namespace, cache: Path
+    runs: list["Run"],
+    models: list["System"],
+    sets: dict[str, list["Item"]],
+    flags: argparse.Namespace,
+    cache: Path,
 ) -> list["Run"]:
     """The runs, of which the `models` are scored on the contrastive sets."""
     from mtgraph.analysis.compare import CONTEXT_SUFFIXES
     from mtgraph.analysis.systems import common_languages
     from mtgraph.evaluation.contrastive import answer
-    from mtgraph.evaluation.contrastive_sets import read_items
 
-    # A file's whole name cannot be mistaken for another column's.
-    names = [path.name for path in flags.contrastive]
-    sets = {
-        path.name if names.count(path.name) == 1 else str(path): read_items(
-            path, flags.context_files
-        )
-        for path in flags.contrastive
-    }
     given = flags.source_lang, flags.target_lang
     languages = common_languages(models, *(codes[0] if codes else "" for codes in given))
     if others := [system for system in models if not system.translates(languages)]:

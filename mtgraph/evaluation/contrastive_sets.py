@@ -1,8 +1,10 @@
 """Readers of the public contrastive test sets, each known by the shape of its JSON."""
 
 import json
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +61,33 @@ def read_items(path: Path, context_files: Sequence[Path] | None = None) -> list[
                 "or of ContraPro."
             ) from None
     return _with_context(items, path, context_files) if context_files else items
+
+
+def read_hits(path: Path, items: list[Item]) -> list[bool]:
+    """Which items another system got right, by its score for each candidate, one a line.
+
+    The scores are losses, or log-probabilities if none is above 0. A tie is a miss.
+    """
+    scores = []
+    for number, line in enumerate(read_lines(path), 1):
+        try:
+            scores += [float(line)] if line.strip() else []
+        except ValueError:
+            scores.append(math.nan)
+        if scores and math.isnan(scores[-1]):
+            raise UserError(f"{path}, line {number}: this is no score. Write one number a line.")
+    if len(scores) != (wanted := sum(len(item.candidates) for item in items)):
+        raise UserError(
+            f"{path} has {len(scores):,} scores, and the set has {wanted:,} candidates. Give one "
+            "for each, in the set's order."
+        )
+    if min(scores) < 0 < max(scores):
+        raise UserError(f"{path} has scores above and below 0. Give losses or log-probabilities.")
+    losses, hits = map(abs, scores), []
+    for item in items:
+        rivals = list(islice(losses, len(item.candidates)))
+        hits.append(rivals.pop(item.right_index) < min(rivals))
+    return hits
 
 
 def _parse(entry: dict[str, Any], default_phenomenon: str) -> Iterator[Item]:

@@ -15,7 +15,7 @@ from mtgraph.evaluation.significance import (
     ratio_interval,
     ratio_p,
 )
-from mtgraph.evaluation.test_sets import ScoredSet, TestSet
+from mtgraph.evaluation.test_sets import TestSet
 from mtgraph.translation.translator import Translator
 
 log = logging.getLogger(__name__)
@@ -75,14 +75,14 @@ def describe(result: dict[str, Any]) -> str:
     )
 
 
-def token_counts(translator: Translator, test: TestSet | ScoredSet) -> np.ndarray:
+def token_counts(translator: Translator, test: TestSet) -> np.ndarray:
     """[sentences], of the first reference and its end. A blank source line is no sentence."""
     pairs = zip(test.sources, test.references[0], strict=True)
     ids = translator.model.subwords.target.encode([text for line, text in pairs if line.strip()])
     return np.array(list(map(len, ids))) + 1
 
 
-def log_probs(translator: Translator, test: TestSet | ScoredSet, context: str) -> np.ndarray:
+def log_probs(translator: Translator, test: TestSet, context: str) -> np.ndarray:
     """[sentences], of the first reference."""
     documents = documents_in_context(test.sources, test.document_starts, context)
     sources, targets = (

@@ -43,16 +43,14 @@ def score(
         "sentences": len(hypotheses),
     }
     if document_starts is not None:
-        scores["document_bleu"] = document_bleu(hypotheses, streams, document_starts, tokenize)
+        whole, *wanted = (joined(lines, document_starts) for lines in (hypotheses, *streams))
+        scores["document_bleu"] = bleu.corpus_score(whole, wanted).score
     return scores
 
 
-def document_bleu(
-    hypotheses: Sequence[str], references: Streams, starts: Sequence[int], tokenize: str
-) -> float:
-    spans = list(pairwise([*starts, len(hypotheses)]))
-    joined = [[" ".join(side[a:b]) for a, b in spans] for side in (hypotheses, *references)]
-    return bleu_metric(tokenize).corpus_score(joined[0], joined[1:]).score
+def joined(lines: Sequence[str], document_starts: Sequence[int]) -> list[str]:
+    """Each document as one line."""
+    return [" ".join(lines[start:stop]) for start, stop in pairwise([*document_starts, len(lines)])]
 
 
 def signature_key(metric: Metric) -> str:

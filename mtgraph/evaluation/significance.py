@@ -74,6 +74,19 @@ def paired_bootstrap(metric: Metric, ours: np.ndarray, theirs: np.ndarray) -> fl
     return (int((gaps - gaps.mean() > gap).sum()) + 1) / (RESAMPLES + 1)
 
 
+def paired_randomization(metric: Metric, ours: np.ndarray, theirs: np.ndarray) -> float:
+    """The p-value of swapping the two systems' lines at random (Riezler and Maxwell 2005).
+
+    It holds for any number of lines. A bootstrap of a few documents finds any gap significant.
+    """
+    swaps = np.random.default_rng(0).integers(2, size=(RESAMPLES + 1, len(ours)), dtype=bool)
+    swaps[0] = False  # The gap that was seen counts as one of the draws.
+    sums, changes = (ours.sum(0), theirs.sum(0)), theirs - ours
+    moved = (own @ changes for own in swaps)
+    gaps = np.array([abs(metric.of_sums(sums[0] + x) - metric.of_sums(sums[1] - x)) for x in moved])
+    return float((gaps >= gaps[0]).mean())
+
+
 def describe_interval(interval: Sequence[float] | None, style: str) -> str:
     return f"{interval[0]:{style}} to {interval[1]:{style}}" if interval else "unknown"
 

@@ -4,9 +4,14 @@ import json
 import os
 import random
 import re
+import shutil
 import subprocess
 import sys
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
 from statistics import fmean, stdev
+from urllib.parse import unquote
 
 import pytest
 import yaml
@@ -160,6 +165,7 @@ def test_each_of_a_runs_test_sets_has_a_table_after_the_pooled_one(add_run, tmp_
     }
     assert pooled.title == "toy en-de, 60 test sentences pooled from news, chats"
     assert [t.test_set.name for t in tables if t.rows[0].scores.pop("doc BLEU", 0)] == ["chats"]
+    del tables[1].rows[0].scores["term consistency"]
     assert {t.test_set.name: t.rows[0].scores for t in tables} == {
         name: {"BLEU": [own["bleu"]], "chrF": [own["chrf"]]} for name, own in parts.items()
     }
@@ -218,6 +224,68 @@ def test_the_page_starts_with_the_sentence_that_differs_most(add_run, tmp_path):
     page = as_html(compare(find_runs([tmp_path]), metrics=["bleu"]))
     assert re.findall(r"source, line (\d+)", page)[0] == "42"
     assert page.count(">reference<") == 2 * page.count(">source, line")
+
+
+# The page's own check of its layout and its elements, as a browser has built them.
+PROBE = """<script>onload = () => {
+  document.querySelectorAll("details").forEach(own => own.open = true);
+  const all = [document.documentElement, ...document.querySelectorAll("body *")];
+  document.documentElement.textContent = JSON.stringify({
+    tags: [...new Set(all.map(own => own.localName))],
+    scrolling: all.filter(own => own.scrollWidth > own.clientWidth + 1 && own.clientWidth).length,
+    drawn: [...document.images].map(own => own.naturalWidth > 0),
+    text: encodeURIComponent(document.body.innerText),
+  });
+}</script>"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+def test_in_a_browser_the_page_fits_a_laptop_and_markup_stays_text(add_run, tmp_path):
+    markup = '<iframe src=x></iframe><b onclick="x">&amp;</td></table>'
+    references = [f"{line} {markup} {n}" for n, line in enumerate(REFERENCES)]
+    for name, seed in product("ab", (1, 2, 3)):
+        settings = {"init_from": f"{markup}/{name * 90}", "model": {"dim": ord(name)}}
+        add_run(f"{name}{seed}", 0.2, seed, references, **settings)
+        change_results(tmp_path / f"{name}{seed}", lambda _: {"test_document_starts": {"": [0, 9]}})
+    add_run("c" * 150, init_from="stopped")
+    hits = {f"{markup}{n}.json": [True, False] for n in range(3)}
+    runs = [replace(own, hits=hits if own.results else {}) for own in find_runs([tmp_path])]
+    (tmp_path / "p.html").write_text(as_html(compare(runs)) + PROBE, "utf-8")
+    flags = "headless disable-gpu no-first-run disable-background-networking dump-dom".split()  # noqa: SIM905
+    flags += ["disable-component-update", "window-size=1280,720", f"user-data-dir={tmp_path}/.own"]
+    flags += ["no-sandbox"] * (os.geteuid() == 0)
+    command = ["chromium", *(f"--{flag}" for flag in flags), (tmp_path / "p.html").as_uri()]
+    shown = subprocess.run(command, capture_output=True, check=True, timeout=120).stdout.decode()
+    found = json.loads(re.search(r"\{.*\}", shown)[0])
+    assert not {"iframe", "b"} & set(found["tags"]) and markup in unquote(found["text"])
+    assert (found["scrolling"], found["drawn"]) == (0, [True] * 6)
+
+
+def test_a_sentence_comes_with_its_context_and_each_plot_with_a_legend(add_run, tmp_path, capfd):
+    for name in "ab":
+        add_run(name, 0, init_from=f"_{name}$<i>$")
+        change_results(tmp_path / name, lambda _: {"test_document_starts": {"": [0, 40]}})
+    lines = [f"{line} z" if n in (20, 41) else line for n, line in enumerate(REFERENCES)]
+    (tmp_path / "b/test.hyp").write_text("".join(f"{line}\n" for line in lines))
+    flags = f"--html={tmp_path}/p.html", f"--figures={tmp_path}/plots", "--figure-format=svg"
+    call(capfd, "compare", tmp_path, "--metrics=bleu", *flags)
+    page = (tmp_path / "p.html").read_text("utf-8")
+    shown = re.findall(r"source, line (\d+)(.*?)</tr>", page)
+    context = {int(line): re.findall("<p.*?>(.*?)</p>", html) for line, html in shown}
+    assert context == {21: REFERENCES[18:20], 42: REFERENCES[40:41]}
+    files = sorted((tmp_path / "plots").iterdir())
+    assert [file.stem.removeprefix("1-toy-") for file in files] == [
+        "bleu-by-position-in-the-document",
+        "bleu-by-source-length-in-words",
+        "word-f-measure-by-frequency-in-the-reference",
+        "learning-curves",
+    ]
+    plots = [
+        *map(base64.b64decode, re.findall('base64,(.*?)"', page)),
+        *map(Path.read_bytes, files),
+    ]
+    assert [plot.count(b"=_b$&lt;i&gt;$<") for plot in plots] == [1] * 8
 
 
 def test_a_run_that_is_older_than_a_key_does_not_count_as_having_todays_default(add_run, tmp_path):

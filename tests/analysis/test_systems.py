@@ -1,6 +1,7 @@
 """`compare` on the user's test sets, with models and files of translations."""
 
 import csv
+import json
 import random
 import re
 import shutil
@@ -19,6 +20,7 @@ from mtgraph.analysis import breakdown
 from mtgraph.analysis.compare import compare
 from mtgraph.analysis.runs import Output, Run
 from mtgraph.evaluation import named_sets
+from mtgraph.evaluation.consistency import term_consistency
 from mtgraph.evaluation.test_sets import ScoredSet
 from mtgraph.model.stored import save_model
 
@@ -188,6 +190,58 @@ def test_chosen_columns_come_in_their_order_and_files_of_one_name_are_seeds(capf
     header, _, first, second = (re.split(r"  +", line) for line in printed.splitlines()[2:6])
     assert header == ["system", "chrF", "chrF p", "BLEU", "p", "runs"]
     assert ("±" in first[1], first[5], second[4]) == (True, "2", "0.001, 0.001 †")
+
+
+def test_documents_get_the_cxmi_and_term_consistency_that_evaluate_gives(capfd):
+    save("documents", saved_model(context=99, beam=1))
+    save("sentences", saved_model(beam=1))
+    for name in "talks.en", "talks.de", "talks.good":
+        write(name, [*read(name)[:3] * 2, "", *read(name)[3:]])
+    rows = sheet(capfd, "documents", "sentences", "talks.good", *TALKS, "--cxmi")
+    ours, plain, theirs = sorted(rows, key=lambda row: row["system"])
+    cxmi = json.loads(call(capfd, "evaluate", "documents", *TALKS, "--cxmi", "--json").out)["cxmi"]
+    assert (float(ours["CXMI"]), plain["CXMI"], theirs["CXMI"]) == (cxmi, "0.0", "")
+    terms = term_consistency(read("talks.en"), read("talks.good"), [0, 7], "en", "de")
+    assert float(theirs["term consistency"]) == terms["ltcr"]
+
+
+@pytest.mark.parametrize(("documents", "least", "most"), [(1, 1, 1), (3, 0.2, 0.3), (12, 0, 0.01)])
+def test_document_bleu_needs_enough_documents_to_be_significant(capfd, documents, least, most):
+    """One system wins every document, as 2 of the 2 ** documents ways to swap them do."""
+    for name in "news.en", "news.de", "news.bad":
+        pairs = ([*read(name)[2 * n : 2 * n + 2], ""] for n in range(documents))
+        write(name, [line for pair in pairs for line in pair])
+    shutil.copy("news.de", "news.good")
+    best, _ = sheet(capfd, "news.bad", "news.good", *NEWS, "--documents")
+    p, *mark = best["doc BLEU p"].split()
+    assert least <= float(p) <= most and mark == ["*"] * (most < 0.05)
+
+
+def test_another_systems_contrastive_scores_are_tested_like_a_models(capfd):
+    save("model", saved_model(beam=1))
+    items = [{"src": line, "dst": LINES[:3], "true_ind": n % 3} for n, line in enumerate(LINES * 3)]
+    Path("set.json").write_text(json.dumps(items))
+    call(capfd, "evaluate", "model", "--contrastive=set.json", "--losses=same")
+    # Log-probabilities, which are right but for a tie in the first item.
+    scores = [-1 - (n != item["true_ind"]) for item in items for n in range(3)]
+    write("best", [-2, *scores[1:], ""])
+    flags = "--contrastive=set.json", "--scores=same", "--scores=Best=best"
+    rows = {row["system"]: row for row in sheet(capfd, "model", "Best=talks.good", *TALKS, *flags)}
+    assert (rows["same"]["set.json"], rows["same"]["set.json p"]) == (
+        rows["model"]["set.json"],
+        "1.000",
+    )
+    assert float(rows["Best"]["set.json"]) == pytest.approx(100 * 14 / 15)
+    assert rows["Best"]["set.json p"].endswith("*") and rows["Best"]["BLEU"]
+    assert len(sheet(capfd, *flags)) == 2
+    for lines, message in [
+        (scores[1:], "has 44 scores, and the set has 45"),
+        ([1, *scores[1:]], "above and below 0"),
+        ([1, "nan"], "line 2: this is no score"),
+        (["1,5"], "line 1: this is no score"),
+    ]:
+        write("best", lines)
+        assert message in call(capfd, "compare", *flags, expect=1).err
 
 
 def test_buckets_are_scored_as_if_they_were_the_test_set():

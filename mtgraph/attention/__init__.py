@@ -1,10 +1,13 @@
 """Attention over a graph: one function, and several back ends that give the same result."""
 
 from contextlib import nullcontext
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from mtgraph.attention import operator
 from mtgraph.attention.dispatch import BACKENDS, backends_used, choose, load
 from mtgraph.attention.scatter import edge_weights, means, rescaled, with_spans
 from mtgraph.attention.trial import Call
@@ -12,14 +15,25 @@ from mtgraph.graphs.edges import Blocks, Edges
 from mtgraph.kernels.dropout_mask import DropoutMask
 from mtgraph.kernels.plans import planned
 
-__all__ = ["BACKENDS", "attend", "backends_used", "edge_weights", "means", "planned"]
+__all__ = ["BACKENDS", "Handle", "attend", "backends_used", "edge_weights", "means", "planned"]
+
+
+class Handle(NamedTuple):
+    """What a compiled layer gets in place of edges. It tells nothing of them."""
+
+    tensor: Tensor
+    pools: None = None
+
+    @staticmethod
+    def of(edges: Edges | Blocks, rows: int, device: torch.device) -> "Handle":
+        return Handle(operator.carrier(partial(attend, edges=edges), rows, device))
 
 
 def attend(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
-    edges: Edges | Blocks,
+    edges: Edges | Blocks | Handle,
     relative: Tensor | None = None,
     dropout: float = 0.0,
     backend: str = "auto",
@@ -38,6 +52,9 @@ def attend(
     cap: a score s becomes cap * tanh(s / cap). It goes with neither `relative` nor `bias`.
     dropout: the share of the weights to drop.
     """
+    if isinstance(edges, Handle):
+        inputs = rescaled(queries, scale), keys, values, relative, bias
+        return operator.attend(edges.tensor, *inputs, dropout, backend, cap)[0]
     if torch.compiler.is_compiling():
         # Not a decorator, which would cost every start the import of torch's compiler.
         eager = torch.compiler.disable(attend)

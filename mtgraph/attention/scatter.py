@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from mtgraph.graphs.edges import Blocks, Edges
 from mtgraph.kernels.dropout_mask import DropoutMask
+from mtgraph.kernels.plans import Pooling
 
 # Rows are gathered for this many numbers at a time: a CPU's cache, or enough to fill a GPU.
 CPU_CHUNK, DEVICE_CHUNK = 2**19, 2**25
@@ -25,7 +26,7 @@ def attend(
     cap: float = 0.0,
 ) -> Tensor:
     weights = dropout_mask.apply(edge_weights(queries, keys, edges, relative, bias, None, cap))
-    ends, shape = (edges.sources.long(), edges.destinations()), grouped(queries, keys).shape
+    ends, shape = (edges.sources.long(), _destinations(edges)), grouped(queries, keys).shape
     return EdgeSum.apply(grouped(weights, keys), grouped(values, keys), *ends, shape).flatten(1, 2)
 
 
@@ -39,7 +40,7 @@ def edge_weights(
     cap: float = 0.0,
 ) -> Tensor:
     """The attention probability of each edge, [E, H]."""
-    keys, targets = with_spans(keys, edges), edges.destinations()
+    keys, targets = with_spans(keys, edges), _destinations(edges)
     queries = widened(rescaled(queries, scale)) * queries.shape[-1] ** -0.5
     ends = targets, edges.sources.long()
     scores = EdgeDot.apply(grouped(queries, keys), grouped(keys, keys), *ends).flatten(1)
@@ -52,6 +53,9 @@ def edge_weights(
         scores = scores + bias.index_select(0, edges.types)
     if edges.log_sizes is not None:
         scores = scores + edges.log_sizes[:, None]
+    if edges.key_bounds is None:
+        is_spare = torch.arange(len(scores), device=scores.device) >= edges.offsets[-1]
+        scores = scores.masked_fill(is_spare[:, None], -torch.inf)
     zeros = scores.new_zeros(queries.shape[:2])
     index = targets[:, None].expand_as(scores)
     peaks = zeros.scatter_reduce(0, index, scores.detach(), "amax", include_self=False)
@@ -59,12 +63,39 @@ def edge_weights(
     return weights / zeros.index_add(0, targets, weights).index_select(0, targets)
 
 
+def _destinations(edges: Edges) -> Tensor:
+    """The room after the last edge of a replayed decoding step goes to the last query."""
+    if edges.key_bounds is not None:
+        return edges.destinations()
+    numbers = torch.arange(len(edges.sources), dtype=torch.int32, device=edges.sources.device)
+    return torch.searchsorted(edges.offsets[1:-1].contiguous(), numbers, right=True)
+
+
 def with_spans(rows: Tensor, edges: Edges | Blocks) -> Tensor:
     """Keys or values, followed by those of the pooled spans unless they are there already."""
     if isinstance(edges, Blocks) or edges.pools is None or edges.key_bounds is None:
         return rows
-    is_whole = len(rows) == edges.key_bounds.flat[-1]
-    return rows if is_whole else torch.cat([rows, means(rows, edges.pools)])
+    if len(rows) == edges.key_bounds.flat[-1]:
+        return rows
+    if edges.plan:
+        return WithSpans.apply(rows, edges.plan.pooling)
+    return torch.cat([rows, means(rows, edges.pools)])
+
+
+class WithSpans(torch.autograd.Function):
+    """One launch each way. torch's own gradient of a bag would sort the members in every layer."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, pooling: Pooling) -> Tensor:
+        ctx.pooling = pooling
+        return _bags(rows, pooling.members, "mean")
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        shares = ctx.pooling.shares
+        if grad.dtype not in shares:
+            shares[grad.dtype] = shares[torch.float32].to(grad.dtype)
+        return _bags(grad, ctx.pooling.readers, "sum", shares[grad.dtype]), None
 
 
 def grouped(x: Tensor, keys: Tensor) -> Tensor:
@@ -76,12 +107,16 @@ def means(rows: Tensor, pools: Edges) -> Tensor:
     """[tokens, ...] -> [spans, ...]"""
     members = pools.sources
     if len(members) < len(rows):  # A decoding step reads a few rows of a large cache.
-        rows = rows[members]
-        members = torch.arange(len(members), dtype=members.dtype, device=members.device)
-    pooled = functional.embedding_bag(
-        members, rows.flatten(1), pools.offsets, mode="mean", include_last_offset=True
-    )
-    return pooled.unflatten(1, rows.shape[1:])
+        numbers = torch.arange(len(members), dtype=members.dtype, device=members.device)
+        rows, pools = rows[members], Edges(pools.offsets, numbers)
+    return _bags(rows, pools, "mean")
+
+
+def _bags(rows: Tensor, bags: Edges, mode: str, weights: Tensor | None = None) -> Tensor:
+    options: dict[str, Any] = {"per_sample_weights": weights, "include_last_offset": True}
+    return functional.embedding_bag(
+        bags.sources, rows.flatten(1), bags.offsets, mode=mode, **options
+    ).unflatten(1, rows.shape[1:])
 
 
 def rescaled(queries: Tensor, scale: float | None) -> Tensor:

@@ -17,12 +17,14 @@ from mtgraph.decoding.options import Options
 from mtgraph.errors import UserError
 from mtgraph.graphs.upload import upload
 from mtgraph.kernels.cpu.top_k import best_log_probs
+from mtgraph.kernels.cuda_graphs import GRAPH_ROWS
 
 # Steps between two looks of the host. More would compute more for sentences that are done.
 STRETCH = {"cpu": 1, "cuda": 4}
 # In place of a forced token: any token, or any that does not carry on the word before it.
 FREE, WORD_END = -1, -2
-FEW_LANES = 6  # These cost no more than one, and steps of one shape can be replayed.
+# On a CPU, these cost no more than one, and steps of one shape can be replayed.
+FEW_LANES = 6
 REFILL = 0.75  # Waiting sentences join when no more than this share of a batch is left.
 
 
@@ -114,6 +116,7 @@ class Search:
         self.limits = np.array([task.limit for task in tasks])
         self.costs = np.array([options.cost([len(task.source)]) for task in tasks])
         self.stretch = STRETCH.get(self.device.type, 1)
+        self.few_lanes = GRAPH_ROWS if self.device.type == "cuda" else FEW_LANES
         steps = self.limits + self.stretch - 1  # A sentence that is done goes on to the next look.
         for decoder in decoders:
             self.first_tokens = decoder.begin([task.window for task in tasks], steps.tolist())
@@ -199,7 +202,7 @@ class Search:
         """Let each hypothesis write its next token."""
         beams, options = self.beams, self.options
         # The decoders compute a row for each lane in use. Any row will do for the other lanes.
-        self.in_use |= self.in_use.size <= FEW_LANES
+        self.in_use |= self.in_use.size <= self.few_lanes
         owners, columns = self.in_use.nonzero()
         sentences, lengths = self.sentences[owners], self.lengths[owners]
         self.lengths = self.lengths + 1
@@ -295,7 +298,7 @@ class Search:
             parents, tokens = seen[3 * n : 3 * n + 2].astype(int)
             self._collect(parents, tokens, seen[3 * n + 2], self.lengths - len(choices) + n)
         self.in_use = seen[-1] > -np.inf
-        if not (goes_on := self.in_use.any(1)).all():
+        if not (goes_on := self.in_use.any(1)).all() and not self._keeps_shape(goes_on):
             kept = np.flatnonzero(goes_on)
             self.sentences, self.lengths = self.sentences[kept], self.lengths[kept]
             self.in_use, self.written = self.in_use[kept], self.written[kept]
@@ -303,6 +306,12 @@ class Search:
             self.beams = Beams(*(x[rows] for x in self.beams))
             for decoder in self.decoders if self.admitted < len(self.tasks) else ():
                 decoder.release(self.sentences)
+
+    def _keeps_shape(self, goes_on: np.ndarray) -> bool:
+        """Whether sentences that are done stay in a GPU's batch, whose steps are then replayed."""
+        is_few = self.device.type == "cuda" and self.in_use.size <= self.few_lanes
+        has_steps = (self.lengths < self.limits[self.sentences]).all()
+        return is_few and has_steps and goes_on.any() and self.admitted == len(self.tasks)
 
     def _collect(
         self, parents: np.ndarray, tokens: np.ndarray, totals: np.ndarray, lengths: np.ndarray

@@ -37,7 +37,7 @@ class DropoutMask(NamedTuple):
         return weights * kept.view(weights.shape[::-1]).T * self.scale
 
 
-def scramble(counter: Integers, seed: int) -> Integers:
+def scramble(counter: Integers, seed: Integers | int) -> Integers:
     """31 random bits, by two rounds of xorshift and multiply with hash-prospector's constants.
 
     The seed enters twice, or the masks of two seeds would be shifted copies of one another.

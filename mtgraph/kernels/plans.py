@@ -55,18 +55,31 @@ class Padding(NamedTuple):
     real_keys: Tensor
 
 
+class Pooling(NamedTuple):
+    """The keys of tokens and pooled spans as a sparse matrix times those of the tokens.
+
+    members: the tokens of each key. readers: the keys of each token.
+    shares: by dtype, the token's share in each of those.
+    """
+
+    members: Edges
+    readers: Edges
+    shares: dict[torch.dtype, Tensor]
+
+
 @dataclass(frozen=True, eq=False)
 class Plan(Movable):
-    """The tiles whose rows are queries, and those whose rows are keys. The rest is for blocks.
+    """The tiles whose rows are queries, and those whose rows are keys.
 
-    reach: int32 [queries, 3], a query's first key, its stop key, and what to add to a key to get
-        the number of their edge.
+    reach: for blocks, int32 [queries, 3]: a query's first key, its stop key, and what to add to a
+        key to get the number of their edge.
     """
 
     by_query: Tiling
     by_key: Tiling
     reach: Tensor | None = None
     padding: Padding | None = None
+    pooling: Pooling | None = None
 
 
 _late_plans: WeakKeyDictionary[Edges | Blocks, Plan | None] = WeakKeyDictionary()
@@ -136,7 +149,21 @@ def _plan_edges(edges: Edges) -> Plan | None:
         if len(columns) * ROWS > min(2**31, MAX_CELLS_AN_EDGE * len(ends) + SPARE_CELLS):
             return None
         tilings.append(_tiling(rows, starts[:-1], starts[1:], int32(columns), int32(cells)))
-    return Plan(tilings[0], tilings[1])
+    pooling = edges.pools and _plan_pooling(edges.pools, shape[1])
+    return Plan(tilings[0], tilings[1], pooling=pooling)
+
+
+def _plan_pooling(pools: Edges, keys: int) -> Pooling:
+    from scipy.sparse import csr_array
+
+    tokens = keys - (len(pools.offsets) - 1)
+    sizes = np.append(np.ones(tokens, int), np.diff(pools.offsets.numpy()))
+    shares = np.repeat(1 / sizes, sizes).astype(np.float32)
+    members = np.append(np.arange(tokens), pools.sources.numpy())
+    by_key = csr_array((shares, members, bounds(sizes)), (keys, tokens))
+    by_token = by_key.tocsc()
+    first, second = (Edges(int32(x.indptr), int32(x.indices)) for x in (by_key, by_token))
+    return Pooling(first, second, {torch.float32: torch.from_numpy(by_token.data)})
 
 
 def _row_order(offsets: np.ndarray, ends: np.ndarray, tokens: int, levels: int) -> np.ndarray:

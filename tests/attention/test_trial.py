@@ -1,6 +1,8 @@
 """The trials of the GPU kernels, with plain functions in the kernels' places."""
 
 import logging
+import os
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from mtgraph.attention import attend, backends_used, dispatch, planned, scatter, trial
 from mtgraph.attention.trial import Call
 from mtgraph.kernels.torch_settings import allows_tf32
+from mtgraph.kernels.triton.trial import error_of
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 
@@ -189,3 +192,20 @@ def test_choice_on_a_gpu(edges, settings, expected, fresh, monkeypatch):
     call = Call(GPU, torch.bfloat16, 8, get("size", 64), relative=get("relative", False))
     call = call._replace(capped=get("capped", False))
     assert dispatch.choose("auto", planned(edges), call) == expected
+
+
+@pytest.mark.parametrize(("collisions", "passes"), [(2, True), (3, False)])
+def test_a_collision_in_the_cache_is_tried_again(collisions, passes):
+    kernel = mock.Mock(side_effect=[*[FileNotFoundError("stale")] * collisions, None])
+    assert (error_of(kernel) is None) == passes
+
+
+@pytest.mark.parametrize(("mode", "is_used"), [(0o700, True), (0o777, False)])
+def test_compiled_code_goes_to_a_private_folder_of_the_node(tmp_path, monkeypatch, mode, is_used):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    (folder := tmp_path / f"mtgraph-{os.getuid()}").mkdir()
+    folder.chmod(mode)
+    with mock.patch.dict(os.environ, {"TORCHINDUCTOR_CACHE_DIR": "own"}, clear=True):
+        error_of(lambda: None)
+        assert os.environ.get("TRITON_CACHE_DIR") == (str(folder / "triton") if is_used else None)
+        assert os.environ["TORCHINDUCTOR_CACHE_DIR"] == "own"

@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 import torch
 from attention import cases
+from small_models import network, windows
 
+from mtgraph.attention.scatter import with_spans
 from mtgraph.graphs.edges import Edges, bounds, int32
 from mtgraph.kernels import plans
 from mtgraph.kernels.plans import COLUMNS, ROWS, plan_of, planned
@@ -66,3 +68,15 @@ def test_a_plan_moves_with_its_edges_and_is_dropped_when_they_change():
     assert blocks.to(meta).plan.padding.real_keys.is_meta
     assert replace(edges, sources=edges.sources.flip(0)).plan is None
     assert replace(blocks, causal=True).plan is None
+
+
+def test_planned_spans_have_the_same_means_and_gradients():
+    model = network("bpt", spans="pooled")
+    edges = model.batch(windows([(21, 2)], [(13, 2)])).source.graph.edges
+    rows = torch.randn(edges.query_bounds.max(), 3, 2, 4, requires_grad=True)
+    grad, results = torch.randn(edges.key_bounds.max(), 2, 4), []
+    assert len(grad) > len(rows) and planned(edges).plan.pooling
+    for own in edges, planned(edges):
+        keys = with_spans(rows[:, 1], own)
+        results.append((keys, torch.autograd.grad(keys, rows, grad)))
+    torch.testing.assert_close(*results)

@@ -2,7 +2,8 @@
 
 Its tensors say `cuda:0`, hold real values and obey CUDA's autocast. Mixing them with the host's or
 another device's raises, as does `.numpy()`. Triton's kernels run in its interpreter, and gloo takes
-NCCL's place. It knows nothing of speed, memory, streams, `torch.compile` or SDPA's kernels.
+NCCL's place. A CUDA graph is a list of calls. It knows nothing of speed, memory, streams,
+`torch.compile` or SDPA's kernels.
 
     from stand_in import counting, on_stand_in
 

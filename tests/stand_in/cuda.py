@@ -2,13 +2,15 @@
 
 import importlib.util
 import os
+from contextlib import nullcontext
+from functools import partial
 from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import _disable_current_modes
 
-from stand_in.tensors import Everything, count, tensors_in, unwrapped
+from stand_in.tensors import Everything, capturing, count, tensors_in, unwrapped
 
 MEMORY = 80 * 2**30
 machine = SimpleNamespace(gpus=1)
@@ -30,6 +32,25 @@ class Event:
         count("waits")
 
 
+class CUDAGraph:
+    """A capture writes nothing and may not wait. A replay repeats its calls on the same memory."""
+
+    def capture_begin(self, pool, capture_error_mode):
+        capturing.append([])
+
+    def capture_end(self):
+        self.calls = capturing.pop()
+
+    def pool(self):
+        return id(self)
+
+    def replay(self):
+        count("operations")
+        with _disable_current_modes():
+            for call in self.calls:
+                call()
+
+
 def install(backend):
     def exchange_device(index):
         before = backend.current_device()
@@ -46,7 +67,7 @@ def install(backend):
     vars(torch.cuda).update(
         _initialized=True,
         _exchange_device=exchange_device,
-        _maybe_exchange_device=exchange_device,
+        _maybe_exchange_device=lambda index: exchange_device(index),  # Dynamo tells them apart.
         is_available=lambda: True,
         device_count=lambda: machine.gpus,
         current_device=lambda: backend.current_device(),
@@ -61,6 +82,10 @@ def install(backend):
         reset_peak_memory_stats=lambda *_: None,
         empty_cache=lambda: None,
         Event=Event,
+        CUDAGraph=CUDAGraph,
+        Stream=object,
+        current_stream=lambda *_: backend.current_device(),
+        stream=nullcontext,
     )
     torch.cuda.random.device_count = torch.cuda.device_count
     torch.cuda.random.current_device = torch.cuda.current_device
@@ -115,7 +140,9 @@ def _interpret_triton():
         if any(x.is_cpu and x.numel() for x in tensors_in((args, [*options.values()]))):
             raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
         count("operations")
+        options = {name: unwrapped(value) for name, value in options.items()}
+        call = partial(launch, self, *unwrapped(args), **options)
         with _disable_current_modes():
-            return launch(self, *unwrapped(args), **{k: unwrapped(v) for k, v in options.items()})
+            return capturing[-1].append(call) if capturing else call()
 
     GridExecutor.__call__ = launch_on_host

@@ -17,6 +17,7 @@ INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
 SOFTMAXES = (aten._softmax, aten._log_softmax)
 SOFTMAX_GRADIENTS = (aten._softmax_backward_data, aten._log_softmax_backward_data)
 READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+capturing = []  # While a CUDA graph is captured, the list of its calls.
 
 
 class DeviceTensor(torch.Tensor):
@@ -67,6 +68,10 @@ class Everything(TorchDispatchMode):
 
 
 def count(kind):
+    if capturing and kind != "operations":
+        raise RuntimeError(f"CUDA error: operation not permitted when stream is capturing: {kind}")
+    if capturing:
+        return
     if not open_counts:
         return
     frame = sys._getframe()
@@ -102,7 +107,8 @@ def dispatch(operation, args, kwargs):
 
     with device_generator(device) if is_random(operation, kwargs) else nullcontext():
         plain = {name: unwrapped(value) for name, value in kwargs.items()}
-        result = compute(operation, unwrapped(args), plain | ({"device": HOST} if asked else {}))
+        plain |= {"device": HOST} if asked else {}
+        result = (captured if capturing else compute)(operation, unwrapped(args), plain)
     if torch.Tag.inplace_view in operation.tags:
         return return_and_correct_aliasing(operation, args, kwargs, args[0])
     if device.type != "cuda":
@@ -155,6 +161,18 @@ def compute(operation, args, kwargs):
     if operation.overloadpacket in SOFTMAX_GRADIENTS:
         return operation(*args[:3], args[0].dtype).to(args[3])
     return operation(*args, **kwargs)
+
+
+def captured(operation, args, kwargs):
+    """Nothing that exists is written to. New tensors are computed, for their shapes."""
+    call = functools.partial(compute, operation, args, kwargs)
+    if is_mutating(operation):
+        capturing[-1].append(call)
+        return args[0]
+    results = [*tensors_in([result := call()])]
+    if not (operation.is_view or "empty" in operation.__name__ or "view" in operation.__name__):
+        capturing[-1].append(lambda: torch._foreach_copy_(results, [*tensors_in([call()])]))
+    return result
 
 
 @contextmanager

@@ -189,8 +189,11 @@ def differentiate(thread, threads, _, x, gain, scales, grad, dx, dgains):
 
 def dropout(x: Tensor, p: float, residual: Tensor | None = None) -> Tensor:
     """`residual + dropout(x)`. Pass p = 0 when not training."""
-    if p and (torch.compiler.is_compiling() or not x.is_cpu or x.dtype == torch.float64):
+    if p and (not x.is_cpu or x.dtype == torch.float64):
         x = functional.dropout(x, p)
+    elif p and torch.compiler.is_compiling():  # The kernel's mask, in operations that compile.
+        bits = scramble(torch.arange(x.numel()).view(x.shape), torch.randint(2**31, ()))
+        x = x * (bits >= int(p * 2**31)) * (1 / (1 - p))
     elif (
         p and residual is not None and (residual.shape, residual.dtype) == (x.shape, torch.float32)
     ):

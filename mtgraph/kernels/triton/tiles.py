@@ -70,6 +70,7 @@ def attend(
     cap: float = 0.0,
 ) -> Tensor:
     q, k, v = (with_packed_heads(x.to(queries.dtype)) for x in (queries, keys, values))
+    q = q if relative is None else q.contiguous()  # Both passes multiply it as one matrix.
     bias = None if bias is None else bias.float().contiguous()
     return TileAttention.apply(q, k, v, relative, bias, edges, dropout_mask, cap)
 

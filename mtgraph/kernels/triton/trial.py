@@ -2,9 +2,11 @@
 
 import logging
 import os
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -33,13 +35,29 @@ def apart() -> Iterator[None]:
         yield
 
 
-def error_of(trial: Callable[[], object]) -> str | None:
+def use_local_caches() -> None:
+    """Keep compiled code on this node. In a network home, ranks that compile at once collide."""
+    folder = Path(tempfile.gettempdir(), f"mtgraph-{os.getuid()}")
+    with suppress(FileExistsError):
+        folder.mkdir(0o700)
+    # Code is loaded from there, so nobody else may write to it.
+    is_private = folder.lstat().st_uid == os.getuid() and not folder.lstat().st_mode & 0o022
+    if is_private and not os.statvfs(folder).f_flag & getattr(os, "ST_NOEXEC", 0):
+        os.environ.setdefault("TRITON_CACHE_DIR", str(folder / "triton"))
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(folder / "inductor"))
+
+
+def error_of(trial: Callable[[], object], retries: int = 2) -> str | None:
+    """An OSError is tried again, as another process may have been writing the same cache."""
     try:
+        use_local_caches()
         with apart():
             trial()
     except torch.OutOfMemoryError:  # Not the kernel's fault, so the next call tries again.
         raise
     except Exception as error:
+        if retries and isinstance(error, OSError):
+            return error_of(trial, retries - 1)
         return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
     return None
 

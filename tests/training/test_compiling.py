@@ -1,0 +1,103 @@
+"""Compiled layers against plain ones. Inductor itself runs in test_trainer.py, and on a GPU."""
+
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from small_models import LIKE_GEMMA, LIKE_T5, PROMPTED, network, windows
+from torch.testing import assert_close
+
+from mtgraph.attention import Handle, attend
+from mtgraph.tokenizers.protocol import Framing
+from mtgraph.training.compiling import CompiledLayers
+from mtgraph.training.objective import cross_entropy
+
+pytestmark = pytest.mark.slow
+# With the graphs that each compiles. Learned spans are added by the first layer and dropped by the
+# last, which makes two for each stack.
+MODELS = {
+    "pooled": ("bpt", {"spans": "pooled"}, 2),
+    "learned": ("bpt", LIKE_T5 | {"head_dim": 16}, 4),
+    "no encoder": ("dense", LIKE_GEMMA, 1),
+}
+
+
+@pytest.fixture(autouse=True)
+def nothing_compiled():
+    torch.compiler.reset()
+
+
+def model_of(name, **more):
+    graph, settings, _ = MODELS[name]
+    shape = {"encoder_layers": 2, "decoder_layers": 2, "dropout": 0.2, "attention_dropout": 0.1}
+    return network(graph, **shape | settings | more).train()
+
+
+def results(model, step):
+    """The loss and gradients on a batch of random shape."""
+    random = np.random.default_rng(step)
+    shapes = random.integers(4, 20, (random.integers(1, 5), 1, 2))
+    framing = Framing() if model.config.encoder_layers else PROMPTED
+    batch = model.batch(windows(*shapes, seed=step), framing).to(model.device)
+    torch.manual_seed(step)
+    with torch.autocast(model.device.type, torch.bfloat16, model.device.type == "cuda"):
+        loss = cross_entropy(model, batch, 0.1).total
+    gradients = torch.autograd.grad(loss, list(model.parameters()))
+    return loss.detach(), torch.cat([gradient.flatten() for gradient in gradients])
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_200_steps_of_changing_shapes_compile_each_kind_of_layer_once(name):
+    def counting(graph, _):
+        graphs.append(graph)
+        return graph
+
+    plain, model, graphs = model_of(name), model_of(name), []
+    model.decoder_layers.recompute = name == "learned"
+    layers = CompiledLayers(model, counting)
+    for step in range(200):
+        found = results(model, step)
+        if step % 20 == 0:
+            assert_close(found, results(plain, step), atol=1e-3, rtol=1e-3)
+    assert all(layers.verdicts.values()) and len(graphs) == MODELS[name][2]
+    assert all("mtgraph.attend" in graph.code for graph in graphs)
+
+
+def test_a_wrong_compiler_is_left_with_one_warning(messages):
+    def without_gradient(graph, _):
+        return lambda *inputs: [x.detach() + 0 * x for x in graph(*inputs)]
+
+    plain, model = (model_of("no encoder") for _ in range(2))
+    layers = CompiledLayers(model, without_gradient)
+    assert_close(results(model, 0), results(plain, 0), atol=0, rtol=0)
+    assert not any(layers.verdicts.values()) and messages.text.count("is off by") == 1
+
+
+@pytest.mark.parametrize("backend", ["numba", "torch", "sdpa"])
+def test_the_operator_keeps_its_edges_until_backward_and_no_longer(backend):
+    edges = network("dense").batch(windows([(4, 2)], [(2, 2)])).source.graph.edges
+    inputs = [torch.randn(shape, requires_grad=True) for shape in [(8, 2, 16)] * 3 + [(11, 16)]]
+    found = []
+    for own in edges, Handle.of(edges, 8, torch.device("cpu")):
+        torch.manual_seed(0)
+        found.append(attend(*inputs[:3], own, inputs[3], 0.3, backend, scale=0.7).square().sum())
+    kept = weakref.ref(edges if backend == "sdpa" else edges.listed)
+    del edges, own
+    assert_close(*(torch.autograd.grad(loss, inputs) for loss in found))
+    del found[0]
+    assert kept() is None
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="Inductor's kernels need a real GPU")
+@pytest.mark.parametrize("name", ["pooled", "no encoder"])
+def test_inductor_compiles_once_and_gives_the_plain_results_on_a_gpu(name):
+    plain, model = (model_of(name, dim=128, ff_dim=256).cuda() for _ in range(2))
+    layers = CompiledLayers(model)
+    results(model, 0)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for step in range(200):
+            for ours, expected in zip(results(model, step), results(plain, step), strict=True):
+                assert (ours - expected).norm() < 0.1 * expected.norm()
+    assert layers.error is None

@@ -66,7 +66,7 @@ def attention_mass(translator: Translator, test: TestSet, context: str) -> dict[
 def describe(result: dict[str, Any]) -> str:
     parts = []
     for stack, own in result.items():
-        for by in filter(own.__contains__, TITLES):
+        for by in (by for by in TITLES if len(own.get(by, ())) > 1):
             columns = {n: [100 * x for x in (*xs, np.mean(xs))] for n, xs in own[by].items()}
             table = tabulate({"layer": [*own["layers"], "mean"]} | columns, "keys", floatfmt=".1f")
             parts.append(f"{stack.capitalize()} attention by {TITLES[by]}, in percent\n{table}")

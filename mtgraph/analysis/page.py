@@ -40,8 +40,8 @@ div { overflow-x: auto }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; width: 100% }
 th, td { text-align: left; padding: .3rem .6rem; border-bottom: 1px solid #dde1e8 }
 body > div { margin-bottom: 1rem }
-div td { white-space: nowrap }
-th, .long { white-space: normal; overflow-wrap: anywhere }
+div th, div td { white-space: nowrap }
+.long { white-space: normal; overflow-wrap: anywhere }
 summary { cursor: pointer; margin: .5rem 0 }
 .sentence { margin-bottom: 1.5rem; table-layout: fixed; overflow-wrap: anywhere }
 .sentence th { width: 22%; font-weight: 500; color: #5a6274 }
@@ -91,7 +91,7 @@ def _folded(table: Table, columns: list[Column]) -> list[list[Column]]:
     """The columns as tables that each fit a screen and name the rows. A score keeps its tests."""
 
     def width(columns: Iterable[Column]) -> int:
-        texts = ([*column.name.split(), *map(marked, column.cells)] for column in columns)
+        texts = ([column.name, *map(marked, column.cells)] for column in columns)
         return sum(min(max(map(len, own)), WRAPPED) + 3 for own in texts)
 
     names = [column for column in columns if column.kind == "name"]
@@ -107,14 +107,17 @@ def _folded(table: Table, columns: list[Column]) -> list[list[Column]]:
 
 
 def _cell(cell: Cell) -> str:
-    text = f"<strong>{escape(cell.text)}</strong>" if cell.is_best else escape(cell.text)
-    text = f"{text} {cell.mark}".rstrip()
-    return f'<span class="long">{text}</span>' if len(cell.text) > WRAPPED else text
+    text = f"<strong>{_text(cell.text)}</strong>" if cell.is_best else _text(cell.text)
+    return f"{text} {cell.mark}".rstrip()
+
+
+def _text(text: str) -> str:
+    return f'<span class="long">{escape(text)}</span>' if len(text) > WRAPPED else escape(text)
 
 
 def _table(header: Iterable[str], body: Iterable[Iterable[str]]) -> str:
     """The header is text, and the body is HTML."""
-    lines = [_tags("th", map(escape, header)), *(_tags("td", line) for line in body)]
+    lines = [_tags("th", map(_text, header)), *(_tags("td", line) for line in body)]
     return f"<div><table><tr>{'</tr><tr>'.join(lines)}</tr></table></div>"
 
 
@@ -135,8 +138,7 @@ def _buckets(found: breakdown.Breakdown, rows: list[Row]) -> str:
     image = _image(breakdown_plot(found, rows))
     body = [
         [
-            f'<span style="color: {look(row)["color"]}">●</span> '
-            f'<span class="long">{escape(row.name)}</span>',
+            f'<span style="color: {look(row)["color"]}">●</span> {_text(row.name)}',
             *(f"{score:{found.style}}" for score in scores),
         ]
         for row, scores in zip(rows, found.scores, strict=True)

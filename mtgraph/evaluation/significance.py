@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from itertools import product
 from math import sqrt
 from statistics import NormalDist
 
@@ -79,8 +80,11 @@ def paired_randomization(metric: Metric, ours: np.ndarray, theirs: np.ndarray) -
 
     It holds for any number of lines. A bootstrap of a few documents finds any gap significant.
     """
-    swaps = np.random.default_rng(0).integers(2, size=(RESAMPLES + 1, len(ours)), dtype=bool)
-    swaps[0] = False  # The gap that was seen counts as one of the draws.
+    if 2 ** len(ours) <= RESAMPLES:
+        swaps = np.array(list(product((False, True), repeat=len(ours))))
+    else:
+        swaps = np.random.default_rng(0).integers(2, size=(RESAMPLES + 1, len(ours)), dtype=bool)
+        swaps[0] = False  # The gap that was seen counts as one of the draws.
     sums, changes = (ours.sum(0), theirs.sum(0)), theirs - ours
     moved = (own @ changes for own in swaps)
     gaps = np.array([abs(metric.of_sums(sums[0] + x) - metric.of_sums(sums[1] - x)) for x in moved])

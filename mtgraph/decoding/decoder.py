@@ -21,6 +21,7 @@ from mtgraph.graphs.batching import BatchedGraph, with_token_edges
 from mtgraph.graphs.edges import Edges, bounds, int32, ranges
 from mtgraph.graphs.upload import upload
 from mtgraph.kernels.cpu.replay import Replay
+from mtgraph.kernels.cuda_graphs import GRAPH_ROWS, GraphReplay
 from mtgraph.model.batch import OUR_FRAMING, Sentences, Side, cross_edges, make_side
 from mtgraph.model.pooling import Extents, empty_extents
 from mtgraph.model.prompts import first_in_reach, prompt_of
@@ -85,7 +86,7 @@ class Decoder:
         # slots. For each node: (window, column, slot), and (the previous node's slot, token).
         self.fed_nodes: list[tuple[np.ndarray, Tensor]] = []
         self.prompt = np.zeros(0, np.int32)  # The slots that all histories share.
-        self.replay = Replay()
+        self.replay = GraphReplay(network) if network.device.type == "cuda" else Replay()
         self.source = self.encoded = None
         if config.encoder_layers:
             self.source = make_side(windows, network.topology, False, framing, config, annotations)
@@ -178,7 +179,8 @@ class Decoder:
         for history in histories:
             history.extents = parts[history.starts][1]
         self.steps = Steps.join([steps for steps, _ in parts.values()])
-        self.most_edges = int(self.steps.degrees.max())
+        attending = self.steps.token_nodes if self.is_pooled else slice(None)
+        self.most_edges = int(self.steps.degrees[attending].max())
         self.in_hand, self.given = np.array(windows), given
         self.cursors = np.array([firsts[history.starts] for history in histories])
         done = np.array([len(history.targets) for history in histories])
@@ -205,7 +207,8 @@ class Decoder:
         new = self._take(self.in_hand[sentences])
 
         # Their edges, which come from places in the flattened table of slots.
-        is_replayed = total == len(counts) <= REPLAY_ROWS and self.network.can_replay
+        most = GRAPH_ROWS if tokens.is_cuda else REPLAY_ROWS
+        is_replayed = total == len(counts) <= most and self.network.can_replay
         shifts, room = rows * self.slot_table.shape[1], len(nodes) * self.most_edges * is_replayed
         reaches = {0, *self.config.layer_windows}
         graphs = {n: self._graph(nodes, shifts, total, n, room) for n in reaches}

@@ -21,7 +21,7 @@ class Edges(Movable):
 
     offsets: int32 [queries + 1]. Query q has the edges offsets[q] : offsets[q + 1].
     sources: int32 [edges], the key that each edge comes from. A decoding step that is replayed
-        has room after its last edge, so that shapes repeat. Only the CPU kernel is given such.
+        has room after its last edge, so that shapes repeat.
     types: int32 [edges], or None where edges have no type.
     query_bounds, key_bounds: int64 [1 or 2, blocks + 1], on the host. Block b's tokens are the
         rows bounds[0, b] : bounds[0, b + 1], and its spans bounds[1, b] : bounds[1, b + 1]. None

@@ -28,6 +28,7 @@ def load(
     parser: str | None = None,
     source_lang: str | None = None,
     target_lang: str | None = None,
+    memory: str | PathLike[str] | None = None,
 ) -> "Translator":
     """Open a run folder, a checkpoint or a model folder. Several make an ensemble.
 
@@ -37,9 +38,11 @@ def load(
     trust: the `_target_` of each graph or layer from outside mtgraph that may be imported.
     parser: the spaCy pipeline for a graph that reads trees, in place of the model's own.
     source_lang, target_lang: the direction of a multilingual model. Each call may name it instead.
+    memory: a translation memory, in any format of a corpus. Each call may name one instead.
     """
     from mtgraph.translation.loading import load_translator  # Here, as torch is slow to import.
 
     translator = load_translator([run, *more_runs], device, int8, trust, parser, precision)
     is_chosen = source_lang is not None or target_lang is not None
-    return translator.for_languages(source_lang, target_lang) if is_chosen else translator
+    translator = translator.for_languages(source_lang, target_lang) if is_chosen else translator
+    return translator if memory is None else translator.with_memory(memory)

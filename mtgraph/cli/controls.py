@@ -1,6 +1,7 @@
-"""The flags of `translate` that steer its output: a prefix, a glossary and alignments."""
+"""The flags of `translate` that steer its output: a prefix, a glossary, and further columns."""
 
 import argparse
+import json
 import logging
 from collections.abc import Sequence
 from itertools import chain, islice
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mtgraph.cli.parts import Group
+from mtgraph.config.model import RECALL
 from mtgraph.data.formats.readers import SideFile
 from mtgraph.data.formats.rows import Layout
 from mtgraph.errors import UserError
@@ -15,6 +17,7 @@ from mtgraph.translation.glossary import Glossary
 from mtgraph.translation.literals import Required
 
 if TYPE_CHECKING:
+    from mtgraph.translation.request import Translation
     from mtgraph.translation.translator import Translator
 
 log = logging.getLogger(__name__)
@@ -30,11 +33,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add = group.add_argument
     add("--glossary", type=Path, metavar="FILE", help="terms, and translations that must appear")
     add("--align", action="store_true", help="add a tab and word alignments, such as 0-0 2-1")
+    add("--retrieved", action="store_true", help="add a tab and the pairs that it read, as JSON")
 
 
 def check_flags(flags: argparse.Namespace) -> None:
     if flags.score and (flags.prefix or flags.prefixes or flags.glossary):
         raise UserError("--score translates nothing. Leave out the prefix and the glossary.")
+    if flags.retrieved and (flags.score or flags.n_best):
+        raise UserError("--retrieved takes one translation a line. Leave out --score or --n-best.")
     if flags.attention and flags.prefixes:
         raise UserError("--attention takes one --prefix, not --prefixes.")
     if flags.align and flags.n_best:
@@ -66,6 +72,12 @@ class Controls:
         source_lang, target_lang = translator.model.source_lang, translator.model.target_lang
         self.glossary = flags.glossary and WatchedGlossary(flags.glossary, source_lang, target_lang)
         self._is_piped = source is None
+        if translator.memory:
+            log.info(f"The memory has {len(translator.memory.pairs):,} pairs.")
+        elif translator.model.network.topology.target == RECALL:
+            log.info("This model can read a translation memory, and has none. See --memory.")
+        elif flags.retrieved:
+            raise UserError("--retrieved shows nothing without --memory or graph=recall.")
         if self.glossary and source and not any(self.glossary.terms(line) for line, _ in source):
             log.warning(self.glossary.mismatch(line for line, _ in source))
         if not flags.prefixes:
@@ -114,3 +126,14 @@ class Controls:
         found = chain(*self.translator.align_documents(sources, translations))
         pharaoh = (" ".join(f"{source}-{target}" for source, target in own) for own in found)
         return [f"{line}\t{links}" for line, links in zip(lines, pharaoh, strict=True)]
+
+    def with_retrieved(self, lines: list[str], found: Sequence["Translation"]) -> list[str]:
+        """The output lines, each with the pairs that it read if they are asked for."""
+        if not self.flags.retrieved:
+            return lines
+        records = (
+            [pair._asdict() | {"similarity": round(pair.similarity, 3)} for pair in own.retrieved]
+            for own in found
+        )
+        shown = (json.dumps(own, ensure_ascii=False) for own in records)
+        return [f"{line}\t{own}" for line, own in zip(lines, shown, strict=True)]

@@ -106,6 +106,15 @@ def add_languages(parser: Parser) -> None:
     add("--source-lang", metavar="L", help="the source's language, where the model has several")
 
 
+def add_memory(parser: Parser) -> None:
+    parser.add_argument(
+        "--memory",
+        type=Path,
+        metavar="FILE",
+        help="a translation memory, in any format of a corpus: a line reads its best matches",
+    )
+
+
 def add_documents(parser: Parser) -> None:
     group = parser.add_argument_group(
         "for a model with context",
@@ -140,6 +149,7 @@ def model_parser(command: str, description: str | None, examples: Sequence[str])
         metavar="RUN",
         help="a run, checkpoint or model; several are an ensemble",
     )
+    add_memory(parser)
     add_documents(parser)
     add_languages(parser)
     add = parser.add_argument_group("for a graph that reads annotations").add_argument
@@ -199,4 +209,4 @@ def load(flags: argparse.Namespace) -> "Translator":
     translator.batch_tokens = flags.batch_tokens
     if flags.sentence_tokens is not None:
         translator.model.sentence_tokens = flags.sentence_tokens
-    return translator
+    return translator.with_memory(flags.memory) if flags.memory else translator

@@ -36,6 +36,7 @@ Groups = Iterator[Group]
 EXAMPLES = [
     "mtgraph translate runs/news -i test.en -o test.de",
     "mtgraph translate runs/news --n-best 5 -i test.en",
+    "mtgraph translate runs/manuals --memory manuals.tmx -i new.en --retrieved",
     "mtgraph translate runs/chats -i chats.csv -o chats.de",
     "mtgraph translate runs/chats --one-document -i article.en",
     "mtgraph translate runs/de-en --sample --top-k 10 -i monolingual.de -o synthetic.en",
@@ -84,6 +85,7 @@ def _run(flags: argparse.Namespace, has_bar: bool = True) -> list[Path]:
     """Write the output, unless other shards have parts to make yet. Returns its parts, if any."""
     models = ModelFiles(flags.runs, flags.trust, flags.parser)
     translator = model_flags.load(flags)
+    flags.memory = translator.memory and translator.memory.key  # Parts go by all of its files.
     file, documents = _read(flags, translator)
     groups = parts.file_groups(documents) if file else parts.arriving_groups(documents)
     steering = Controls(flags, translator, file)
@@ -210,18 +212,21 @@ def _in_turn(
 
 def _translate(steering: Controls, group: Group, before: int) -> list[str]:
     """The output for a group that follows `before` lines."""
+    from mtgraph.translation.request import log_warnings  # Here, as `--help` should be quick.
+
     translator, flags = steering.translator, steering.flags
     numbers = range(before + 1, before + 1 + sum(map(len, group)))
     options = _options(flags) | steering.options(numbers)
-    found = list(chain(*translator.candidates(group, numbers, **options)))
+    found = list(chain(*translator.translations(group, numbers, **options)))
+    log_warnings(found)
     if flags.n_best:
         return [
             f"{number}\t{candidate.score:.4f}\t{candidate.text}"
-            for number, candidates in zip(numbers, found, strict=True)
-            for candidate in candidates
+            for number, line in zip(numbers, found, strict=True)
+            for candidate in line.candidates
         ]
-    texts = [candidates[0].text for candidates in found]
-    return steering.aligned(texts, group, texts)
+    texts = [line.candidates[0].text for line in found]
+    return steering.with_retrieved(steering.aligned(texts, group, texts), found)
 
 
 def _score(groups: Groups, steering: Controls) -> Iterator[list[str]]:

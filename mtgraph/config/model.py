@@ -27,7 +27,8 @@ SCALINGS = {  # Each with the settings that it needs.
     "llama3": ["factor", _LENGTH, "low_freq_factor", "high_freq_factor"],
     "yarn": ["factor", _LENGTH],
 }
-WITHOUT_SPANS = {"dense", "window", "strided", "dependency", "repeats"}  # Of our graphs.
+WITHOUT_SPANS = {"dense", "window", "strided", "dependency", "repeats", "recall"}  # Of our graphs.
+RECALL = "mtgraph.graphs.recall"
 
 
 @dataclass

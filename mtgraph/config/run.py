@@ -6,7 +6,7 @@ from typing import Any
 
 from mtgraph.config.checks import Checks, Role, setting
 from mtgraph.config.dataset import DatasetConfig
-from mtgraph.config.model import DecodingConfig, ModelConfig
+from mtgraph.config.model import RECALL, DecodingConfig, ModelConfig
 from mtgraph.config.training import (
     ClusterConfig,
     FinetuneConfig,
@@ -74,6 +74,8 @@ class RunConfig:
             # Two vocabularies cannot share a table, so tie all that can be tied.
             self.model = replace(self.model, tie="target" if self.model.tie == "all" else "none")
         self.model = self.model.for_graph(self.graph)
+        if self.graph.get("_target_") == RECALL:  # It chooses a window for each sentence itself.
+            self.dataset = replace(self.dataset, context=0, overlap=0.0)
 
     @property
     def has_sentence_phase(self) -> bool:

@@ -3,7 +3,8 @@
 import hashlib
 import json
 import logging
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -16,6 +17,12 @@ SEAL = ".checksums.json"
 REMEMBER_ABOVE = 2**23  # smaller files are hashed each time, which takes milliseconds
 
 log = logging.getLogger(__name__)
+
+
+def default_folder() -> Path:
+    """The default of the key `cache_dir`, for what takes no keys."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "mtgraph")
+    return Path(os.environ.get("MTGRAPH_CACHE", usual)).expanduser()
 
 
 def digest(value: object) -> str:
@@ -64,6 +71,27 @@ def verify(folder: Path, cache_dir: Path) -> None:
     for name, expected in sums.items():
         if not (folder / name).is_file() or checksum(folder / name, cache_dir) != expected:
             raise storage.DamagedError(f"{folder / name} does not have its checksum.")
+
+
+def fill(folder: Path, cache_dir: Path, write: Callable[[Path], None]) -> None:
+    """Unless `folder` is there and whole, have `write` fill an empty one that takes its place."""
+    if not _damage(folder, cache_dir):
+        return
+    with sole_writer(folder.parent):
+        if damage := _damage(folder, cache_dir):
+            if folder.exists():
+                log.warning("The prepared data is damaged, and is made again: %s", damage)
+            with storage.atomic_folder(folder) as partial:
+                write(partial)
+                seal(partial)
+
+
+def _damage(folder: Path, cache_dir: Path) -> str | None:
+    try:
+        verify(folder, cache_dir)
+    except storage.DamagedError as error:
+        return str(error).partition(" Restore")[0]
+    return None
 
 
 @contextmanager

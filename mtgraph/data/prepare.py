@@ -156,28 +156,15 @@ def _cached(
         rules = [config.exclude_held_out, config.blank_line_documents]
         return cache.digest([CACHE_VERSION, keys, turned, rules])[:32]
 
+    def write(partial: Path) -> None:
+        log.info("Preparing %s in %s", config.name, folder)
+        _write(config, directions, subwords, partial)
+        if name() != folder.parent.name:
+            raise UserError("The corpus changed while it was read. Run again.")
+
     folder = cache_dir / "prepared" / name() / "data"
-    if not _damage(folder, cache_dir):
-        return folder
-    with cache.sole_writer(folder.parent):
-        if damage := _damage(folder, cache_dir):
-            if folder.exists():
-                log.warning("The prepared data is damaged, and is made again: %s", damage)
-            log.info("Preparing %s in %s", config.name, folder)
-            with storage.atomic_folder(folder) as partial:
-                _write(config, directions, subwords, partial)
-                if name() != folder.parent.name:
-                    raise UserError("The corpus changed while it was read. Run again.")
-                cache.seal(partial)
+    cache.fill(folder, cache_dir, write)
     return folder
-
-
-def _damage(folder: Path, cache_dir: Path) -> str | None:
-    try:
-        cache.verify(folder, cache_dir)
-    except storage.DamagedError as error:
-        return str(error).partition(" Restore")[0]
-    return None
 
 
 def _write(

@@ -6,23 +6,26 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
-from mtgraph import memory
+from mtgraph.config.model import RECALL
 from mtgraph.data.annotations import Annotation
+from mtgraph.data.recall import Match, Recall
 from mtgraph.data.sampler import budget_cuts
+from mtgraph.data.translation_memory import Ids, Memory
 from mtgraph.data.windows import Window, sliding_ranges, window_ranges
 from mtgraph.decoding.decoder import Decoder
 from mtgraph.decoding.options import Options
 from mtgraph.decoding.search import Hypothesis, NaNError, Search, Task, Vocabulary
 from mtgraph.errors import UserError, suggest
 from mtgraph.graphs.edges import bounds
+from mtgraph.memory import is_exhausted
 from mtgraph.model.prompts import within_reach
 from mtgraph.model.transformer import Transformer
 from mtgraph.tokenizers.protocol import Framing
@@ -55,6 +58,17 @@ class Sentence(NamedTuple):
     annotation: Annotation | None = None
 
 
+class Reading(NamedTuple):
+    """A window: the pairs that are only read, and then its own sentences.
+
+    Sentences are numbered through all documents. is_chosen: whether a `Recall` made it.
+    """
+
+    read: list[Match]
+    own: range
+    is_chosen: bool = False
+
+
 @dataclass(frozen=True)
 class Engine:
     """One network, or several that work by the mean of their probabilities.
@@ -71,21 +85,23 @@ class Engine:
     overlap: float = 0.0
     precision: str = "fp32"
     earlier: int | None = None
+    memory: Memory | None = None
 
     def generate(
         self,
         documents: Sequence[Sequence[Sentence]],
         options: Options,
         policy: Policy | None = None,
+        readings: Sequence[Reading] = (),
     ) -> list[list[Hypothesis]]:
-        """The hypotheses of each sentence, through all documents."""
+        """The hypotheses of each sentence, through all documents. readings: their `plan`."""
         sentences, precision = list(chain(*documents)), self.precision
         found: list[list[Hypothesis]] = [[] for _ in sentences]
         policy = policy or (lambda search, tasks, _: search(tasks, options))
         translate = partial(self._translate, sentences, found, options, policy)
         with self.inference():
-            for wave in self._waves(documents, options):
-                costs = [self._cost(sentences[first:stop], options) for first, _, stop in wave]
+            for wave in self._waves(readings or self.plan(documents, options)):
+                costs = [self._cost(self._sentences(r, sentences), options) for r in wave]
                 for batch in cost_batches(costs, WAITING_BATCHES * options.batch_tokens):
                     precision = _safely(translate, [wave[index] for index in batch], precision)
         return found
@@ -120,13 +136,57 @@ class Engine:
         usual = options.step_limit(len(sentence.ids)) + len(sentence.forced)
         return min(usual, self.room[1] + 1)
 
+    def plan(self, documents: Sequence[Sequence[Sentence]], options: Options) -> list[Reading]:
+        """The `readings` of documents that are yet to be translated."""
+        longest = [self.step_limit(sentence, options) - 1 for sentence in chain(*documents)]
+        return self.readings([[s.ids for s in own] for own in documents], longest)
+
+    def readings(
+        self, documents: Sequence[Sequence[Ids]], target_lengths: Sequence[int]
+    ) -> list[Reading]:
+        """The `windows`, but chosen ones on `recall`, and in a document that matches the memory."""
+        graph, sources = self.networks[0].topology.config, list(chain(*documents))
+        always, recall = graph["_target_"] == RECALL, Recall.of(graph, self.memory)
+        chosen: dict[int, Reading] = {}
+        openings = accumulate(map(len, documents), initial=0)
+        for document, opening in zip(documents if always or self.memory else (), openings):  # noqa: B905
+            found = list(recall.of_document(document, self.earlier if self.context else 0))
+            if not (always or any(match.is_remembered for match in chain(*found))):
+                continue
+            for n, own in enumerate(found, opening):
+                read = [
+                    m if m.is_remembered else m._replace(number=opening + m.number) for m in own
+                ]
+                lengths = [
+                    tuple(map(len, self.remembered(m)))
+                    if m.is_remembered
+                    else (len(sources[m.number]), target_lengths[m.number])
+                    for m in [*read, Match(1, False, n)]
+                ]
+                while read and not self._fits(*zip(*lengths, strict=True)):
+                    del read[0], lengths[0]
+                chosen[n] = Reading(read, range(n, n + 1), True)
+        cut = (replace(self, context=0) if always else self).windows(documents, target_lengths)
+        plain = [
+            Reading([Match(0, False, n) for n in range(first, start)], range(start, stop))
+            for first, start, stop in cut
+            if start not in chosen
+        ]
+        return sorted([*plain, *chosen.values()], key=lambda reading: reading.own.start)
+
+    def remembered(self, match: Match) -> tuple[list[int], list[int]]:
+        """The source and target of a match in the memory."""
+        assert self.memory
+        pairs = self.memory.pairs
+        return pairs.source[match.number].tolist(), pairs.target[match.number].tolist()
+
     def windows(
         self, documents: Sequence[Sequence[Sized]], target_lengths: Sequence[int]
     ) -> list[WindowBounds]:
         """With the sentences numbered through all documents. No window outgrows the `room`."""
         lengths = [len(ids) for document in documents for ids in document]
         starts = np.cumsum([0, *(len(document) for document in documents if document)])[:-1]
-        config, framing, room = self.networks[0].config, self.framing, self.room
+        config, room = self.networks[0].config, self.room
         cut = np.array(lengths), starts, self.context, self.overlap
         if self.earlier is None:
             spans = window_ranges(*cut)
@@ -134,15 +194,9 @@ class Engine:
             spans = sliding_ranges(
                 *cut, self.earlier, not (config.encoder_layers or self.has_table)
             )
-        # The special tokens that each further sentence of a window brings, on either side.
-        more = len(framing.source_prefix + framing.source_suffix), len(framing.target_prefix) + 1
-        more = (0, 1) if config.running_text else more
 
         def fits(first: int, stop: int) -> bool:
-            source, target = lengths[first:stop], target_lengths[first:stop]
-            others = stop - first - 1
-            written = sum(target) + others * more[1] if config.target_context else max(target)
-            return sum(source) + others * more[0] <= room[0] and written <= room[1]
+            return self._fits(lengths[first:stop], target_lengths[first:stop])
 
         found = []
         for first, start, last in spans.tolist():
@@ -169,7 +223,7 @@ class Engine:
             with torch.inference_mode(False), torch.no_grad():
                 yield
         except (RuntimeError, MemoryError) as error:
-            if not memory.is_exhausted(error):
+            if not is_exhausted(error):
                 raise
             raise UserError(
                 "Out of memory in decoding. Lower --batch-tokens or --beam (in training, "
@@ -179,17 +233,36 @@ class Engine:
             for network in in_training:
                 network.train()
 
-    def _waves(
-        self, documents: Sequence[Sequence[Sentence]], options: Options
-    ) -> list[list[WindowBounds]]:
-        """A window that reads translations of the one before it comes a wave later."""
-        waves, wave = defaultdict(list), 0
-        longest = [self.step_limit(sentence, options) - 1 for sentence in chain(*documents)]
-        for window in self.windows([[s.ids for s in own] for own in documents], longest):
-            waits = window[0] < window[1] and self.networks[0].config.target_context
-            wave = wave + 1 if waits else 0
-            waves[wave].append(window)
+    def _fits(self, source: Sequence[int], target: Sequence[int]) -> bool:
+        """Whether a window of sentences of these lengths has `room`."""
+        config, framing, room, others = (
+            self.networks[0].config,
+            self.framing,
+            self.room,
+            len(source) - 1,
+        )
+        # The special tokens that each further sentence of a window brings, on either side.
+        more = len(framing.source_prefix + framing.source_suffix), len(framing.target_prefix) + 1
+        more = (0, 1) if config.running_text else more
+        written = sum(target) + others * more[1] if config.target_context else max(target)
+        return sum(source) + others * more[0] <= room[0] and written <= room[1]
+
+    def _waves(self, readings: Sequence[Reading]) -> list[list[Reading]]:
+        """A window that reads the translations of another comes a wave later."""
+        waves, wave_of = defaultdict(list), dict[int, int]()
+        for reading in readings:
+            awaited = [wave_of[m.number] + 1 for m in reading.read if not m.is_remembered]
+            wave = max(awaited, default=0) * self.networks[0].config.target_context
+            wave_of |= dict.fromkeys(reading.own, wave)
+            waves[wave].append(reading)
         return list(waves.values())
+
+    def _sentences(self, reading: Reading, sentences: list[Sentence]) -> list[Sentence]:
+        read = (
+            Sentence(self.remembered(m)[0]) if m.is_remembered else sentences[m.number]
+            for m in reading.read
+        )
+        return [*read, *sentences[reading.own.start : reading.own.stop]]
 
     def _cost(self, window: list[Sentence], options: Options) -> int:
         """Against WAITING_BATCHES times the budget. The factor cancels for all that cannot wait."""
@@ -202,31 +275,35 @@ class Engine:
         found: list[list[Hypothesis]],
         options: Options,
         policy: Policy,
-        windows: list[WindowBounds],
+        windows: list[Reading],
     ) -> None:
         """Fill `found`: the first own sentences of all windows together, then the second ones."""
-        parts = [sentences[first:stop] for first, _, stop in windows]
+        parts = [self._sentences(window, sentences) for window in windows]
         ids = [[sentence.ids for sentence in own] for own in parts]
         annotations: Any = parts[0][0].annotation and [[s.annotation for s in own] for own in parts]
         decoders = [
             Decoder(n, ids, options.width, self.framing, annotations) for n in self.networks
         ]
-        current, starts, stops = np.array(windows).T
+        current, stops = np.array([(window.own.start, window.own.stop) for window in windows]).T
 
         def search(tasks: Sequence[Task], options: Options) -> list[list[Hypothesis]]:
             return Search(decoders, self.vocabulary, tasks, options).run()
 
-        def commit(are_done: np.ndarray) -> None:
-            # With source context alone, the window before may come later, and nothing reads it.
-            chosen: list[list[int]] = [
-                found[n][0].ids if found[n] else [] for n in current[are_done]
+        def commit(done: dict[int, Match]) -> None:
+            """done: by window. Without target context one may be untranslated, and is not read."""
+            chosen = [
+                self.remembered(m)[1]
+                if m.is_remembered
+                else found[m.number][0].ids
+                if found[m.number]
+                else []
+                for m in done.values()
             ]
             for decoder in decoders:
-                decoder.commit(np.flatnonzero(are_done).tolist(), chosen)
+                decoder.commit(list(done), chosen)
 
-        while (is_context := current < starts).any():
-            commit(is_context)
-            current = current + is_context
+        for place in range(max(len(window.read) for window in windows)):
+            commit({n: w.read[place] for n, w in enumerate(windows) if place < len(w.read)})
         while (active := np.flatnonzero(current < stops)).size:
             numbers, tasks = current[active].tolist(), []
             for window, number in zip(active.tolist(), numbers, strict=True):
@@ -235,8 +312,8 @@ class Engine:
                 tasks.append(Task(window, sentence.ids, limit, sentence.forced[:limit]))
             for number, hypotheses in zip(numbers, policy(search, tasks, numbers), strict=True):
                 found[number] = hypotheses
-            if (goes_on := current + 1 < stops).any():
-                commit(goes_on)
+            if goes_on := np.flatnonzero(current + 1 < stops).tolist():
+                commit({n: Match(0, False, current[n]) for n in goes_on})
             current = current + 1
 
     def _score(self, windows: list[Window]) -> list[list[np.ndarray]]:

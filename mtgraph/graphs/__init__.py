@@ -9,7 +9,7 @@ from mtgraph.graphs.dgl_import import HAS_DGL
 from mtgraph.graphs.edge_list import EdgeList
 from mtgraph.graphs.linked import dependency, repeats
 
-__all__ = ["bpt", "dense", "dependency", "repeats", "strided", "window"]
+__all__ = ["bpt", "dense", "dependency", "recall", "repeats", "strided", "window"]
 
 
 def _public(function: Callable[..., EdgeList]) -> Callable[..., Any]:
@@ -23,5 +23,5 @@ def _public(function: Callable[..., EdgeList]) -> Callable[..., Any]:
     return public
 
 
-bpt, dense = _public(builtin.bpt), _public(builtin.dense)
+bpt, dense, recall = _public(builtin.bpt), _public(builtin.dense), _public(builtin.recall)
 window, strided = _public(builtin.window), _public(builtin.strided)

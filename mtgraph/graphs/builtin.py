@@ -9,6 +9,8 @@ from itertools import count
 
 import numpy as np
 
+from mtgraph.data.recall import Recall
+from mtgraph.errors import UserError
 from mtgraph.graphs.edge_list import EdgeList
 from mtgraph.graphs.edges import bounds, distance_types, ranges
 from mtgraph.graphs.limits import check_edges, check_settings, check_tokens
@@ -59,6 +61,21 @@ def bpt(length: int, causal: bool, k: int = 4, clip: int = 2) -> EdgeList:
 def dense(length: int, causal: bool, max_distance: int = 16) -> EdgeList:
     """Every pair of tokens: the ordinary Transformer."""
     return by_distance(length, causal, max_distance, lambda distance: distance >= 0)
+
+
+def recall(
+    length: int,
+    causal: bool,
+    matches: int = Recall.matches,
+    threshold: float = Recall.threshold,
+    before: int = Recall.before,
+    max_distance: int = 128,
+) -> EdgeList:
+    """`dense`, on the windows that `data/recall.py` chooses by these settings."""
+    check_settings(matches=matches, before=before)
+    if type(threshold) not in (int, float) or not 0 <= threshold <= 1:
+        raise UserError(f"graph.threshold={threshold} is not possible. Use a number from 0 to 1.")
+    return dense(length, causal, max_distance)
 
 
 def window(length: int, causal: bool, size: int = 8, max_distance: int = 16) -> EdgeList:

@@ -17,6 +17,8 @@ SETTINGS = {
     "window": (0, 65_536),
     "decoder_window": (0, 65_536),
     "reach": (1, 1024),
+    "matches": (0, 24),
+    "before": (0, 64),
 }
 
 

@@ -16,11 +16,11 @@ from mtgraph.targets import Target, locate
 
 BUILT_IN = {
     name: f"mtgraph.graphs.{name}"
-    for name in ("bpt", "dense", "window", "strided", "dependency", "repeats")
+    for name in ("bpt", "dense", "window", "strided", "dependency", "repeats", "recall")
 }
 UNION = "mtgraph.graphs.union"
 # A config names the public functions, whose DGL graphs only users need.
-PLAIN = {getattr(graphs, n): getattr(builtin, n) for n in ("bpt", "dense", "window", "strided")}
+PLAIN = {getattr(graphs, n): getattr(builtin, n) for n in BUILT_IN if hasattr(builtin, n)}
 
 
 class Part:
@@ -94,6 +94,8 @@ def part_configs(config: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     for name in map(str, names):
         target, section = BUILT_IN.get(name, name), name.rpartition(".")[2]
         key, settings = f"graph.{section}", config.get(section, {})
+        if target == BUILT_IN["recall"]:
+            raise UserError("recall is dense on its windows, and joins no union. Use it alone.")
         if "." not in target or target == UNION:
             raise UserError(
                 f"A union cannot hold {name!r}. {suggest(name, BUILT_IN)} Name your own graph as "

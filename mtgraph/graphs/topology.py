@@ -46,7 +46,7 @@ class Topology:
         self.target, self.is_union = str(config["_target_"]), config["_target_"] == UNION
         first = self.parts[0].function
         self.settings = {} if self.is_union else first.settings
-        self.is_complete = not self.is_union and first.function is builtin.dense
+        self.is_complete = not self.is_union and first.function in (builtin.dense, builtin.recall)
         self.reads_sentences = any("sentence_starts" in p.function.takes for p in self.parts)
         reads = {name for part in self.parts for name in part.reads}
         self.reads_text, self.reads_annotations = bool(reads), "annotations" in reads

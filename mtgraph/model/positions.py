@@ -197,7 +197,7 @@ def _type_distances(topology: Topology, causal: bool, length: int) -> np.ndarray
     Negative is right, and NaN is a type that no token reads in a graph of `length` tokens.
     """
     types = np.arange(topology.type_count)
-    if topology.target in (BUILT_IN[name] for name in ("dense", "window", "strided")):
+    if topology.target in (BUILT_IN[name] for name in ("dense", "recall", "window", "strided")):
         return np.where(types % 2, (types + 1) // 2, -types // 2)
     # In any other graph, a type stands for the shortest of its edges into a token. A span lies
     # at its middle.

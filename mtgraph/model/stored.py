@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mtgraph import __version__, migrations, storage
 from mtgraph.config.model import DecodingConfig, ModelConfig
+from mtgraph.data.translation_memory import Memory
 from mtgraph.errors import UserError
 from mtgraph.graphs.parts import outside_functions
 from mtgraph.graphs.topology import Topology
@@ -54,6 +55,7 @@ class TranslationModel:
     pairs: the directions of a run that had several. The languages are then the first one's, and
         stand for no choice until it `is_directed`.
     seed, constants: what a user's layers were built from, and their arrays that are no weights.
+    memories: the translation memory in use, by direction. None is stored with the model.
     """
 
     network: Transformer
@@ -72,6 +74,7 @@ class TranslationModel:
     is_directed: bool = False
     seed: int | None = None
     constants: dict[str, Tensor] = field(default_factory=dict)
+    memories: dict[tuple[str, str], Memory] = field(default_factory=dict)
 
     def directed(self, source_lang: str, target_lang: str) -> "TranslationModel":
         """The same network, with the tags of these languages."""

@@ -3,7 +3,7 @@
 import logging
 import math
 import shlex
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import chain, zip_longest
 from typing import Any
 
@@ -58,7 +58,8 @@ def final_evaluation(trainer: Trainer, job: Job, code: str) -> dict[str, Any]:
         "test": test,
     }
     if path := data.contrastive:
-        translator = Translator(model.directed(model.source_lang, model.target_lang))
+        directed = model.directed(model.source_lang, model.target_lang)
+        translator = Translator(replace(directed, memories={}))
         results["contrastive"] = world.on_rank_zero(lambda: evaluate_contrastive(translator, path))
     results["peak_memory_bytes"] = int(world.max([memory.peak_memory()[world.device.type]])[0])
     results |= {"command": job.command, "overrides": job.overrides, "code": code}

@@ -11,15 +11,18 @@ from torch import Tensor
 
 from mtgraph import migrations
 from mtgraph.accelerate import accelerate
+from mtgraph.config.model import RECALL
 from mtgraph.config.run import Job, RunConfig
 from mtgraph.data.joined import sampled
 from mtgraph.data.prepare import PreparedData, prepare
+from mtgraph.data.recall import Recall, with_recall
 from mtgraph.data.sampler import BatchPlan
 from mtgraph.data.windows import window_ranges
 from mtgraph.decoding.layer_checks import VOCABULARY, check_layers
 from mtgraph.distributed.signals import Signals
 from mtgraph.distributed.world import World
 from mtgraph.errors import UserError
+from mtgraph.evaluation.documents import NO_LIMIT
 from mtgraph.graphs.dgl_import import import_dgl
 from mtgraph.graphs.topology import Topology
 from mtgraph.model import stored, weights
@@ -62,6 +65,13 @@ def set_up(config: RunConfig, world: World, signals: Signals, job: Job | None = 
         _resume(config, world, checkpoint) if checkpoint else _begin(config, world, job)
     )
     trainer, dataset, network = config.trainer, config.dataset, state.network
+    sizes, rate = [trainer.batch_tokens, trainer.micro_batch_tokens], trainer.subword_sampling
+    if config.graph["_target_"] == RECALL:
+        recall = Recall.of(config.graph)
+        data, memories = with_recall(data, recall, dataset.directions, Path(config.cache_dir))
+        facts |= {"context": NO_LIMIT, "memories": memories}
+        # The plan counts a window's own sentence alone.
+        sizes = [-(-size // (1 + recall.matches + recall.before // 2)) for size in sizes]
     whole, data = len(data.dev), replace(data, dev=sampled(data.dev, trainer.eval_sentences))
     if len(data.dev) < whole:
         log.info(
@@ -83,7 +93,6 @@ def set_up(config: RunConfig, world: World, signals: Signals, job: Job | None = 
         plain.to(world.device), data.subwords, *languages, decoding=config.decoding, **facts
     )
     model.overlap = dataset.overlap
-    sizes, rate = (trainer.batch_tokens, trainer.micro_batch_tokens), trainer.subword_sampling
     drawn = trainer.min_context, trainer.sentence_share
     plan = BatchPlan(data.train, dataset.context, *sizes, config.seed, dataset.overlap, *drawn)
     sampler = SubwordSampler(data.subwords.source, rate) if rate else None
@@ -207,6 +216,8 @@ def _check_positions(config: RunConfig, data: PreparedData, network: Transformer
             longest.append((offsets[spans[:, 2]] - offsets[spans[:, 0]]).argmax())
         batch = network.batch(split.windows(spans[longest]), framing)
         needed = max(int(side.positions.max()) + 1 for side in (batch.source, batch.target) if side)
+        if config.graph["_target_"] == RECALL:
+            needed *= 1 + config.graph["matches"] + config.graph["before"]
         if needed > rows:
             remedy = "Lower dataset.context" if dataset.context else "Lower dataset.max_length"
             if split is data.dev and not dataset.context:

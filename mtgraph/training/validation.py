@@ -1,7 +1,6 @@
 """Scores on dev and test sets. The ranks divide the work, and each sentence counts once."""
 
 import itertools
-import logging
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -21,10 +20,8 @@ from mtgraph.metrics import metric_named
 from mtgraph.metrics.metric import Metric
 from mtgraph.model.stored import TranslationModel
 from mtgraph.training.objective import smoothed
-from mtgraph.translation.request import summarize
+from mtgraph.translation.request import log_warnings
 from mtgraph.translation.translator import Translator
-
-log = logging.getLogger(__name__)
 
 
 class _Interrupted(Exception):
@@ -149,11 +146,11 @@ class Validator:
         mine = self.world.shard(sorted(bounds, key=lambda b: sum(map(len, source[b[0] : b[1]]))))
         indices = [index for first, stop in mine for index in range(first, stop)]
         documents = [source[first:stop] for first, stop in mine]
-        found = Translator(self.model).translations(documents, [n + 1 for n in indices], beam=beam)
+        translator = Translator(self.model).without_references(split.reference_texts())
+        found = translator.translations(documents, [n + 1 for n in indices], beam=beam)
         lines = list(itertools.chain(*found))
         if beam is None:  # The test set. A half-trained model would have a warning at each dev run.
-            for message in summarize(warning for line in lines for warning in line.warnings):
-                log.warning(message)
+            log_warnings(lines)
         translations = [line.candidates[0].text for line in lines]
         return list(zip(indices, translations, strict=True))
 

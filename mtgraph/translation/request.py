@@ -1,5 +1,6 @@
 """One call's way from lines to translations: cut, search, check, and mend what went wrong."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -29,6 +30,8 @@ from mtgraph.translation.mbr import rank_by_agreement
 LOOP_NGRAM = 3
 NAMED_LINES = 5
 
+log = logging.getLogger(__name__)
+
 
 class Candidate(NamedTuple):
     """One translation of a line, with its log-probability over the length penalty."""
@@ -45,15 +48,30 @@ class LineWarning(NamedTuple):
     message: str
 
 
+class Retrieved(NamedTuple):
+    """A pair that was read before a line, as the model read it.
+
+    origin: "document" or "memory". number: that line's, or the pair's place in the memory, from 1.
+    """
+
+    origin: str
+    number: int
+    similarity: float
+    source: str
+    target: str
+
+
 class Translation(NamedTuple):
     """A line's candidates, the chosen one first.
 
     pieces: each sentence that the model read for this line, with the ids that it wrote.
+    retrieved: what `graph=recall` or a memory put before those, in the order of reading.
     """
 
     candidates: list[Candidate]
     warnings: list[LineWarning]
     pieces: list[tuple[Sentence, list[int]]]
+    retrieved: Sequence[Retrieved] = ()
 
 
 class Line(NamedTuple):
@@ -158,11 +176,26 @@ class Request:
         sentences = [
             [piece.sentence for piece in chain(*d)] for d in pieces.grouped(by_line, sizes)
         ]
-        self.engine.generate(sentences, self.options, policy)
+        readings = self.engine.plan(sentences, self.options)
+        self.engine.generate(sentences, self.options, policy, readings)
+        owners = [n for n, own in enumerate(by_line) for _ in own]
+        retrieved: list[list[Retrieved]] = [[] for _ in lines]
+        for read, rows, is_chosen in readings:
+            for match in read if is_chosen else ():
+                similarity, is_remembered, n = match
+                if is_remembered:
+                    place, (source, target) = ("memory", n + 1), self.engine.remembered(match)
+                else:
+                    place, source = ("document", lines[owners[n]].number), every[n].sentence.ids
+                    target = written[n][0].hypothesis.ids
+                texts = self.alphabet.source.decode([source]) + self.alphabet.target.decode(
+                    [target]
+                )
+                retrieved[owners[rows.start]].append(Retrieved(*place, similarity, *texts))
         of_lines = pieces.grouped(written, list(map(len, by_line)))
         joined = [
-            self._join(line, *own, found)
-            for line, own, found in zip(lines, cut, of_lines, strict=True)
+            self._join(line, *own, found)._replace(retrieved=pairs)
+            for line, own, found, pairs in zip(lines, cut, of_lines, retrieved, strict=True)
         ]
         return pieces.grouped(joined, sizes)
 
@@ -325,6 +358,11 @@ class Request:
             (piece.sentence, part.hypothesis.ids) for piece, part in zip(own, chosen, strict=True)
         ]
         return Translation(candidates, warnings, read)
+
+
+def log_warnings(lines: Iterable[Translation]) -> None:
+    for message in summarize(warning for line in lines for warning in line.warnings):
+        log.warning(message)
 
 
 def summarize(warnings: Iterable[LineWarning]) -> list[str]:

@@ -1,7 +1,7 @@
 """Text in, text out: one translation for every line, whatever the line."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from copy import copy
 from dataclasses import asdict, replace
 from functools import cache, partial
@@ -15,6 +15,8 @@ import numpy as np
 from mtgraph.config.model import DECODING_LIMITS
 from mtgraph.data.annotations import Annotation
 from mtgraph.data.formats.readers import Text, read_side
+from mtgraph.data.recall import Match
+from mtgraph.data.translation_memory import Memory, read_memory
 from mtgraph.data.windows import Window
 from mtgraph.decoding.engine import Engine, search_precision
 from mtgraph.decoding.options import Options
@@ -29,7 +31,7 @@ from mtgraph.translation.constraints import ConstraintEncoder, each_prefix
 from mtgraph.translation.glossary import Glossary
 from mtgraph.translation.literals import Alphabet
 from mtgraph.translation.pieces import grouped
-from mtgraph.translation.request import Candidate, LineWarning, Request, Translation, summarize
+from mtgraph.translation.request import Candidate, LineWarning, Request, Translation, log_warnings
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +45,7 @@ class Translator:
     The keyword options are the fields of `Options`. Left out or None, they are the model's own.
     `prefix` is a text that translations start with, or a list of one for each line. `glossary` is
     a dict or a file of source terms, with the translations that must appear.
+    `memory` is a translation memory's file, as in `with_memory`.
     With `repair=False` a line gets what the search found, even a loop or a lost placeholder.
     A multilingual model also takes `source_lang` and `target_lang`, as `for_languages` does.
     """
@@ -74,8 +77,48 @@ class Translator:
     @property
     def engine(self) -> Engine:
         model = self.model
-        settings = model.context, model.overlap, self.precision, self.earlier
+        settings = model.context, model.overlap, self.precision, self.earlier, self.memory
         return Engine(self.networks, model.subwords.framing, self.constraints, *settings)
+
+    @property
+    def memory(self) -> Memory | None:
+        return self.model.memories.get((self.model.source_lang, self.model.target_lang))
+
+    def with_memory(self, memory: str | PathLike[str] | Memory) -> "Translator":
+        """The same models, which read the best matches in a translation memory of any format."""
+        if (chosen := self.for_languages()) is not self:
+            return chosen.with_memory(memory)
+        model, subwords = self.model, self.model.subwords
+        if obstacle := self.memory_obstacle:
+            raise UserError(f"{obstacle} Teach it with experiment=memory init_from=MODEL.")
+        direction = model.source_lang, model.target_lang
+        if not isinstance(memory, Memory):
+            encoders = self.source_ids, subwords.target.encode
+            memory = read_memory(
+                Path(memory).expanduser(), direction, encoders, subwords.fingerprint
+            )
+        return self._remembering(memory)
+
+    @property
+    def memory_obstacle(self) -> str | None:
+        config = self.model.network.config
+        if self.annotator:
+            return "This model's graph reads annotations, which a translation memory lacks."
+        if config.encoder_layers and not (self.model.context and config.target_context):
+            return "This model reads no earlier translations, so it cannot use a memory."
+        return None
+
+    def without_references(self, references: Iterable[Sequence[str]]) -> "Translator":
+        """For a test set with these streams of references. None of them is ever retrieved."""
+        if not self.memory:
+            return self
+        lines = [line.strip() for line in chain(*references)]
+        return self._remembering(self.memory.without(self.model.subwords.target.encode(lines)))
+
+    def _remembering(self, memory: Memory) -> "Translator":
+        chosen, direction = copy(self), (self.model.source_lang, self.model.target_lang)
+        chosen.model = replace(self.model, memories={direction: memory})
+        return chosen
 
     def for_languages(
         self, source_lang: str | None = None, target_lang: str | None = None
@@ -129,8 +172,7 @@ class Translator:
         `line_numbers` are what warnings call the lines, by default 1, 2, 3 and on.
         """
         found = self.translations(documents, line_numbers, **options)
-        for message in summarize(w for line in chain(*found) for w in line.warnings):
-            log.warning(message)
+        log_warnings(chain(*found))
         return [[line.candidates for line in document] for document in found]
 
     def translations(
@@ -143,6 +185,8 @@ class Translator:
         languages = options.pop("source_lang", None), options.pop("target_lang", None)
         if (chosen := self.for_languages(*languages)) is not self:
             return chosen.translations(documents, line_numbers, **options)
+        if (memory := options.pop("memory", None)) is not None:
+            return self.with_memory(memory).translations(documents, line_numbers, **options)
         prefix, given = options.pop("prefix", None), options.pop("glossary", None)
         repairs, glossary = options.pop("repair", True) is not False, given
         if not isinstance(given, Glossary | None):
@@ -271,10 +315,17 @@ class Translator:
         arcs: list[Annotation] | None,
     ) -> list[Window]:
         """source, target, arcs: of each sentence, through all documents."""
-        return [
-            Window(source[a:b], target[a:b], context=start - a, annotations=arcs and arcs[a:b])
-            for a, start, b in self.engine.windows(documents, list(map(len, target)))
-        ]
+        engine, windows = self.engine, []
+        for read, own, _ in engine.readings(documents, list(map(len, target))):
+            every = [*read, *(Match(0, False, n) for n in own)]
+            pairs = [
+                engine.remembered(m) if m.is_remembered else (source[m.number], target[m.number])
+                for m in every
+            ]
+            ids = ([np.asarray(pair[side], np.int64) for pair in pairs] for side in (0, 1))
+            annotations = arcs and [arcs[m.number] for m in every]
+            windows.append(Window(*ids, context=len(read), annotations=annotations))
+        return windows
 
 
 def _task(model: TranslationModel) -> tuple:

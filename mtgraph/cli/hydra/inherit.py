@@ -16,7 +16,7 @@ from omegaconf import DictConfig
 
 from mtgraph import storage
 from mtgraph.cli.hydra.overrides import key_of
-from mtgraph.config.model import WITHOUT_SPANS, ModelConfig
+from mtgraph.config.model import RECALL, WITHOUT_SPANS, ModelConfig
 from mtgraph.config.run import HUB_PREFIX, RunConfig, dotted
 from mtgraph.errors import UserError
 from mtgraph.families import family_of
@@ -142,6 +142,8 @@ def inherited_defaults(
         and (family or now.startswith("mtgraph."))
     ):
         defaults["model.spans"] = "pooled"
+    if now == RECALL and family and start["model"]["encoder_layers"]:
+        defaults["model.running_text"] = True  # It has never seen an end token in mid-text.
     settings = family.graph_settings(ModelConfig(**start["model"])) if family else {}
     if settings and now == DENSE != before:
         graph = dotted({"graph": {"_target_": DENSE, **settings}})

@@ -73,7 +73,8 @@ class _Events(HTMLParser):
         self.found: list[tuple[int, Kind, str]] = [(0, "text", "")]
         self._lines = [0, *accumulate(len(line) + 1 for line in source.split("\n"))]
         self.feed(source)
-        self.close()
+        # What is left is text, or a tag that never ends, on which `close` may take quadratic time.
+        self._add("kept" if source.startswith("<", self._offset()) else "text")
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
         if EMPTY.fullmatch(tag):
@@ -100,6 +101,8 @@ class _Events(HTMLParser):
     handle_decl = handle_pi = unknown_decl = handle_comment  # type: ignore[assignment]
 
     def _add(self, kind: Kind, tag: str = "", name: str = "") -> None:
+        self.found.append((self._offset(), "kept" if BLOCKS.fullmatch(tag) else kind, name))
+
+    def _offset(self) -> int:
         line, column = self.getpos()
-        kind = "kept" if BLOCKS.fullmatch(tag) else kind
-        self.found.append((self._lines[line - 1] + column, kind, name))
+        return self._lines[line - 1] + column

@@ -37,7 +37,7 @@ class Line(NamedTuple):
 
 def read(source: str, name: str) -> Iterator[Token]:
     rows = re.split(r"(\r\n|\r|\n)", source)  # Lines, with their ends between them.
-    done, before, voice = 0, None, []
+    done, before, voice = 0, None, list[str]()
     for line in _lines(rows[::2], name):
         raw = (before.tail if before else "") + "".join(rows[done : 2 * line.number]) + line.head
         speakers, voice = voice, re.findall("<v[^>]*>", line.head) or voice

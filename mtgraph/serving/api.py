@@ -100,6 +100,8 @@ def _sentences(source: Document, found: Translated) -> list[dict]:
         {
             "source": text,
             "translation": line.candidates[0].text,
+            "earlier": line.earlier,
+            "retrieved": [pair._asdict() for pair in line.retrieved],
         }
         for text, line in zip(source.lines, found.lines, strict=True)
     ]

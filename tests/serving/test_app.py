@@ -81,6 +81,22 @@ async def test_each_request_gets_what_translate_gives(_):
         assert not re.search("https?:|innerHTML", await page.text())
 
 
+def test_the_details_say_what_each_sentence_read(tmp_path):
+    async def sentences(translator, **settings):
+        async with serving(translator, **settings) as (_, post):
+            _, answer = await post(q="It rains.\n\nNo.\nA dog runs.", details=True)
+        return answer["sentences"]
+
+    translator = Translator(saved_model(context=64, beam=1))
+    assert [own["earlier"] for own in asyncio.run(sentences(translator))] == [0, 0, 2, 3]
+    assert not any(own["earlier"] for own in asyncio.run(sentences(translator, in_context=False)))
+    (tmp_path / "tm.tsv").write_text("en\tde\nA dog runs fast.\tEin Hund.\n")
+    (pair,) = asyncio.run(sentences(translator.with_memory(tmp_path / "tm.tsv")))[-1]["retrieved"][
+        -1:
+    ]
+    assert (pair["origin"], pair["target"]) == ("memory", "Ein Hund.")
+
+
 @in_loop
 async def test_a_bad_request_is_refused_and_harms_no_other(_):
     bad = [

@@ -132,9 +132,14 @@ def with_outputs(
     sets: list[ScoredSet] | None,
     open_model: Callable[[Path], StoredTranslations],
     use_context: bool,
+    anew: bool = False,
 ) -> list[Run]:
-    """Without `sets`, runs keep their own test sets, and the other systems are put on those."""
-    wanting = [s for s in systems if s.run.status == "finished" and (sets or not s.run.results)]
+    """Without `sets`, runs keep their own test sets, and the other systems are put on those.
+
+    anew: runs translate those again.
+    """
+    finished = (system for system in systems if system.run.status == "finished")
+    wanting = [system for system in finished if sets or anew or not system.run.results]
     if sets is None:
         sets = list({test: None for system in systems for test in system.run.outputs})
         if not sets:

@@ -20,13 +20,13 @@ from mtgraph.cli.evaluate import (
     Model,
     add_context_files,
     add_metrics,
-    cache_dir,
     comma_separated,
     kept_scores,
 )
 from mtgraph.cli.flags import (
     Parser,
     add_documents,
+    add_memory,
     add_trust,
     beam_size,
     document_rule,
@@ -70,11 +70,14 @@ def main(arguments: list[str]) -> None:
     from mtgraph.analysis.compare import compare
     from mtgraph.analysis.latex import as_latex
     from mtgraph.analysis.systems import find_systems, split_label
+    from mtgraph.data.cache import default_folder
     from mtgraph.metrics import DEFAULT_METRICS, metric_named
 
     for name in flags.metrics or []:  # If one cannot be had, say so before translating.
         metric_named(name, "en")
-    systems, cache = find_systems(flags.systems), cache_dir()
+    systems, cache = find_systems(flags.systems), default_folder()
+    if flags.memory and not any(system.has_model for system in systems):
+        raise UserError("No system is a model, so none can read --memory. Leave it out.")
     # These arguments are more than paths, so the parser has not seen them.
     inputs = [Path(name) for text, files in typed for name in (split_label(text)[1], *files)]
     inputs += [path for system in systems for path in system.files or [system.run.folder] if path]
@@ -212,6 +215,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--translator", metavar="NAMES", help="which of a file's references to use: B, A,C or all")
     add("--beam", type=beam_size, metavar="N", help="beam size (default: each model's)")
     add("--length-penalty", type=float, metavar="ALPHA", help="higher gives longer translations")
+    add_memory(parser)
     add_documents(parser)
     add = parser.add_argument_group("contrastive sets").add_argument
     add(
@@ -336,7 +340,7 @@ def _translated(
     search = {key: value for key, value in given.items() if value is not None}
     translations = partial(_stored, flags, cache, **search)
     sets = _read_sets(typed, systems, flags) if typed else None
-    runs = with_outputs(systems, sets, translations, use_context=not flags.no_context)
+    runs = with_outputs(systems, sets, translations, not flags.no_context, anew=bool(flags.memory))
     for system, run in zip(systems, runs, strict=True):
         if run.is_foreign and not run.outputs and not (flags.contrastive and system.has_model):
             raise UserError(
@@ -372,7 +376,8 @@ def _stored(
     from mtgraph.evaluation.stored_translations import StoredTranslations
 
     files, load = ModelFiles([path], flags.trust, flags.parser), partial(_load, flags, path)
-    return StoredTranslations(files, partial(load, **search), [search, flags.device], cache)
+    settings = [search, flags.device], cache, flags.memory, not flags.sets
+    return StoredTranslations(files, partial(load, **search), *settings)
 
 
 def _load(flags: argparse.Namespace, path: Path, **search: Any) -> "Translator":

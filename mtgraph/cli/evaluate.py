@@ -14,10 +14,12 @@ from mtgraph.cli.flags import output_file
 from mtgraph.cli.outputs import output_lines
 from mtgraph.config.directions import parse_direction
 from mtgraph.config.training import METRICS
+from mtgraph.data.cache import default_folder
 from mtgraph.errors import UserError
 from mtgraph.evaluation import documents, metrics, run_sets
 from mtgraph.evaluation.consistency import term_consistency
 from mtgraph.evaluation.kept import Kept, ModelFiles
+from mtgraph.evaluation.memories import remembering
 from mtgraph.evaluation.test_sets import TestSet, read_test_set
 from mtgraph.metrics import DEFAULT_METRICS, metric_named
 from mtgraph.metrics.metric import Metric
@@ -122,13 +124,6 @@ def contexts(text: str) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def cache_dir() -> Path:
-    """The default of the key `cache_dir`, for commands that take no keys."""
-    from mtgraph.cli.hydra.compose import compose
-
-    return Path(compose([]).cache_dir).expanduser()
-
-
 def _check(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> None:
     if bool(flags.source) != bool(flags.reference) or (flags.source and flags.contrastive):
         parser.error("give both --source and --reference, or --contrastive, or none of them")
@@ -139,8 +134,8 @@ def _check(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> None:
     # The first context if the user named one, for the messages on whether it is in use.
     flags.asked = flags.context[0] if flags.context else model_flags.asked_context(flags)
     flags.context, flags.cxmi = flags.context or [flags.asked or "own"], flags.cxmi or flags.curve
-    if flags.contrastive and (flags.tokenize or flags.translator or flags.cxmi):
-        parser.error("--tokenize, --translator, --cxmi and --curve do not go with --contrastive")
+    if flags.contrastive and (flags.tokenize or flags.translator or flags.cxmi or flags.memory):
+        parser.error("--tokenize, --translator, --cxmi, --curve and --memory exclude --contrastive")
     if (flags.context_files or flags.losses) and not flags.contrastive:
         parser.error("--context-files and --losses go with --contrastive")
     if flags.cxmi and (flags.output or flags.tokenize or flags.asked == "none"):
@@ -177,7 +172,7 @@ def _parser() -> argparse.ArgumentParser:
         default=[],
         metavar="TYPES",
         help="test the model against itself without each of these edge types: names as "
-        "--attention shows them, or numbers. A+B knocks out both at once",
+        "--attention shows them, numbers, or memory. A+B knocks out both at once",
     )
     parser.add_argument(
         "-o",
@@ -236,9 +231,11 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _load(flags: argparse.Namespace, **changes: Any) -> Model:
-    flags = argparse.Namespace(**vars(flags) | changes)
-    files = ModelFiles(flags.runs, flags.trust, flags.parser)
-    return Model(model_flags.load(flags), files)
+    own = argparse.Namespace(**vars(flags) | changes)
+    files, translator = ModelFiles(own.runs, own.trust, own.parser), model_flags.load(own)
+    if not (own.memory or flags.contrastive):
+        translator = remembering(translator, own.runs[0], flags.memory, not flags.source)
+    return Model(translator, files)
 
 
 def _conditions(flags: argparse.Namespace, **languages: str) -> dict[str, tuple[Model, str]]:
@@ -251,7 +248,8 @@ def _conditions(flags: argparse.Namespace, **languages: str) -> dict[str, tuple[
         without = Model(knocked_out(model.translator, name), model.files, name)
         conditions[f"without {name}"] = without, flags.context[0]
     if flags.baseline:
-        other = _load(flags, runs=[flags.baseline], **languages)
+        # It may be unable to read the memory, and then goes without.
+        other = _load(flags, runs=[flags.baseline], memory=None, **languages)
         ours, theirs = (_direction(own.translator) for own in (model, other))
         if ours != theirs:
             raise UserError(f"--baseline {flags.baseline} is for {theirs}. Name one for {ours}.")
@@ -277,7 +275,7 @@ def _score_contrastive(flags: argparse.Namespace) -> dict[str, Any]:
     from mtgraph.evaluation.contrastive_sets import read_items
 
     items = read_items(flags.contrastive, flags.context_files)
-    conditions, cache = _conditions(flags), cache_dir()
+    conditions, cache = _conditions(flags), default_folder()
     _say_context(next(iter(conditions.values()))[0], flags.context[0], "the set's items")
     with (
         output_lines(flags.output or Path(os.devnull)) as write_items,
@@ -394,9 +392,13 @@ def _score_test_set(
     _say_context(model, flags.asked, starts and len(starts))
     for other, _ in conditions.values():
         other.translator.annotated(sources[:1])  # If a baseline lacks annotations, say so first.
+
+    def translate(model: Model, context: str) -> list[str]:
+        translator = model.translator.without_references(test.references)
+        return documents.translate_in_context(translator, sources, starts, context)
+
     with output_lines(flags.output or Path(os.devnull)) as write:
-        lines = documents.translate_in_context(model.translator, sources, starts, first_context)
-        write(lines)
+        write(lines := translate(model, first_context))
 
     def measured(test: TestSet) -> dict[str, Metric]:
         target = languages[1], test.references[0], flags.tokenize, flags.device
@@ -417,8 +419,7 @@ def _score_test_set(
 
     scores, statistics = score(lines, test)
     for name, (other, context) in conditions.items():
-        lines = documents.translate_in_context(other.translator, sources, starts, context)
-        theirs, their_statistics = score(lines, test)
+        theirs, their_statistics = score(translate(other, context), test)
         tests = {
             key: {
                 "gain": scores[key] - theirs[key],

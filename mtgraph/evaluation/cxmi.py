@@ -90,6 +90,7 @@ def log_probs(translator: Translator, test: TestSet, context: str) -> np.ndarray
         for side in (test.sources, test.references[0])
     )
     found = np.full(len(test.sources), np.nan)
+    translator = translator.without_references(test.references)
     scored = in_context(translator, context).score_documents(sources, targets)
     for (lines, borrowed), scores in zip(documents, scored, strict=True):
         found[lines[borrowed:]] = np.array(scores[borrowed:], float)

@@ -47,11 +47,15 @@ def sites(network: Transformer) -> Iterator[Site]:
 def knocked_out(translator: Translator, names: str) -> Translator:
     """A translator with the same weights that reads no edge of these types, as in "far+3".
 
-    A node that has no other edges keeps them.
+    A node that has no other edges keeps them. "memory" stands for the translation memory.
     """
-    changed = copy(translator)
-    changed.networks = [_without(network, names.split("+")) for network in translator.networks]
-    changed.model = replace(translator.model, network=changed.networks[0])
+    changed, types, memories = copy(translator), set(names.split("+")), translator.model.memories
+    if "memory" in types:
+        if not translator.memory:
+            raise UserError("There is no memory to knock out. Give one with --memory.")
+        types, memories = types - {"memory"}, {}
+    changed.networks = [_without(network, sorted(types)) for network in translator.networks]
+    changed.model = replace(translator.model, network=changed.networks[0], memories=memories)
     return changed
 
 

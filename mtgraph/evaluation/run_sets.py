@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mtgraph import storage
 from mtgraph.config.dataset import DatasetConfig
@@ -14,7 +14,11 @@ from mtgraph.evaluation.test_sets import TestSet
 from mtgraph.model import folder as stored
 from mtgraph.redaction import restored
 
+if TYPE_CHECKING:
+    from mtgraph.data.prepare import PreparedData
+
 Results = dict[str, Any]
+REMEDY = "Give --source and --reference."
 
 
 def run_of(path: Path) -> Path:
@@ -107,28 +111,38 @@ def read_prepared_test(
 
 
 def read_prepared(run: Path, split: str, direction: str, annotated: bool) -> TestSet:
-    """A run's dev or test set from its cache, or else from its corpus."""
+    """A run's dev or test set."""
+    own = getattr(prepared_data(run, split, annotated)[0], split)
+    if own and own.by_direction:
+        own = own.by_direction.get(parse_direction(direction))
+    if not own:
+        raise UserError(f"{run} has no {split} set for {direction or 'its languages'}. {REMEDY}")
+    starts = own.document_starts.tolist() if own.has_documents else None
+    return TestSet(own.source_text(), own.reference_texts(), [], starts)
+
+
+def prepared_data(
+    run: Path, split: str, annotated: bool, needs_ids: bool = False
+) -> tuple["PreparedData", Path]:
+    """A run's data from its cache or else from its corpus, and that cache.
+
+    split: the set that is wanted, for messages. needs_ids: they must be those of the run's model.
+    """
     from mtgraph.data.prepare import prepare  # Here, as few commands need these.
     from mtgraph.tokenizers.subwords import Subwords
 
-    remedy = "Give --source and --reference."
     if not (run / stored.RUN_CONFIG).is_file():
-        raise UserError(f"{run} has no run's {stored.RUN_CONFIG} to name a {split} set. {remedy}")
+        raise UserError(f"{run} has no run's {stored.RUN_CONFIG} to name a {split} set. {REMEDY}")
     config = stored.read_config(run)
     try:
         dataset = DatasetConfig(**restored(config["dataset"]))
         cache_dir = Path(restored(config["cache_dir"]))
     except (KeyError, TypeError):
-        raise UserError(f"{run / stored.RUN_CONFIG} is damaged. {remedy}") from None
-    subwords = Subwords.load(stored.find_model(run)) if config.get("init_from") else None
+        raise UserError(f"{run / stored.RUN_CONFIG} is damaged. {REMEDY}") from None
+    is_given = needs_ids or config.get("init_from")
+    subwords = Subwords.load(stored.find_model(run)) if is_given else None
     data = prepare(dataset, cache_dir, subwords, annotated)
     checksums = results_of(run).get("checksums", data.checksums)
     if set(checksums.values()) != set(data.checksums.values()):
-        raise UserError(f"The corpus of {run} has changed since it was trained. {remedy}")
-    own = getattr(data, split)
-    if own and own.by_direction:
-        own = own.by_direction.get(parse_direction(direction))
-    if not own:
-        raise UserError(f"{run} has no {split} set for {direction or 'its languages'}. {remedy}")
-    starts = own.document_starts.tolist() if own.has_documents else None
-    return TestSet(own.source_text(), own.reference_texts(), [], starts)
+        raise UserError(f"The corpus of {run} has changed since it was trained. {REMEDY}")
+    return data, cache_dir

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from mtgraph.evaluation import kept
 from mtgraph.evaluation.documents import say_context, translate_in_context
+from mtgraph.evaluation.memories import remembering
 from mtgraph.evaluation.test_sets import ScoredSet, TestSet
 from mtgraph.model.folder import find_model, read_description
 
@@ -21,12 +22,17 @@ T = TypeVar("T")
 
 @dataclass
 class StoredTranslations:
-    """load: opens the model. settings: all else that decides what it then writes."""
+    """load: opens the model. settings: all else that decides what it then writes.
+
+    memory, is_own_set: as for `remembering`.
+    """
 
     files: kept.ModelFiles
     load: Callable[[], "Translator"]
     settings: Any
     cache_dir: Path
+    memory: Path | None = None
+    is_own_set: bool = False
 
     def of(self, test: ScoredSet, use_context: bool) -> list[str]:
         starts = test.document_starts if use_context else None
@@ -53,7 +59,14 @@ class StoredTranslations:
 
     def _get(self, test: ScoredSet, key: list, make: Callable[["Translator", list[str]], T]) -> T:
         sources = list(test.sources)
-        key = [*key, test.languages, bool(test.source_file), sources]
+        key = [
+            *key,
+            test.languages,
+            bool(test.source_file),
+            bool(self.memory),
+            self.is_own_set,
+            sources,
+        ]
         if (result := kept.read(self._kept().path(key))) is not None:
             return result
         translator = self._translator.for_languages(*(code or None for code in test.languages))
@@ -61,6 +74,10 @@ class StoredTranslations:
             # Only the model knows which annotations it reads, so these are found after loading.
             sources = test.matching(translator.read(test.source_file))
             key = [*key, sources]
+        translator = remembering(translator, self.files.runs[0], self.memory, self.is_own_set)
+        if translator.memory:
+            key = [*key, translator.memory.key, test.references]
+            translator = translator.without_references(test.references)
         return self._kept().get(key, lambda: make(translator, sources))
 
     @cached_property

@@ -205,7 +205,9 @@ def test_documents_get_the_cxmi_and_term_consistency_that_evaluate_gives(capfd):
     assert float(theirs["term consistency"]) == terms["ltcr"]
 
 
-@pytest.mark.parametrize(("documents", "least", "most"), [(1, 1, 1), (3, 0.25, 0.25), (12, 0, 0.01)])
+@pytest.mark.parametrize(
+    ("documents", "least", "most"), [(1, 1, 1), (3, 0.25, 0.25), (12, 0, 0.01)]
+)
 def test_document_bleu_needs_enough_documents_to_be_significant(capfd, documents, least, most):
     """One system wins every document, as 2 of the 2 ** documents ways to swap them do."""
     for name in "news.en", "news.de", "news.bad":

@@ -20,6 +20,7 @@ from itertools import product
 from math import ceil
 from operator import eq
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from measuring import matmul_flops, peer_task, ratios, run_peer, spread
@@ -31,7 +32,9 @@ from mtgraph.cli.hydra.compose import validate
 from mtgraph.convert.exporting import export_model
 from mtgraph.data.formats.readers import read_side
 from mtgraph.data.prepare import prepare
+from mtgraph.decoding import decoder, search
 from mtgraph.evaluation.metrics import score
+from mtgraph.kernels import cuda_graphs
 from mtgraph.memory import reuse_freed_memory
 from mtgraph.translation.translator import Translator
 
@@ -45,6 +48,12 @@ def ours(translator: Translator, beam: int, lines: list[str], singly: bool) -> t
     calls, started = [[line] for line in lines] if singly else [lines], time.perf_counter()
     found = [text for call in calls for text in translator.translate(call, beam=beam)]
     return time.perf_counter() - started, found
+
+
+@patch.multiple(decoder, GRAPH_ROWS=0, REPLAY_ROWS=0)
+@patch.multiple(search, GRAPH_ROWS=0, FEW_LANES=0)
+def without_replay(decode: Decoder, lines: list[str], singly: bool) -> tuple:
+    return decode(lines, singly)
 
 
 def ctranslate2(flags: argparse.Namespace, lines: list[str], folder: Path) -> dict[str, Decoder]:
@@ -128,6 +137,7 @@ def parse_flags() -> argparse.Namespace:
     add("--reference", type=Path)
     add("--sentences", type=int, help="a random sample of this many")
     add("--singly", type=int, default=16, help="sentences that are also timed one by one")
+    add("--without-replay", action="store_true", help="also with no CUDA graphs or CPU tapes")
     add("--beam", type=int, default=5)
     add("--precisions", nargs="+", choices=["fp32", "int8"], default=["fp32", "int8"])
     add("--their-batches", type=int, nargs="+", default=[8, 16, 32, 128], metavar="SENTENCES")
@@ -160,6 +170,8 @@ def main() -> None:
         own = {f"mtgraph {one.precision}": one for one in (first, exact)}
     decoders = {name: partial(ours, one, flags.beam) for name, one in own.items()}
     default = next(iter(own))
+    if flags.without_replay:
+        decoders[f"{default}, no replay"] = partial(without_replay, decoders[default])
     gc.freeze()  # The commands do this too.
 
     with tempfile.TemporaryDirectory() as folder:
@@ -172,7 +184,7 @@ def main() -> None:
                 decoders["Sockeye"] = sockeye(flags, decoders[default], Path(folder))
         seconds, outputs = race(decoders, sources, False, flags.rounds)
         decoders.pop("Sockeye", None)
-        few = sources[: flags.singly * is_cpu]
+        few = sources[: flags.singly]
         waits, _ = race(decoders, few, True, flags.rounds if few else 0)
 
     print(f"{len(sources)} sentences at beam {flags.beam}")
@@ -191,6 +203,8 @@ def main() -> None:
     if is_cpu and not flags.source:
         waits = [seconds_to_first_line(flags.run, flags.run / "test.src") for _ in range(3)]
         print(f"translate prints its first line after {spread(waits)} s")
+    if cuda_graphs.failures:
+        raise SystemExit(f"A CUDA graph failed: {cuda_graphs.failures[0]}")
 
 
 if __name__ == "__main__":

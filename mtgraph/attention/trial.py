@@ -112,10 +112,10 @@ def race(backends: list[Backend], call: Call) -> list[float]:
     assert isinstance(graph.edges, Edges)
     edges = planned(_with_sizes(graph.edges, call))
     inputs = random_inputs(edges, call._replace(types=max(call.types, TYPES)))
-    return [_seconds(runner(backend, edges, call, inputs), call.device) for backend in backends]
+    return [seconds_of(runner(backend, edges, call, inputs), call.device) for backend in backends]
 
 
-def _seconds(run: Callable[[], object], device: torch.device) -> float:
+def seconds_of(run: Callable[[], object], device: torch.device) -> float:
     """The best of a few rounds, the first of which may compile."""
     times = []
     for _ in range(4):

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from mtgraph.attention import Handle
-from mtgraph.config.run import RunConfig
-from mtgraph.kernels.triton.trial import error_of, is_interpreted, use_local_caches
+from mtgraph.attention.trial import seconds_of
+from mtgraph.config.training import TrainerConfig
+from mtgraph.kernels.triton.trial import apart, error_of, use_local_caches
 from mtgraph.model.layers import LayerContext
 from mtgraph.model.transformer import Transformer
 
@@ -30,34 +31,42 @@ INDUCTOR: dict[str, Any] = {
 }
 # The error allowed, as a share of a tensor's norm. In half precision, some ReLUs flip.
 TOLERANCE = 0.1
+# Compiling spares a GPU memory traffic, but hardly any Python. A narrower model waits for Python.
+MIN_DIM = 1024
 MAX_GRAPHS = 64  # In a process, which may train many models. torch's own limit is 8.
 
 
-def is_compiled(config: RunConfig, device: torch.device) -> bool:
-    """Unasked, only where it gains, and not a user's layer, whose state a trial might change."""
-    if config.trainer.compile is not None:
-        return config.trainer.compile
-    # Inductor picks among its kernels by the clock, and they round differently.
-    is_free = not (config.model.targets or config.trainer.deterministic or is_interpreted())
-    return is_free and device.type == "cuda"
+def compile_layers(network: Transformer, trainer: TrainerConfig, device: torch.device) -> None:
+    """As `trainer.compile` says. Left open, it is tried where it is safe and may gain."""
+    # A trial might change the state of a user's layer. An exact repeat cannot ask a clock.
+    is_safe = not (network.config.targets or trainer.deterministic)
+    may_gain = device.type == "cuda" and network.config.dim >= MIN_DIM
+    if trainer.compile:
+        CompiledLayers(network)
+    elif trainer.compile is None and is_safe and may_gain:
+        CompiledLayers(network, must_win=True)
 
 
 class CompiledLayers:
     """Takes over the `forward` of a network's layers. Hooks on them, as FSDP's, stay outside.
 
+    must_win: they are left plain unless the first layer is faster compiled.
     verdicts: for each layer and form of its input, whether it runs compiled. None of them ever
         changes, because `trainer.recompute` must run a layer twice in the same way.
     """
 
-    def __init__(self, network: Transformer, backend: str | Callable = "inductor") -> None:
+    def __init__(
+        self, network: Transformer, backend: str | Callable = "inductor", must_win: bool = False
+    ) -> None:
         use_local_caches()
         torch._dynamo.config.recompile_limit = MAX_GRAPHS
+        torch._dynamo.config.skip_nnmodule_hook_guards = False  # LoRA is a hook.
         options = None
         if backend == "inductor":  # An older torch lacks the last option, and its reason.
             options = {k: v for k, v in INDUCTOR.items() if k in torch._inductor.list_options()}
         self.function = torch.compile(_with_sizes, backend=backend, options=options)
         self.verdicts: dict[tuple, bool] = {}
-        self.error: str | None = None
+        self.must_win, self.is_off = must_win, False
         for layer in [*network.encoder_layers, *network.decoder_layers]:
             layer.forward = partial(self._forward, layer)
 
@@ -89,14 +98,22 @@ class CompiledLayers:
         return self.function(layer, states, hidden)
 
     def _passes(self, layer: nn.Module, states: Tensor, context: LayerContext) -> bool:
-        if self.error:
+        if self.is_off:
             return False
-        if not self.verdicts:
+        if is_first := not self.verdicts:
             log.info("Compiling the layers. trainer.compile=false starts sooner.")
-        self.error = error_of(lambda: _check(self._compiled, layer, states, context))
-        if self.error:
-            log.warning(f"A compiled layer failed its trial ({self.error}). Plain torch goes on.")
-        return not self.error
+        run = _runner(layer, states, context)
+        if error := error_of(lambda: _compare(run(self._compiled), run(_plain))):
+            log.warning(f"A compiled layer failed its trial ({error}). Plain torch goes on.")
+            self.is_off = True
+        elif self.must_win and is_first:
+            with apart():
+                ours = seconds_of(lambda: run(self._compiled), states.device)
+                share = ours / seconds_of(lambda: run(_plain), states.device)
+            self.is_off = share > 1
+            choice = "Plain torch goes on" if self.is_off else "The layers run compiled"
+            log.info(f"A compiled layer takes {share:.0%} of a plain one's time. {choice}.")
+        return not self.is_off
 
 
 def _plain(layer: nn.Module, states: Tensor, context: LayerContext) -> Tensor:
@@ -110,8 +127,8 @@ def _with_sizes(layer: nn.Module, states: Tensor, context: Any) -> Tensor:
     return _plain(layer, states, context._replace(graph=graph))
 
 
-def _check(compiled: Callable, layer: nn.Module, states: Tensor, context: LayerContext) -> None:
-    """Raises unless the output and all gradients are the plain layer's, dropout included."""
+def _runner(layer: nn.Module, states: Tensor, context: LayerContext) -> Callable:
+    """A function that gives a `forward`'s output and gradients, with the same dropout each time."""
     device = states.device
     inputs = [
         x if x is None else x.detach().requires_grad_(x.requires_grad)
@@ -120,15 +137,19 @@ def _check(compiled: Callable, layer: nn.Module, states: Tensor, context: LayerC
     context = context._replace(source=inputs[1], placement=(inputs[2], inputs[3]))
     leaves = [x for x in (*inputs, *layer.parameters()) if x is not None and x.requires_grad]
 
-    def results(function: Callable) -> list[Tensor]:
+    def run(forward: Callable) -> list[Tensor]:
         with torch.random.fork_rng([device] * (device.type == "cuda")):
-            output = function(layer, inputs[0], context)
+            output = forward(layer, inputs[0], context)
             grad = torch.randn_like(output)
         with torch.autocast(device.type, enabled=False):
             gradients = leaves and torch.autograd.grad(output, leaves, grad, materialize_grads=True)
         return [output.detach(), *gradients]
 
-    pairs = zip(results(compiled), results(_plain), strict=True)
+    return run
+
+
+def _compare(ours: list[Tensor], plain: list[Tensor]) -> None:
+    pairs = zip(ours, plain, strict=True)
     norms = [torch.stack([(a - b).float().norm(), b.float().norm()]) for a, b in pairs]
     errors, sizes = torch.stack(norms).cpu().T
     # A gradient that cancels to zero is all rounding.

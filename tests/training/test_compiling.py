@@ -1,15 +1,21 @@
 """Compiled layers against plain ones. Inductor itself runs in test_trainer.py, and on a GPU."""
 
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from small_models import LIKE_GEMMA, LIKE_T5, PROMPTED, network, windows
+from small_models import LIKE_GEMMA, LIKE_T5, PROMPTED, network, shaken, windows
 from torch.testing import assert_close
 
 from mtgraph.attention import Handle, attend
+from mtgraph.config.training import TrainerConfig
+from mtgraph.model.layers import Projection
+from mtgraph.model.lora import add_adapter
+from mtgraph.model.transformer import sublayers
 from mtgraph.tokenizers.protocol import Framing
+from mtgraph.training import compiling
 from mtgraph.training.compiling import CompiledLayers
 from mtgraph.training.objective import cross_entropy
 
@@ -19,7 +25,7 @@ pytestmark = pytest.mark.slow
 MODELS = {
     "pooled": ("bpt", {"spans": "pooled"}, 2),
     "learned": ("bpt", LIKE_T5 | {"head_dim": 16}, 4),
-    "no encoder": ("dense", LIKE_GEMMA, 1),
+    "no encoder": ("dense", LIKE_GEMMA, 1),  # With LoRA.
 }
 
 
@@ -31,7 +37,10 @@ def nothing_compiled():
 def model_of(name, **more):
     graph, settings, _ = MODELS[name]
     shape = {"encoder_layers": 2, "decoder_layers": 2, "dropout": 0.2, "attention_dropout": 0.1}
-    return network(graph, **shape | settings | more).train()
+    model = network(graph, **shape | settings | more).train()
+    for linear in sublayers(model, Projection) * (name == "no encoder"):
+        add_adapter(linear, 2, 1.0)
+    return shaken(model)
 
 
 def results(model, step):
@@ -74,6 +83,33 @@ def test_a_wrong_compiler_is_left_with_one_warning(messages):
     assert not any(layers.verdicts.values()) and messages.text.count("is off by") == 1
 
 
+@pytest.mark.parametrize("seconds", [[1, 2], [2, 1]])
+def test_unasked_the_layers_run_compiled_only_if_that_is_faster(seconds):
+    layers = CompiledLayers(model := model_of("no encoder"), "eager", must_win=True)
+    layers.function = compiling._with_sizes
+    with mock.patch.object(compiling, "seconds_of", side_effect=seconds):
+        results(model, 0)
+    assert list(layers.verdicts.values()) == [seconds == [1, 2]] * 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "device", "dim", "calls"),
+    [
+        ({"compile": True}, "cpu", 32, [{}]),
+        ({}, "cuda", 1024, [{"must_win": True}]),
+        ({}, "cpu", 1024, []),
+        ({}, "cuda", 512, []),
+        ({"deterministic": True}, "cuda", 1024, []),
+        ({"compile": False}, "cuda", 1024, []),
+    ],
+)
+def test_the_default_is_to_try_it_for_a_wide_model_on_a_gpu(settings, device, dim, calls):
+    model = mock.Mock(config=mock.Mock(dim=dim, targets=[]))
+    with mock.patch.object(compiling, "CompiledLayers") as made:
+        compiling.compile_layers(model, TrainerConfig(**settings), torch.device(device))
+    assert [call.kwargs for call in made.call_args_list] == calls
+
+
 @pytest.mark.parametrize("backend", ["numba", "torch", "sdpa"])
 def test_the_operator_keeps_its_edges_until_backward_and_no_longer(backend):
     edges = network("dense").batch(windows([(4, 2)], [(2, 2)])).source.graph.edges
@@ -100,4 +136,4 @@ def test_inductor_compiles_once_and_gives_the_plain_results_on_a_gpu(name):
         for step in range(200):
             for ours, expected in zip(results(model, step), results(plain, step), strict=True):
                 assert (ours - expected).norm() < 0.1 * expected.norm()
-    assert layers.error is None
+    assert not layers.is_off

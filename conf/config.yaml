@@ -29,6 +29,7 @@ hydra:
         mtgraph prepare [KEY=VALUE...]  download and encode only
         mtgraph translate RUN           translate a file or standard input
         mtgraph prefer RUN              make preferences from a model's samples
+        mtgraph serve RUN               translate over HTTP, with a page to try it
         mtgraph evaluate RUN            score a test set or a contrastive set
         mtgraph compare RUN...          make a table of runs and sweeps
         mtgraph inspect RUN             show a model's parameters, scores and config

@@ -17,6 +17,7 @@ COMMANDS = (
     "prepare",
     "translate",
     "prefer",
+    "serve",
     "evaluate",
     "compare",
     "inspect",

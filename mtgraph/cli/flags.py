@@ -191,8 +191,11 @@ def model_parser(command: str, description: str | None, examples: Sequence[str])
     return parser
 
 
-def load(flags: argparse.Namespace) -> "Translator":
-    """Load the runs. The flags take the place of the model's own settings."""
+def load(flags: argparse.Namespace, is_directed: bool = True) -> "Translator":
+    """Load the runs. The flags take the place of the model's own settings.
+
+    is_directed: whether a multilingual model needs its direction now.
+    """
     with memory.loading():
         translator = mtgraph.load(
             *flags.runs,
@@ -201,7 +204,9 @@ def load(flags: argparse.Namespace) -> "Translator":
             precision=flags.precision,
             trust=flags.trust,
             parser=flags.parser,
-        ).for_languages(flags.source_lang, flags.target_lang)
+        )
+    if is_directed or flags.source_lang or flags.target_lang:
+        translator = translator.for_languages(flags.source_lang, flags.target_lang)
     memory.reuse_freed_memory()
     given = {name: getattr(flags, name) for name in ("beam", "length_penalty", "batch_tokens")}
     changes = {name: value for name, value in given.items() if value is not None}

@@ -1,4 +1,4 @@
-"""Translate a file or standard input, one line for each line."""
+"""Translate a file or standard input: one line for each line, or a document in its own format."""
 
 import argparse
 import logging
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
-from mtgraph.cli import controls, outputs, parts
+from mtgraph.cli import controls, formatted, outputs, parts
 from mtgraph.cli import flags as model_flags
 from mtgraph.cli.controls import Controls
 from mtgraph.cli.flags import beam_size, output_file, positive, up_to
@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 Groups = Iterator[Group]
 EXAMPLES = [
     "mtgraph translate runs/news -i test.en -o test.de",
+    "mtgraph translate runs/news -i guide.md -o guide.de.md",
     "mtgraph translate runs/news --n-best 5 -i test.en",
     "mtgraph translate runs/manuals --memory manuals.tmx -i new.en --retrieved",
     "mtgraph translate runs/chats -i chats.csv -o chats.de",
@@ -49,6 +50,9 @@ def main(arguments: list[str]) -> None:
     controls.check_flags(flags)
     if flags.mbr_metric and not flags.mbr:
         raise UserError("--mbr-metric goes with --mbr. Add it, as in --mbr 8.")
+    if formatted.format_of(flags) != "lines":
+        formatted.translate(flags, _options(flags))
+        return
     if flags.shard or flags.nproc > 1:
         if outputs.is_stream(flags.input) or outputs.is_stream(flags.output):
             raise UserError("--shard and --nproc need files. Name them with -i and -o.")
@@ -124,6 +128,7 @@ def _parser() -> argparse.ArgumentParser:
         help="in any format that `prepare` reads (default: standard input)",
     )
     add("-o", "--output", type=output_file, metavar="FILE", help="default: standard output")
+    formatted.add_flag(parser)
     add(
         "--attention",
         type=output_file,

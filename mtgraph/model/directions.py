@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable
+from itertools import product
 
 from mtgraph.config.directions import Direction, parse_directions
 from mtgraph.errors import UserError
@@ -55,6 +56,15 @@ def in_direction(
     if target_lang:
         subwords.warn_if_script_is_lost(target_lang)
     return model.directed(source, target)
+
+
+def offered_directions(model: TranslationModel) -> list[Direction]:
+    """Those that it was trained on. A pretrained model joins any two of its tagged languages."""
+    known = _known_directions(model)
+    if not (model.subwords.pretrained and model.subwords.language_tags):
+        return known
+    pairs = product(_languages(model, known, "source"), _languages(model, known, "target"))
+    return list(dict.fromkeys([*known, *(Direction(a, b) for a, b in pairs if a != b)]))
 
 
 def _known_directions(model: TranslationModel) -> list[Direction]:

@@ -66,12 +66,14 @@ class Translation(NamedTuple):
 
     pieces: each sentence that the model read for this line, with the ids that it wrote.
     retrieved: what `graph=recall` or a memory put before those, in the order of reading.
+    earlier: else, how many of the lines just before it were in its window.
     """
 
     candidates: list[Candidate]
     warnings: list[LineWarning]
     pieces: list[tuple[Sentence, list[int]]]
     retrieved: Sequence[Retrieved] = ()
+    earlier: int = 0
 
 
 class Line(NamedTuple):
@@ -180,7 +182,10 @@ class Request:
         self.engine.generate(sentences, self.options, policy, readings)
         owners = [n for n, own in enumerate(by_line) for _ in own]
         retrieved: list[list[Retrieved]] = [[] for _ in lines]
+        earlier: dict[int, int] = {}
         for read, rows, is_chosen in readings:
+            for row in () if is_chosen else rows:
+                earlier.setdefault(owners[row], owners[row] - owners[rows.start - len(read)])
             for match in read if is_chosen else ():
                 similarity, is_remembered, n = match
                 if is_remembered:
@@ -194,8 +199,10 @@ class Request:
                 retrieved[owners[rows.start]].append(Retrieved(*place, similarity, *texts))
         of_lines = pieces.grouped(written, list(map(len, by_line)))
         joined = [
-            self._join(line, *own, found)._replace(retrieved=pairs)
-            for line, own, found, pairs in zip(lines, cut, of_lines, retrieved, strict=True)
+            self._join(lines[n], *own, found)._replace(
+                retrieved=retrieved[n], earlier=earlier.get(n, 0)
+            )
+            for n, (own, found) in enumerate(zip(cut, of_lines, strict=True))
         ]
         return pieces.grouped(joined, sizes)
 

@@ -51,8 +51,12 @@ def read_chunks(path: Path) -> Iterator[str]:
 
 def stream_lines(stream: IO[bytes], name: str) -> Iterator[str]:
     """The lines of plain text, each as soon as it arrives."""
+    return plain_text(_split(stream_chunks(stream, name), name), name)
+
+
+def stream_chunks(stream: IO[bytes], name: str) -> Iterator[str]:
     read = getattr(stream, "read1", stream.read)  # read1 does not wait for a full block
-    return plain_text(_split(_decoded(iter(partial(read, _BLOCK), b""), name), name), name)
+    return _decoded(iter(partial(read, _BLOCK), b""), name)
 
 
 def plain_text(lines: Iterator[str], name: object) -> Iterator[str]:

@@ -94,7 +94,8 @@ def network(graph="bpt", vocabulary=VOCABULARY, backend="auto", seed=0, fast=Tru
     torch.manual_seed(seed)
     shape = {"encoder_layers": 3, "decoder_layers": 3, "dim": 32, "ff_dim": 48, "heads": 2}
     config = ModelConfig(**shape | {"spans": "learned"} | settings)
-    model = Transformer(config, Topology(GRAPHS[graph]), vocabulary, vocabulary, backend).eval()
+    topology = Topology(GRAPHS[graph] if isinstance(graph, str) else graph)
+    model = Transformer(config, topology, vocabulary, vocabulary, backend).eval()
     return accelerate(model) if fast else model
 
 

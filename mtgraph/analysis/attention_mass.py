@@ -12,12 +12,15 @@ import torch
 from tabulate import tabulate
 
 from mtgraph.analysis.breakdown import label
-from mtgraph.attention import edge_weights
+from mtgraph.attention import edge_weights, routed
+from mtgraph.attention.routing import choose
+from mtgraph.attention.scatter import rescaled
 from mtgraph.errors import UserError
 from mtgraph.evaluation.cxmi import log_probs
 from mtgraph.evaluation.edge_types import Site, sites
 from mtgraph.evaluation.test_sets import TestSet
 from mtgraph.graphs.edges import Blocks, Edges, bounds, int32, ranges
+from mtgraph.graphs.routes import Routes
 from mtgraph.graphs.sequence import Graph
 from mtgraph.model.batch import Batch, Side
 from mtgraph.model.layers import Attention
@@ -76,6 +79,8 @@ def describe(result: dict[str, Any]) -> str:
 def weights_of(module: Attention, inputs: tuple[Any, ...], rows: np.ndarray) -> Weights:
     """The edges into these rows, in the call that a hook is given."""
     queries, keys, _, edges, relative, bias = inputs
+    if isinstance(edges, Routes):
+        return _routed_weights(module, inputs, rows)
     edges = edges.listed if isinstance(edges, Blocks) else edges
     offsets = edges.offsets.cpu().numpy()
     degrees = np.diff(offsets)[rows]
@@ -88,6 +93,19 @@ def weights_of(module: Attention, inputs: tuple[Any, ...], rows: np.ndarray) -> 
     weights = edge_weights(queries[rows], keys, edges, relative, bias, module.scale, module.cap)
     of_edges = sources, torch.zeros_like(kept) if types is None else types, weights.mean(1)
     return Weights(rows.repeat(degrees), *(x.cpu().numpy() for x in of_edges))
+
+
+def _routed_weights(module: Attention, inputs: tuple[Any, ...], rows: np.ndarray) -> Weights:
+    """Each head has edges of its own. Those that the router picked have a type after the others."""
+    queries, keys, _, routes, relative, bias = inputs
+    queries, parts = rescaled(queries, module.scale), []
+    terms, chosen = routed.terms_of(queries, routes, relative, bias), choose(queries, keys, routes)
+    for some in torch.from_numpy(rows).to(queries.device).split(16):
+        own = routed.listed(queries, keys, terms, routes, chosen, some)
+        weights = edge_weights(own.queries, own.keys, own.edges, cap=module.cap)[:, 0] / len(chosen)
+        types = own.types.masked_fill(own.is_chosen, 2 * routes.routing.max_distance + 1)
+        parts.append([some[own.edges.destinations() % len(some)], own.sources, types, weights])
+    return Weights(*(torch.cat(column).cpu().numpy() for column in zip(*parts, strict=True)))
 
 
 def extents(side: Side) -> tuple[np.ndarray, np.ndarray]:

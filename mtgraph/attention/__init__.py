@@ -7,11 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mtgraph.attention import operator
+from mtgraph.attention import operator, routed
 from mtgraph.attention.dispatch import BACKENDS, backends_used, choose, load
 from mtgraph.attention.scatter import edge_weights, means, rescaled, with_spans
 from mtgraph.attention.trial import Call
 from mtgraph.graphs.edges import Blocks, Edges
+from mtgraph.graphs.routes import Routes
 from mtgraph.kernels.dropout_mask import DropoutMask
 from mtgraph.kernels.plans import planned
 
@@ -25,7 +26,7 @@ class Handle(NamedTuple):
     pools: None = None
 
     @staticmethod
-    def of(edges: Edges | Blocks, rows: int, device: torch.device) -> "Handle":
+    def of(edges: Edges | Blocks | Routes, rows: int, device: torch.device) -> "Handle":
         return Handle(operator.carrier(partial(attend, edges=edges), rows, device))
 
 
@@ -33,7 +34,7 @@ def attend(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
-    edges: Edges | Blocks | Handle,
+    edges: Edges | Blocks | Routes | Handle,
     relative: Tensor | None = None,
     dropout: float = 0.0,
     backend: str = "auto",
@@ -60,7 +61,10 @@ def attend(
         eager = torch.compiler.disable(attend)
         return eager(queries, keys, values, edges, relative, dropout, backend, bias, scale, cap)
     check_shapes(queries, keys, values, edges, relative, bias)
-    if (edges.types if isinstance(edges, Edges) else edges.max_distance) is None:
+    if (
+        not isinstance(edges, Routes)
+        and (edges.types if isinstance(edges, Edges) else edges.max_distance) is None
+    ):
         relative = bias = None
     if cap and not (relative is None and bias is None):
         raise ValueError("A cap goes with neither `relative` nor `bias`.")
@@ -69,6 +73,9 @@ def attend(
         edges = edges.to(queries.device)
     queries = rescaled(queries, scale)
     with torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext():
+        if isinstance(edges, Routes):
+            settings = relative, bias, dropout, backend, cap
+            return routed.attend(queries, keys, values, edges, *settings).to(queries.dtype)
         call = Call.of(queries, keys, values, edges, relative, bias, dropout, cap)
         name = choose(backend if len(queries) else "torch", edges, call)
         if name not in ("sdpa", "tiles") and isinstance(edges, Blocks):
@@ -84,13 +91,16 @@ def check_shapes(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
-    edges: Edges | Blocks,
+    edges: Edges | Blocks | Routes,
     relative: Tensor | None,
     bias: Tensor | None,
 ) -> None:
     """The kernels do not check shapes, and would read outside their tensors."""
-    rows = len(edges.offsets) - 1 if isinstance(edges, Edges) else edges.query_bounds[-1]
-    key_rows = len(keys) if edges.key_bounds is None else edges.key_bounds.flat[-1]
+    if isinstance(edges, Routes):
+        rows, key_rows = len(edges.table), len(keys)
+    else:
+        rows = len(edges.offsets) - 1 if isinstance(edges, Edges) else edges.query_bounds[-1]
+        key_rows = len(keys) if edges.key_bounds is None else edges.key_bounds.flat[-1]
     if isinstance(edges, Edges) and edges.pools:
         key_rows -= len(edges.pools.offsets) - 1
     if not (

@@ -58,7 +58,10 @@ def choose(wish: str, edges: Edges | Blocks, call: Call) -> str:
     """The back end wished for if it can take the call, or else the fastest that can."""
     if wish not in BACKENDS:
         raise UserError(f"There is no attention back end {wish!r}. {suggest(wish, BACKENDS)}")
-    name = wish if wish != "auto" and is_able(wish, edges, call) else fastest(edges, call)
+    return used(wish if wish != "auto" and is_able(wish, edges, call) else fastest(edges, call))
+
+
+def used(name: str) -> str:
     for record in _records:
         record.add(name)
     return name

@@ -58,7 +58,7 @@ class Call(NamedTuple):
         queries: Tensor,
         keys: Tensor,
         values: Tensor,
-        edges: Edges | Blocks,
+        edges: object,
         relative: Tensor | None,
         bias: Tensor | None,
         dropout: float,

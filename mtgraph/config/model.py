@@ -27,7 +27,10 @@ SCALINGS = {  # Each with the settings that it needs.
     "llama3": ["factor", _LENGTH, "low_freq_factor", "high_freq_factor"],
     "yarn": ["factor", _LENGTH],
 }
-WITHOUT_SPANS = {"dense", "window", "strided", "dependency", "repeats", "recall"}  # Of our graphs.
+# Of our graphs.
+WITHOUT_SPANS = {"dense", "window", "strided", "dependency", "repeats", "recall", "routed"}
+# These have the edge types of `dense`, and differ only in what they choose to read.
+COMPLETE = [f"mtgraph.graphs.{name}" for name in ("dense", "recall", "routed")]
 RECALL = "mtgraph.graphs.recall"
 
 

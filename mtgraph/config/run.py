@@ -87,6 +87,8 @@ class RunConfig:
         """The functions and classes that the config names, ours or the user's."""
         parts = self.graph, self.loss, self.schedule, self.optimizer.custom
         named = [*self.model.targets, *(part.get("_target_") for part in parts if part)]
+        router = self.graph.get("router")
+        named += [router.get("_target_")] if isinstance(router, dict) else []
         named += [*(self.graph.get("of") or []), self.trainer.best_metric.partition(":")[0]]
         named += [str((self.loss or {}).get("metric")).partition(":")[0]]
         return [name for name in map(str, named) if "." in name]

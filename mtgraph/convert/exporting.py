@@ -72,7 +72,7 @@ def _writer(model: TranslationModel, kind: str) -> ModuleType:
 def _obstacles(model: TranslationModel, kind: str) -> list[tuple[str, str]]:
     """Each thing that the format cannot express, and the setting that would do without it."""
     config, topology, found = model.network.config, model.network.topology, []
-    if not topology.is_complete:
+    if not topology.is_complete or topology.routing:
         found += [(f"the graph {name_of(topology.config)}", "graph=dense")]
     elif (
         config.relative == "buckets" and topology.settings["max_distance"] < config.bucket_distance

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from mtgraph import memory
-from mtgraph.config.model import DecodingConfig, ModelConfig
+from mtgraph.config.model import COMPLETE, DecodingConfig, ModelConfig
 from mtgraph.convert.hub import CONFIG, GENERATION_CONFIG, Repository
 from mtgraph.errors import UserError, suggest
 from mtgraph.families import FAMILIES
@@ -204,7 +204,7 @@ def _describe(repository: Repository, graph: str = "dense") -> Description:
         raise repository.damaged(CONFIG) from error
     except UserError as error:
         raise UserError(f"{name} cannot be imported: {error}") from error
-    if graph == "dense":
+    if BUILT_IN.get(graph) in COMPLETE:
         settings = {"_target_": BUILT_IN[graph], **family.graph_settings(config)}
     else:
         config, settings = replace(config, spans="pooled"), _graph_config(graph)

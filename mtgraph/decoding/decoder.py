@@ -8,28 +8,31 @@ a step's edges without knowing what the search has chosen, and need not wait for
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import takewhile
+from itertools import pairwise, takewhile
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from mtgraph.accelerate import FastCache
 from mtgraph.data.annotations import Annotation
 from mtgraph.decoding.steps import Steps
 from mtgraph.graphs.batching import BatchedGraph, with_token_edges
 from mtgraph.graphs.edges import Edges, bounds, int32, ranges
+from mtgraph.graphs.routes import SPAN, Routes, Text
 from mtgraph.graphs.upload import upload
 from mtgraph.kernels.cpu.replay import Replay
 from mtgraph.kernels.cuda_graphs import GRAPH_ROWS, GraphReplay
 from mtgraph.model.batch import OUR_FRAMING, Sentences, Side, cross_edges, make_side
 from mtgraph.model.pooling import Extents, empty_extents
+from mtgraph.model.positions import routing_of
 from mtgraph.model.prompts import first_in_reach, prompt_of
 from mtgraph.model.transformer import Transformer
 from mtgraph.tokenizers.protocol import Framing
 
 UNUSED, KEPT = -1, -2  # A KEPT slot is part of a history.
-SPAN = -1  # In place of a token.
+NO_TOKEN = -1  # That of a span.
 REPLAY_ROWS = 16  # With more, a step's Python no longer counts.
 
 
@@ -79,6 +82,9 @@ class Decoder:
         self.config = config = network.config
         self.is_pooled = config.spans == "pooled" and not network.topology.is_complete
         extents = empty_extents(0) if self.is_pooled else None
+        self.routing, self.slides = routing_of(config, network.topology), network.slides
+        # With `routed`, each window's pooled keys, which last as long as their layer's cache.
+        self.pooled = [WeakIdKeyDictionary() for _ in windows if self.routing]
         self.histories = [History([], np.zeros(0, np.int32), extents) for _ in windows]
         # holders: for each slot of the cache, the window whose search holds it, UNUSED or KEPT.
         self.cache, self.holders = FastCache(0), np.zeros(0, int)
@@ -149,7 +155,7 @@ class Decoder:
             self._keep(windows, [[*self._prefix(window), *ids] for window, ids in pairs])
         for window, ids in zip(windows, translations, strict=True):
             self.histories[window].targets.append(list(ids))
-            if self.source is None:
+            if self.slides:
                 self._slide(window)
 
     def _prefix(self, window: int) -> list[int]:
@@ -171,8 +177,13 @@ class Decoder:
         for history, tokens, count in zip(histories, given, more, strict=True):
             counts[history.starts] = max(len(tokens) + count, counts.get(history.starts, 0))
         extents = {history.starts: history.extents for history in histories}
+        self.is_routed = self.routing and not all(
+            self.routing.reads_all(starts[-1] + n, len(starts)) for starts, n in counts.items()
+        )
         parts = {
-            starts: Steps.of(network.topology, self.config, starts, count, extents[starts])
+            starts: (Steps.without_edges(starts[-1], count), None)
+            if self.is_routed
+            else Steps.of(network.topology, self.config, starts, count, extents[starts])
             for starts, count in counts.items()
         }
         firsts = dict(zip(counts, bounds(list(counts.values())), strict=False))
@@ -208,10 +219,16 @@ class Decoder:
 
         # Their edges, which come from places in the flattened table of slots.
         most = GRAPH_ROWS if tokens.is_cuda else REPLAY_ROWS
-        is_replayed = total == len(counts) <= most and self.network.can_replay
+        is_replayed = (
+            total == len(counts) <= most and self.network.can_replay and not self.is_routed
+        )
         shifts, room = rows * self.slot_table.shape[1], len(nodes) * self.most_edges * is_replayed
         reaches = {0, *self.config.layer_windows}
-        graphs = {n: self._graph(nodes, shifts, total, n, room) for n in reaches}
+        if self.is_routed:
+            routed = self._routed(self.in_hand[sentences], columns, shifts)
+            graphs = {n: routed.within(n, columns, columns) for n in reaches}
+        else:
+            graphs = {n: self._graph(nodes, shifts, total, n, room) for n in reaches}
         cross = _of_queries(self.cross, sentences[:total], is_replayed) if self.source else None
         tensors = [torch.from_numpy(x) for x in (steps.positions[now], shifts + columns, new)]
         graphs, cross, (positions, places, slots) = upload(
@@ -222,7 +239,7 @@ class Decoder:
         table = self.slot_table.view(-1).index_put_((places,), slots.int())
         graphs = {n: _in_slots(graph, table) for n, graph in graphs.items()}
         if self.goes_on.any():
-            ids = torch.nn.functional.pad(tokens, (0, len(nodes) - total), value=SPAN)
+            ids = torch.nn.functional.pad(tokens, (0, len(nodes) - total), value=NO_TOKEN)
             known = np.stack([self.in_hand[sentences], columns, new])
             self.fed_nodes.append((known, torch.stack([table[places - 1].long(), ids])))
         inputs = Side(tokens, positions, graphs, bounds(counts)), cross, slots
@@ -248,6 +265,20 @@ class Decoder:
         if len(nodes) > tokens:
             pools = self.steps.edges_into(nodes[tokens:], shifts[tokens:], 0, 0)
         return BatchedGraph(tokens, tokens, edges, edges, pools)
+
+    def _routed(
+        self, windows: np.ndarray, positions: np.ndarray, places: np.ndarray
+    ) -> BatchedGraph:
+        """Far spans lie before the sentence in hand, so its hypotheses all have the same."""
+        assert self.routing
+        cuts, texts = np.flatnonzero(np.diff(windows, prepend=-1, append=-1)), []
+        starts = np.array([self.histories[window].starts[-1] for window in windows[cuts[:-1]]])
+        for (first, stop), start in zip(pairwise(cuts.tolist()), starts.tolist(), strict=True):
+            pooled = self.pooled[windows[first]]
+            texts.append(Text(slice(first, stop), int(places[first]), start // SPAN, pooled))
+        sentences, slots = (starts.repeat(np.diff(cuts)), positions), torch.empty(0)
+        routes = Routes.of(self.routing, texts, positions, places, sentences, positions + 1, slots)
+        return BatchedGraph(len(positions), len(positions), routes, routes)
 
     def _take(self, windows: np.ndarray) -> np.ndarray:
         """A free slot for each of these windows."""
@@ -282,7 +313,7 @@ class Decoder:
         column = len(history.slots)
         for count in range(history.ahead, len(given)):
             spans = self.steps.span_counts[self.cursors[sentence] + count]
-            for token in given[count], *[SPAN] * spans:
+            for token in given[count], *[NO_TOKEN] * spans:
                 key = window, column, row[column - 1] * (column > 0), token
                 if not self.goes_on[sentence] or key not in fed:
                     return count
@@ -320,6 +351,8 @@ class Decoder:
         if first > old.first:
             self.histories[window] = History(old.targets[:first], old.slots[:0], old.extents, first)
             self.holders[np.setdiff1d(old.slots, self.prompt)] = UNUSED
+            for pooled in self.pooled[window : window + 1]:
+                pooled.clear()
             for ids in old.targets[first:]:
                 self.commit([window], [ids])
 
@@ -347,6 +380,9 @@ def _in_slots(graph: BatchedGraph, table: Tensor) -> BatchedGraph:
             edges.offsets, table.take(edges.sources), edges.types, log_sizes=edges.log_sizes
         )
 
+    if isinstance(graph.edges, Routes):
+        routes = replace(graph.edges, slots=table)
+        return replace(graph, edges=routes, token_edges=routes)
     assert isinstance(graph.edges, Edges) and isinstance(graph.token_edges, Edges)
     found = with_token_edges(looked_up(graph.edges), graph.tokens, len(graph.token_edges.sources))
     return replace(found, pools=looked_up(graph.pools)) if graph.pools else found

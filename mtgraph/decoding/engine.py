@@ -112,7 +112,8 @@ class Engine:
 
     def token_scores(self, windows: Sequence[Window], batch_tokens: int) -> list[np.ndarray]:
         """For each of those sentences: [tokens + 1], of each token and of the end."""
-        if not (config := self.networks[0].config).encoder_layers:
+        if self.networks[0].slides:
+            config = self.networks[0].config
             windows = [part for w in windows for part in within_reach(w, self.framing, config)]
         costs = [sum(map(len, window.source + window.target)) // 2 + 1 for window in windows]
         with self.inference():

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mtgraph.attention.routing import check_router
 from mtgraph.config.model import ModelConfig
 from mtgraph.data.windows import Window
 from mtgraph.decoding.decoder import Decoder
@@ -31,6 +32,8 @@ class ContractError(Exception):
 
 def check_layers(config: ModelConfig, topology: Topology) -> None:
     """Refuse an own layer that fails, mixes sentences, sees the future or cannot be decoded."""
+    if topology.routing and topology.routing.router:
+        check_router(topology.routing.router, config.head_size, min(topology.routing.count, 64))
     if topology.reads_text:  # PAIRS are not text.
         topology = Topology({"_target_": BUILT_IN["bpt"]})
     for key, other in ("encoder_layer", "decoder_layer"), ("decoder_layer", "encoder_layer"):

@@ -79,6 +79,12 @@ class Steps(NamedTuple):
         return Steps(*of_steps, columns, bounds(degrees)[:-1], degrees, *of_edges), extents
 
     @staticmethod
+    def without_edges(start: int, count: int) -> "Steps":
+        """For `routed`, whose edges each layer chooses."""
+        nodes, none = np.arange(count), np.zeros(count, int)
+        return Steps(start + nodes, nodes, none, none, start + nodes, none, none, *[none[:0]] * 4)
+
+    @staticmethod
     def join(parts: Sequence["Steps"]) -> "Steps":
         shifted, nodes, edges = [], 0, 0
         for part in parts:

@@ -13,6 +13,7 @@ from mtgraph.errors import UserError, suggest
 from mtgraph.graphs import builtin, linked
 from mtgraph.graphs.edges import Blocks
 from mtgraph.graphs.parts import Part
+from mtgraph.graphs.routes import Routes
 from mtgraph.model.layers import Attention, CrossAttention
 from mtgraph.model.transformer import Transformer, sublayers
 from mtgraph.translation.translator import Translator
@@ -87,6 +88,9 @@ def _without(network: Transformer, names: list[str]) -> Transformer:
 def _mute(penalties: Tensor, _: Attention, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
     """penalties: [types]"""
     queries, keys, values, edges, *others = inputs
+    if isinstance(edges, Routes):  # Its last type is `chosen`.
+        edges = replace(edges, penalties=penalties[:-1], reads_chosen=not penalties[-1])
+        return queries, keys, values, edges, *others
     edges = edges.listed if isinstance(edges, Blocks) else edges
     if edges.types is None:
         return None
@@ -102,6 +106,7 @@ def _types(network: Transformer) -> list[tuple[str, str]]:
         own = _names(part, stop - len(names)) or map(str, range(len(names), stop))
         names += [prefix + name for name in own]
     types = [(str(number), name) for number, name in enumerate(names)]
+    types += [("", "chosen")] * bool(topology.routing)
     if not config.types_by_distance or topology.is_complete:
         return types
     # Here `pooling` has made one number of an edge's type and its bucket.

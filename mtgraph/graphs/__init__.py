@@ -9,7 +9,7 @@ from mtgraph.graphs.dgl_import import HAS_DGL
 from mtgraph.graphs.edge_list import EdgeList
 from mtgraph.graphs.linked import dependency, repeats
 
-__all__ = ["bpt", "dense", "dependency", "recall", "repeats", "strided", "window"]
+__all__ = ["bpt", "dense", "dependency", "recall", "repeats", "routed", "strided", "window"]
 
 
 def _public(function: Callable[..., EdgeList]) -> Callable[..., Any]:
@@ -24,4 +24,4 @@ def _public(function: Callable[..., EdgeList]) -> Callable[..., Any]:
 
 
 bpt, dense, recall = _public(builtin.bpt), _public(builtin.dense), _public(builtin.recall)
-window, strided = _public(builtin.window), _public(builtin.strided)
+routed, window, strided = map(_public, (builtin.routed, builtin.window, builtin.strided))

@@ -10,6 +10,7 @@ from mtgraph.errors import UserError
 from mtgraph.graphs.dgl_import import HAS_DGL, import_dgl
 from mtgraph.graphs.edges import Blocks, Edges, bounds, int32, ranges
 from mtgraph.graphs.limits import check_batch_edges
+from mtgraph.graphs.routes import Routes
 from mtgraph.graphs.sequence import Graph
 from mtgraph.graphs.text import SourceText
 from mtgraph.graphs.topology import Topology
@@ -27,8 +28,8 @@ class BatchedGraph(Movable):
 
     tokens: int
     nodes: int
-    edges: Edges | Blocks
-    token_edges: Edges | Blocks
+    edges: Edges | Blocks | Routes
+    token_edges: Edges | Blocks | Routes
     pools: Edges | None = None
 
     def within(self, reach: int, positions: np.ndarray, centres: np.ndarray) -> "BatchedGraph":
@@ -36,9 +37,9 @@ class BatchedGraph(Movable):
 
         positions: [tokens], of the queries. centres: [keys], of the tokens and pooled spans.
         """
-        if not reach or reach > positions.max():
+        if not reach or (reach > positions.max() and not isinstance(self.edges, Routes)):
             return self
-        if isinstance(edges := self.edges, Blocks):
+        if not isinstance(edges := self.edges, Edges):
             edges = edges.within(reach)
         else:
             leftwards = np.repeat(positions, edges.offsets.diff()) - centres[edges.sources.numpy()]

@@ -6,6 +6,7 @@ spans. An edge u -> v lets v attend to u, and has a type.
 
 from collections.abc import Callable
 from itertools import count
+from typing import Any
 
 import numpy as np
 
@@ -75,6 +76,19 @@ def recall(
     check_settings(matches=matches, before=before)
     if type(threshold) not in (int, float) or not 0 <= threshold <= 1:
         raise UserError(f"graph.threshold={threshold} is not possible. Use a number from 0 to 1.")
+    return dense(length, causal, max_distance)
+
+
+def routed(
+    length: int,
+    causal: bool,
+    near: int = 128,
+    budget: int = 1024,
+    router: dict[str, Any] | None = None,
+    max_distance: int = 16,
+) -> EdgeList:
+    """The edges of `dense`, among which each layer chooses by these settings: see `routes.py`."""
+    check_settings(near=near, budget=budget)
     return dense(length, causal, max_distance)
 
 

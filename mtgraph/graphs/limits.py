@@ -16,6 +16,8 @@ SETTINGS = {
     "max_distance": (0, 16_384),
     "window": (0, 65_536),
     "decoder_window": (0, 65_536),
+    "near": (0, MAX_TOKENS),
+    "budget": (16, MAX_TOKENS),
     "reach": (1, 1024),
     "matches": (0, 24),
     "before": (0, 64),

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from mtgraph import graphs
+from mtgraph.config.model import COMPLETE
 from mtgraph.errors import UserError, suggest
 from mtgraph.graphs import builtin, linked
 from mtgraph.graphs.dgl_import import WHERE_IT_EXISTS
@@ -16,7 +17,7 @@ from mtgraph.targets import Target, locate
 
 BUILT_IN = {
     name: f"mtgraph.graphs.{name}"
-    for name in ("bpt", "dense", "window", "strided", "dependency", "repeats", "recall")
+    for name in ("bpt", "dense", "window", "strided", "dependency", "repeats", "recall", "routed")
 }
 UNION = "mtgraph.graphs.union"
 # A config names the public functions, whose DGL graphs only users need.
@@ -73,7 +74,10 @@ def targets_of(config: Mapping[str, Any]) -> list[str]:
 
 
 def outside_functions(config: Mapping[str, Any]) -> list[str]:
-    return [target for target in targets_of(config) if target not in BUILT_IN.values()]
+    """Those that are not ours, a router included."""
+    router = config.get("router") if config.get("_target_") == BUILT_IN["routed"] else None
+    named = targets_of(config) + ([router.get("_target_")] if isinstance(router, Mapping) else [])
+    return [str(target) for target in named if target not in BUILT_IN.values()]
 
 
 def name_of(config: Mapping[str, Any]) -> str:
@@ -94,8 +98,8 @@ def part_configs(config: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     for name in map(str, names):
         target, section = BUILT_IN.get(name, name), name.rpartition(".")[2]
         key, settings = f"graph.{section}", config.get(section, {})
-        if target == BUILT_IN["recall"]:
-            raise UserError("recall is dense on its windows, and joins no union. Use it alone.")
+        if target in COMPLETE[1:]:
+            raise UserError(f"{section} chooses what to read, and joins no union. Use it alone.")
         if "." not in target or target == UNION:
             raise UserError(
                 f"A union cannot hold {name!r}. {suggest(name, BUILT_IN)} Name your own graph as "

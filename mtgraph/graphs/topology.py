@@ -11,17 +11,19 @@ from typing import Any
 import numpy as np
 from cachetools import LRUCache, cachedmethod
 
+from mtgraph.config.model import COMPLETE
 from mtgraph.data.annotations import Annotation, token_arcs
 from mtgraph.errors import UserError
-from mtgraph.graphs import builtin
 from mtgraph.graphs.dgl_import import HAS_DGL, import_dgl
 from mtgraph.graphs.edge_list import EdgeList, InvalidGraphError
 from mtgraph.graphs.edges import bounds, distance_types, ranges
-from mtgraph.graphs.limits import MAX_TYPES, check_edges, check_tokens
+from mtgraph.graphs.limits import MAX_TYPES, check_edges, check_settings, check_tokens
 from mtgraph.graphs.parts import BUILT_IN, UNION, Part, name_of, part_configs, union, union_config
+from mtgraph.graphs.routes import SPAN, Routing
 from mtgraph.graphs.sequence import DecodingOrder, Graph, live_graph
 from mtgraph.graphs.text import SourceText, made_up_text
 from mtgraph.graphs.words import Lexicon
+from mtgraph.targets import Target
 from mtgraph.tokenizers.protocol import Tokenizer
 
 __all__ = ["BUILT_IN", "Topology"]
@@ -37,7 +39,8 @@ class Topology:
     """A rule that gives each sequence its graph: a function with its settings, or a union of such.
 
     tokenizer: the source's. Only a graph that reads pieces or words needs it.
-    is_complete: every token reads every other, so attention needs no list of the edges.
+    is_complete: every token may read every other, so attention needs no list of the edges.
+    routing: with `routed`, how it chooses among those.
     Nothing that depends on the text is ever cached.
     """
 
@@ -46,7 +49,8 @@ class Topology:
         self.target, self.is_union = str(config["_target_"]), config["_target_"] == UNION
         first = self.parts[0].function
         self.settings = {} if self.is_union else first.settings
-        self.is_complete = not self.is_union and first.function in (builtin.dense, builtin.recall)
+        self.is_complete = self.target in COMPLETE
+        self.routing = _routing(self.settings) if self.target == BUILT_IN["routed"] else None
         self.reads_sentences = any("sentence_starts" in p.function.takes for p in self.parts)
         reads = {name for part in self.parts for name in part.reads}
         self.reads_text, self.reads_annotations = bool(reads), "annotations" in reads
@@ -274,6 +278,22 @@ class Topology:
             if isinstance(error, MemoryError):
                 raise UserError(f"{name} does not fit in memory. Use shorter sequences.") from None
             raise UserError(f"{name}: {error}") from None
+
+
+def _routing(settings: dict[str, Any]) -> Routing:
+    """The router's defaults are filled in, as those of a graph are."""
+    check_settings(**{key: settings[key] for key in ("near", "budget", "max_distance")})
+    router = settings["router"]
+    if router is not None:
+        if not isinstance(router, Mapping):
+            raise UserError(f"graph.router={router} is not possible. Set graph.router._target_.")
+        router = Target(
+            "graph.router", router, ("queries", "keys", "allowed", "count"), ["spreads"]
+        )
+        settings["router"] = router.config
+    return Routing(
+        settings["near"], -(-settings["budget"] // SPAN), settings["max_distance"], router
+    )
 
 
 def _check_types(types: np.ndarray, count: int) -> None:

@@ -14,10 +14,12 @@ from mtgraph.data.windows import Window
 from mtgraph.graphs.batching import BatchedGraph, pack
 from mtgraph.graphs.edges import Blocks, Edges, bounds, int32, ranges
 from mtgraph.graphs.limits import check_batch_edges
+from mtgraph.graphs.routes import Routes
 from mtgraph.graphs.text import SourceText
 from mtgraph.graphs.topology import Topology
 from mtgraph.graphs.upload import Movable
 from mtgraph.model.pooling import Anchors, empty_extents, pool
+from mtgraph.model.positions import routing_of
 from mtgraph.model.prompts import prompt_of
 from mtgraph.tokenizers.protocol import Framing
 
@@ -52,6 +54,8 @@ class Side(Movable):
     def planned(self) -> "Side":
         graphs = {}
         for reach, graph in self.graphs.items():
+            if isinstance(graph.edges, Routes) or isinstance(graph.token_edges, Routes):
+                return self  # Its plan follows from each layer's choice.
             edges = planned(graph.edges)
             into_tokens = edges if graph.token_edges is graph.edges else planned(graph.token_edges)
             graphs[reach] = replace(graph, edges=edges, token_edges=into_tokens)
@@ -118,7 +122,7 @@ def make_batch(
         rows = torch.from_numpy(ranges(firsts[labelled] - 1, counts))
         labels = labels[rows]
     cross = _cross_graph(source, target, sentences, config) if source else None
-    if source is None and rows is not None and topology.is_complete:
+    if source is None and rows is not None and isinstance(target.graph.edges, Blocks):
         target, rows = _share_prompt(target, rows)
     return Batch(source, target, cross, labels, counts, int(counts[: is_own.sum()].sum()), rows)
 
@@ -227,6 +231,10 @@ def _with_graphs(
     lengths = [part.tolist() for part in np.split(np.diff(sentence_bounds), window_bounds[1:-1])]
     is_pooled = config.spans == "pooled" and not topology.is_complete
     graph, centres = pack(topology, lengths, causal, is_pooled, text), positions
+    routing = routing_of(config, topology)
+    if routing and not all(routing.reads_all(sum(own), len(own)) for own in lengths):
+        routes = Routes.of_windows(routing, lengths, causal)
+        graph = replace(graph, edges=routes, token_edges=routes)
     if is_pooled:
         extents = empty_extents(graph.nodes)
         graph, centres = pool(graph, positions, config, causal, extents, anchors), extents.centres

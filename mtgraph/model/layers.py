@@ -14,6 +14,7 @@ from mtgraph.attention import attend
 from mtgraph.config.model import ModelConfig
 from mtgraph.graphs.batching import BatchedGraph
 from mtgraph.graphs.edges import Blocks, Edges
+from mtgraph.graphs.routes import Routes
 from mtgraph.model.cache import Cache
 from mtgraph.model.positions import BIAS_GAIN, Placement, Rotate
 
@@ -117,7 +118,9 @@ class SelfAttention(Sublayer):
             states = functional.pad(states, (0, 0, 0, more))
         return self.add(states, self.output(mixed))
 
-    def _attend(self, states: Tensor, edges: Edges | Blocks, context: LayerContext) -> Tensor:
+    def _attend(
+        self, states: Tensor, edges: Edges | Blocks | Routes, context: LayerContext
+    ) -> Tensor:
         config, graph, (bias, rotation) = self.config, context.graph, context.placement
         if new_spans := graph.nodes - len(states):
             # Spans start at zero, so in the first layer one row stands for them all.
@@ -145,9 +148,9 @@ class SelfAttention(Sublayer):
             queries = queries[: graph.tokens]
         return self.attention(queries, keys, values, edges, self.relative, bias)
 
-    def _is_heavy(self, edges: Edges | Blocks) -> bool:
+    def _is_heavy(self, edges: Edges | Blocks | Routes) -> bool:
         """Whether the edges' weights are so large that backward should compute them again."""
-        if isinstance(edges, Blocks) or not edges.pools:
+        if not isinstance(edges, Edges) or not edges.pools:
             return False
         of_queries = len(edges.offsets) * self.config.head_size
         return len(edges.sources) > max(of_queries, HEAVY_WEIGHTS // self.config.heads)
@@ -223,7 +226,7 @@ class Attention(nn.Module):
         queries: Tensor,
         keys: Tensor,
         values: Tensor,
-        edges: Edges | Blocks,
+        edges: Edges | Blocks | Routes,
         relative: Tensor | None,
         bias: Tensor | None,
     ) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from mtgraph.config.model import ModelConfig
 from mtgraph.errors import UserError
+from mtgraph.graphs.routes import Routing
 from mtgraph.graphs.topology import BUILT_IN, Topology
 
 # A bias that is new to a trained model must move by whole units within a few hundred small steps.
@@ -112,6 +113,14 @@ def relative_positions(config: ModelConfig, topology: Topology, causal: bool) ->
     return Rotary(config) if kind == "rotary" else Positions()
 
 
+def routing_of(config: ModelConfig, topology: Topology) -> Routing | None:
+    """With `routed`. Only a decoder-only model has a trained length to move its keys into."""
+    if not topology.routing or config.encoder_layers or config.relative_positions != "rotary":
+        return topology.routing
+    rates, _ = _rotary_rates(config.head_size, config.rotary_base, config.rotary_scaling)
+    return topology.routing.moving(rates.numpy(), config.max_positions)
+
+
 def table(rows: int, width: int) -> nn.Parameter:
     return nn.Parameter(nn.init.normal_(torch.empty(rows, width), std=width**-0.5))
 
@@ -197,7 +206,7 @@ def _type_distances(topology: Topology, causal: bool, length: int) -> np.ndarray
     Negative is right, and NaN is a type that no token reads in a graph of `length` tokens.
     """
     types = np.arange(topology.type_count)
-    if topology.target in (BUILT_IN[name] for name in ("dense", "recall", "window", "strided")):
+    if topology.is_complete or topology.target in (BUILT_IN["window"], BUILT_IN["strided"]):
         return np.where(types % 2, (types + 1) // 2, -types // 2)
     # In any other graph, a type stands for the shortest of its edges into a token. A span lies
     # at its middle.

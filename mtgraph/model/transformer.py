@@ -25,7 +25,7 @@ from mtgraph.model.layers import (
     make_norm,
 )
 from mtgraph.model.log_probs import LABEL, Head, Inputs
-from mtgraph.model.positions import Positions, relative_positions, sinusoids, table
+from mtgraph.model.positions import Positions, relative_positions, routing_of, sinusoids, table
 from mtgraph.targets import Target, locate
 from mtgraph.tokenizers.protocol import Framing
 
@@ -134,6 +134,14 @@ class Transformer(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.target_embedding.device
+
+    @property
+    def slides(self) -> bool:
+        """Whether a long document is read in windows of the trained length, and not whole."""
+        routing = routing_of(self.config, self.topology)
+        if routing and routing.rates is not None:
+            return routing.reads_all(self.config.max_positions, sentences=2)
+        return not self.config.encoder_layers
 
     @property
     def can_replay(self) -> bool:

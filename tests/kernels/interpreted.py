@@ -6,13 +6,14 @@ On a GPU, a stray access ends the process, and no trial can catch that. So each 
 import numpy as np
 import pytest
 import torch
-from attention import cases
+from attention import cases, test_routed
 from small_models import LIKE_GEMMA, LIKE_T5, PROMPTED, network, shaken, windows
 from torch.utils._pytree import tree_leaves
 from triton.runtime.errors import InterpreterError
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder
 
-from mtgraph.attention import attend, backends_used, dispatch, trial
+from mtgraph.attention import attend, backends_used, dispatch, routed, trial
+from mtgraph.graphs.routes import Routes, Routing
 from mtgraph.kernels.triton import trial as elementwise_trial
 from mtgraph.model.layers import Activation
 from mtgraph.model.positions import Rotate
@@ -109,6 +110,18 @@ def check_model(graph, framing, settings):
     torch.testing.assert_close(gradients("tiles"), gradients(cases.REFERENCE), atol=1e-4, rtol=1e-4)
 
 
+def check_routed():
+    """The trial, which compares with the CPU's kernel, and then what it leaves out."""
+    call = trial.Call(torch.device("cpu"), torch.float32, 2, 20, bias=True, dropout=True, group=2)
+    assert routed._passes(call), dispatch.failures
+    routed._passes = lambda _: True
+    routes = Routes.of_windows(Routing(3, 1, 5), [[20, 9, 40], [5]], causal=False)
+    inputs = test_routed.tensors(74, 1, 1)
+    for own, terms in (routes, ["relative"]), (routes.within(9), ["cap"]):
+        both = [test_routed.results(name, own, inputs, terms) for name in ("tiles", "torch")]
+        torch.testing.assert_close(*both, atol=1e-4, rtol=0)
+
+
 if __name__ == "__main__":
     guard_memory()
     call = trial.Call(torch.device("cpu"), torch.bfloat16, 1, 64, complete=True, relative=True)
@@ -121,6 +134,7 @@ if __name__ == "__main__":
     # The comparisons are stricter than the other trials, and the interpreter is slow.
     dispatch.passes = lambda *_: True
     check_guard()
+    check_routed()
     check_elementwise()
     check_groups_and_caps()
     check_graphs()

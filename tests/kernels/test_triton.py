@@ -8,13 +8,17 @@ from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from attention import cases
 
 from mtgraph.accelerate import FAST
 from mtgraph.attention import attend, backends_used, dispatch, planned, trial
+from mtgraph.attention.routing import choose
 from mtgraph.attention.trial import Call
+from mtgraph.graphs.routes import Routes, Routing
+from mtgraph.kernels.dropout_mask import DropoutMask
 from mtgraph.kernels.triton import trial as elementwise_trial
 from mtgraph.model.layers import Activation
 from mtgraph.model.positions import Rotate
@@ -109,6 +113,25 @@ def test_rope_and_swiglu_compile_once_for_any_number_of_rows(capability, monkeyp
         hashes |= {kernel.hash for kernel in kernels.values()}
     assert set(kernels) == {"rotate_pairs", "swiglu_forward", "swiglu_backward"}
     assert len(hashes) == 3
+
+
+@needs_triton
+@pytest.mark.slow
+@pytest.mark.parametrize(("capability", "dtype"), [(90, "bf16"), (80, "fp32")])
+def test_routed_compiles_for_tensor_cores(capability, dtype, monkeypatch, tmp_path):
+    from mtgraph.kernels.triton import routed
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    kernels, is_plain = compile_only(capability, monkeypatch), dtype == "fp32"
+    routing = Routing(0, 1, 2) if is_plain else Routing(0, 1, 2).moving(np.ones(32), 128)
+    routes = Routes.of_windows(routing, [[50, 20]], True)
+    x = torch.ones(70, 2, 64, dtype=DTYPES[dtype], requires_grad=True)
+    terms, mask = torch.ones(70, 2, 5 * is_plain), DropoutMask.draw(0.1 * is_plain)
+    out = routed.attend(x, x, x, terms, routes, choose(x, x, routes), mask, float(not is_plain))
+    built = [kernels["routed"]]
+    out.sum().backward()
+    for kernel in *built, kernels["routed"]:
+        assert "mma" in kernel.asm["ptx"] and kernel.metadata.shared <= SHARED_MEMORY[86]
 
 
 def crashes(x, y):

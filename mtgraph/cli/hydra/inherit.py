@@ -16,7 +16,7 @@ from omegaconf import DictConfig
 
 from mtgraph import storage
 from mtgraph.cli.hydra.overrides import key_of
-from mtgraph.config.model import RECALL, WITHOUT_SPANS, ModelConfig
+from mtgraph.config.model import COMPLETE, RECALL, WITHOUT_SPANS, ModelConfig
 from mtgraph.config.run import HUB_PREFIX, RunConfig, dotted
 from mtgraph.errors import UserError
 from mtgraph.families import family_of
@@ -57,7 +57,6 @@ LIMITS = {"trainer.max_steps", "trainer.max_epochs", "trainer.max_minutes"}
 # These may differ from those of init_from, as may every dropout.
 READING = ("spans", "running_text", "target_context", "cross_context")
 CHANGEABLE = ("positions", "absolute", "relative", "encoder_layer", "decoder_layer", *READING)
-DENSE = "mtgraph.graphs.dense"
 
 
 def explicit_keys(hydra: DictConfig, our_folder: Path) -> set[str]:
@@ -145,8 +144,10 @@ def inherited_defaults(
     if now == RECALL and family and start["model"]["encoder_layers"]:
         defaults["model.running_text"] = True  # It has never seen an end token in mid-text.
     settings = family.graph_settings(ModelConfig(**start["model"])) if family else {}
-    if settings and now == DENSE != before:
-        graph = dotted({"graph": {"_target_": DENSE, **settings}})
+    if before in COMPLETE:
+        settings = {"max_distance": start["graph"]["max_distance"]}
+    if settings and now in COMPLETE and not graph:
+        graph = dotted({"graph": {"_target_": now, **settings}})
     schedule = _schedule(start, config, explicit)
     if config.loss:
         from mtgraph.training.objective import is_sequence_level
@@ -165,7 +166,7 @@ def apply_defaults(settings: dict[str, Any], defaults: dict[str, Any], explicit:
     if "graph._target_" in explicit:
         chosen += ["graph."] * (graph["_target_"] != inherited)
     elif "graph" in explicit:
-        chosen += ["graph."] * (not graph["_target_"] == inherited == DENSE)
+        chosen += ["graph."] * (not graph["_target_"] == inherited in COMPLETE)
     elif inherited:
         typed = {key.split(".")[1] for key in explicit if key.startswith("graph.")}
         settings["graph"] = {key: graph[key] for key in graph if key in typed}
@@ -211,11 +212,11 @@ def _graph(stored: dict[str, Any], config: RunConfig, explicit: set[str]) -> dic
     if target == UNION:
         settings = dotted(settings)  # Such as graph.bpt.k.
     # Code that a stored model names is imported only if the user names it too.
-    if set(outside_functions(stored)) - {config.graph.get("_target_")}:
+    if set(outside_functions(stored)) - set(config.targets):
         return {}
     if "graph._target_" in explicit:
         return settings if config.graph.get("_target_") == target else {}
-    if target == config.graph["_target_"] == DENSE:
+    if target == config.graph["_target_"] in COMPLETE:
         return settings  # Even after graph=dense, as its max_distance belongs to the model.
     # graph.k=2 cannot mean a stored `dense`, which has no k. It then means the dataset's graph.
     if "graph" in explicit or any(key.startswith("graph.") for key in explicit - settings.keys()):

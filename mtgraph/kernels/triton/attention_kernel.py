@@ -54,12 +54,18 @@ def score(
 
 
 @triton.jit
-def mask(counter, seed, threshold, boost):
-    """What dropout multiplies by. This is `dropout_mask.scramble`, in 32 bits."""
+def scramble(counter, seed):
+    """`dropout_mask.scramble`, in 32 bits."""
     x = (counter + seed).to(tl.uint32)
     x = (x ^ (x >> 16)) * 0x21F0AAAD ^ seed.to(tl.uint32) * 0x2C1B3C6D
     x = (x ^ (x >> 15)) * 0x735A2D97
-    return tl.where(((x ^ (x >> 15)) >> 1).to(tl.int32) >= threshold, boost, 0.0)
+    return ((x ^ (x >> 15)) >> 1).to(tl.int32)
+
+
+@triton.jit
+def mask(counter, seed, threshold, boost):
+    """What dropout multiplies by."""
+    return tl.where(scramble(counter, seed) >= threshold, boost, 0.0)
 
 
 @triton.jit(do_not_specialize=VARYING)

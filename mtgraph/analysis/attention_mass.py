@@ -85,10 +85,8 @@ def weights_of(module: Attention, inputs: tuple[Any, ...], rows: np.ndarray) -> 
     offsets = edges.offsets.cpu().numpy()
     degrees = np.diff(offsets)[rows]
     kept = torch.from_numpy(ranges(offsets[rows], degrees)).to(queries.device)
-    sources, types, sizes = (
-        x if x is None else x[kept] for x in (edges.sources, edges.types, edges.log_sizes)
-    )
-    offsets = int32(bounds(degrees)).to(queries.device)
+    types, sizes = (x if x is None else x[kept] for x in (edges.types, edges.log_sizes))
+    sources, offsets = edges.sources[kept], int32(bounds(degrees)).to(queries.device)
     edges = replace(edges, offsets=offsets, sources=sources, types=types, log_sizes=sizes)
     weights = edge_weights(queries[rows], keys, edges, relative, bias, module.scale, module.cap)
     of_edges = sources, torch.zeros_like(kept) if types is None else types, weights.mean(1)

@@ -137,8 +137,8 @@ def compare(
         id(run): [*(run.outputs or of_dataset.get(_dataset(run), {}))] or [None] for run in runs
     }
     # Another system's contrastive scores stand with the first system that was scored here.
-    of_model = next((sets_of[id(run)] for run in runs if run.hits and run.outputs), [None])
-    sets_of |= {id(run): of_model for run in runs if run.is_foreign and not run.outputs}
+    if first := next((run for run in runs if run.hits and run.outputs), None):
+        sets_of |= {id(r): sets_of[id(first)] for r in runs if r.is_foreign and not r.outputs}
     tables = []
     for number, group in enumerate(_groups(runs, sets_of)):
         rows = _rows(group)

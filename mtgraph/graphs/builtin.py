@@ -83,7 +83,7 @@ def routed(
     length: int,
     causal: bool,
     near: int = 128,
-    budget: int = 1024,
+    budget: int = 768,
     router: dict[str, Any] | None = None,
     max_distance: int = 16,
 ) -> EdgeList:

@@ -21,7 +21,7 @@ from mtgraph.graphs.topology import Topology
 from mtgraph.model.stored import TranslationModel
 from mtgraph.model.tensor_files import LazyTensors
 from mtgraph.model.transformer import Transformer
-from mtgraph.model.weights import uninitialized
+from mtgraph.model.weights import layer_by_layer, move_into, uninitialized
 from mtgraph.tokenizers.pretrained import TOKENIZER_FILES, PretrainedVocabulary
 from mtgraph.tokenizers.subwords import Subwords
 from mtgraph.tokenizers.tagging import is_same_language
@@ -70,8 +70,7 @@ def import_model(
 ) -> TranslationModel:
     """name: of a model at Hugging Face, or of a folder that `save_pretrained` wrote."""
     model, weights = open_pretrained(name, source_lang, target_lang, revision, prompt, graph)
-    for key, weight in model.network.state_dict().items():
-        weight.copy_(weights[key])
+    move_into(model.network, weights, as_stored=False)
     return model
 
 
@@ -83,17 +82,19 @@ def open_pretrained(
     prompt: str | None = None,
     graph: str = "dense",
     output: Path | None = None,
+    must_fit: bool = True,
 ) -> tuple[TranslationModel, LazyTensors]:
     """The model with its network left unfilled, and its weights in their own precision.
 
     output: a folder on the disk that the weights will be written to.
+    must_fit: whether one process is going to hold all the weights.
     """
     repository = Repository(name, revision)
     config, graph_config, decoding, origin = _describe(repository, graph)
     family, settings = FAMILIES[origin["family"]], _settings(repository)
     if prompt is not None and not family.is_decoder_only:
         raise UserError(f"{name} has an encoder, and takes no prompt. Leave out --prompt.")
-    _check_room(repository, config, output)
+    _check_room(repository, config, output, must_fit)
     # Before the weights, so that a wrong language costs no long download.
     vocabulary = _vocabulary(repository, prompt)
     subwords = Subwords.of_pretrained(vocabulary, source_lang, target_lang)
@@ -111,11 +112,11 @@ def open_pretrained(
 
     topology = Topology(graph_config, subwords.source)
     config, weights = _our_weights(repository, family, config, vocabulary)
-    with uninitialized():
+    with uninitialized(), layer_by_layer():
         network = Transformer(config, topology, len(subwords.source), len(subwords.target)).eval()
     for key, own in network.state_dict().items():
         # Another graph brings biases of its own, which start at zero.
-        weights.makers.setdefault(key, own.clone)
+        weights.makers.setdefault(key, partial(torch.zeros, own.shape))
         if (shape := weights[key].shape) != own.shape:
             raise UserError(
                 f"{name}: the weights do not fit {CONFIG}. {key} has the shape "
@@ -166,7 +167,9 @@ def _our_weights(
     return config, LazyTensors(makers | {k: partial(stacked, k, p) for k, p in names.items()})
 
 
-def _check_room(repository: Repository, config: ModelConfig, output: Path | None) -> None:
+def _check_room(
+    repository: Repository, config: ModelConfig, output: Path | None, must_fit: bool
+) -> None:
     theirs = _settings(repository)
     rows = _vocabulary_size(repository)
     count = config.parameter_count(rows, rows)
@@ -174,7 +177,7 @@ def _check_room(repository: Repository, config: ModelConfig, output: Path | None
     size = count * (2 if is_half else 4)
     # Only a stored model, on its way to a GPU, is loaded in its own precision.
     needed = size if output and torch.cuda.is_available() else 4 * count
-    if needed > (limit := min(memory.machine_limit(), memory.process_limit())):
+    if must_fit and needed > (limit := min(memory.machine_limit(), memory.process_limit())):
         raise UserError(
             f"{repository.name} has {count:,} parameters and needs {needed / 2**30:,.1f} GiB of "
             f"memory, where this machine has {limit / 2**30:,.1f} GiB. Use a smaller model or a "

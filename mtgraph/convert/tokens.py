@@ -1,6 +1,6 @@
 """New tokens for a trained model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,8 +8,9 @@ from torch import Tensor
 
 from mtgraph.config.model import ModelConfig
 from mtgraph.graphs.topology import Topology
+from mtgraph.model.tensor_files import Weights
 from mtgraph.model.transformer import Transformer
-from mtgraph.model.weights import uninitialized
+from mtgraph.model.weights import move_into, uninitialized
 from mtgraph.tokenizers.subwords import NewRows, Subwords
 
 # The weights that have a row for each token, and whose tokens those are.
@@ -22,20 +23,20 @@ OWN_DIRECTION = 0.3
 
 
 def network_with(
-    weights: Mapping[str, Tensor], config: ModelConfig, graph: dict[str, Any], subwords: Subwords
+    weights: Weights, config: ModelConfig, graph: dict[str, Any], subwords: Subwords
 ) -> Transformer:
     sizes = len(subwords.source), len(subwords.target)
     with uninitialized():
         network = Transformer(config, Topology(graph, subwords.source), *sizes).eval()
-    network.load_state_dict(weights)
+    move_into(network, weights, as_stored=False)
     return network
 
 
-def grow_tables(weights: Mapping[str, Tensor], rows: Sequence[NewRows]) -> dict[str, Tensor]:
+def grow_tables(weights: Weights, rows: Sequence[NewRows]) -> dict[str, Any]:
     """`weights` with the new rows of the source and of the target, as `with_tokens` gives them."""
     source, target = rows
     tables = {name: source if side == "source" else target for name, side in TOKEN_TABLES.items()}
-    return {key: _grown(w, tables[key]) if key in tables else w for key, w in weights.items()}
+    return {key: _grown(w[...], tables[key]) if key in tables else w for key, w in weights.items()}
 
 
 def _grown(table: Tensor, rows: NewRows) -> Tensor:

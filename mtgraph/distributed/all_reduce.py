@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
@@ -74,10 +73,8 @@ class GradientBuffer:
             transfer.wait()
         self.transfers = []
 
-    def norm(self) -> Tensor:
-        # By tensor: one fp32 sum over a whole large model loses digits on a CPU.
-        gradients = [w.grad for b in self.buckets for w in b.weights if w.grad is not None]
-        return torch.stack(torch._foreach_norm(gradients)).norm()
+    def parts(self) -> list[Tensor]:
+        return [w.grad for b in self.buckets for w in b.weights if w.grad is not None]
 
     def _arrived(self, bucket: Bucket, _weight: Tensor) -> None:
         bucket.awaited -= 1

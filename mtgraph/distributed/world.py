@@ -8,10 +8,11 @@ import os
 import socket
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
 from ipaddress import ip_address
+from pathlib import Path
 from typing import Any, TypeVar
 
 import psutil
@@ -78,7 +79,7 @@ class World:
     def broadcast(self, tensors: Iterable[Tensor]) -> None:
         """Overwrite these with rank 0's."""
         for tensor in tensors if self.size > 1 else []:
-            dist.broadcast(tensor, 0, group=self.tensor_group)
+            dist.broadcast(tensor, group=self.tensor_group, group_src=0)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's `value`, on every rank. It travels as JSON, so nothing is unpickled."""
@@ -96,6 +97,24 @@ class World:
         """Do something on rank 0 alone. The others wait, and get its result."""
         results: list[Any] = self.gather(action() if self.is_rank_zero else None)
         return results[0]
+
+    @contextmanager
+    def shared_folder(self, context: AbstractContextManager[Path]) -> Iterator[Path]:
+        """Rank 0 enters `context` for all, and leaves it once all have finished the block."""
+        with ExitStack() as stack:
+            yield Path(self.on_rank_zero(lambda: str(stack.enter_context(context))))
+            self.gather(None)
+        self.gather(None)
+
+    def split(self, groups: list[list[int]]) -> "World":
+        """The one of these equally large groups of ranks that this rank is in. All must call."""
+        mine = next(group for group in groups if self.rank in group)
+        if len(mine) in (1, self.size):
+            return self if len(mine) > 1 else World(device=self.device)
+        backend = dist.get_backend(self.tensor_group)
+        tensors = dist.new_subgroups_by_enumeration(groups, STEP_TIMEOUT, backend)[0]
+        messages = dist.new_subgroups_by_enumeration(groups, WAITING_TIMEOUT)[0]
+        return World(mine.index(self.rank), len(mine), self.device, tensors, messages)
 
     def leave(self) -> None:
         """Close the groups and wait for their threads. Every rank must, with no transfer left.

@@ -1,10 +1,11 @@
 """LoRA (Hu et al. 2021): a frozen matrix W acts as W + scale * B A, and only A and B learn."""
 
-from collections.abc import Mapping
 from functools import partial
 
 import torch
 from torch import Tensor, nn
+
+from mtgraph.model.tensor_files import LazyTensor, Rows, Weights
 
 DOWN, UP = ".lora_a", ".lora_b"
 
@@ -17,12 +18,17 @@ def add_adapter(linear: nn.Linear, rank: int, scale: float) -> None:
     linear.register_forward_hook(partial(_add_update, scale))
 
 
-def merge_adapters(weights: Mapping[str, Tensor], scale: float) -> dict[str, Tensor]:
-    """The weights of a plain network that computes the same."""
+def merge_adapters(weights: Weights, scale: float) -> Weights:
+    """The weights of a plain network that computes the same. A merged matrix is in fp32."""
+
+    def read(module: str, rows: Rows) -> Tensor:
+        up, down = weights[module + UP][rows], weights[module + DOWN][...]
+        return torch.addmm(weights[f"{module}.weight"][rows].to(up.dtype), up, down, alpha=scale)
+
     merged = {name: tensor for name, tensor in weights.items() if not name.endswith((DOWN, UP))}
     for module in [name.removesuffix(DOWN) for name in weights if name.endswith(DOWN)]:
-        up, down = weights[module + UP], weights[module + DOWN]
-        merged[f"{module}.weight"] = torch.addmm(weights[f"{module}.weight"], up, down, alpha=scale)
+        shape, dtype = weights[f"{module}.weight"].shape, weights[module + UP].dtype
+        merged[f"{module}.weight"] = LazyTensor(shape, dtype, partial(read, module))
     return merged
 
 

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,15 @@ from mtgraph.model.folder import (
     read_description,
 )
 from mtgraph.model.lora import merge_adapters
-from mtgraph.model.tensor_files import checksum, read_tensors, write_tensors
+from mtgraph.model.tensor_files import (
+    LazyTensor,
+    Rows,
+    Weights,
+    open_tensors,
+    read_tensors,
+    stored_checksum,
+    write_tensors,
+)
 from mtgraph.model.transformer import Transformer
 from mtgraph.model.weights import (
     constants_of,
@@ -87,9 +96,7 @@ class TranslationModel:
         )
 
 
-def save_model(
-    folder: Path, model: TranslationModel, weights: Mapping[str, Tensor] | None = None
-) -> None:
+def save_model(folder: Path, model: TranslationModel, weights: Weights | None = None) -> None:
     """Fill `folder`, with `weights` in place of the network's own if they are given.
 
     Each file is replaced by one rename and checks itself. So a run may save into its model/ while
@@ -159,9 +166,9 @@ def load_model(
                 f'in that run\'s folder, or add the seed to its {CONFIG}, as in "seed": 1.'
             )
         load_constants(network, read_constants(folder, description))
-        weights = read_weights(folder, description)
+        weights = open_weights(folder, description)
         if config.targets:  # A user's layer may load its state in a way of its own.
-            network.load_state_dict(weights)
+            network.load_state_dict({name: weight[...] for name, weight in weights.items()})
         else:
             move_into(network, weights, as_stored)
         return TranslationModel(
@@ -186,48 +193,54 @@ def outside_targets(config: ModelConfig, graph: Mapping[str, Any]) -> list[str]:
     return list(dict.fromkeys([*outside_functions(graph), *config.targets]))
 
 
-def read_part(path: Path, description: Mapping[str, Any]) -> dict[str, Tensor]:
+def open_part(path: Path, description: Mapping[str, Any], check: bool = True) -> Weights:
     """One tensor file of the model or checkpoint that has this description."""
-    return migrations.tensors(read_tensors(path), description)
+    return migrations.tensors(open_tensors(path, check), description)
 
 
-def read_weights(folder: Path, description: Mapping[str, Any] | None = None) -> dict[str, Tensor]:
+def open_weights(
+    folder: Path, description: Mapping[str, Any] | None = None, check: bool = True
+) -> Weights:
     """Those of a plain network: with the frozen ones, and with LoRA's adapters merged in."""
     description = description or read_description(folder)
-    weights = read_part(folder / WEIGHTS, description)
-    if partial := description.get("partial"):
-        frozen = read_frozen_weights(folder, description)
-        return merge_adapters(frozen | weights, partial["lora_scale"])
-    return weights
+    weights = open_unmerged(folder, description, check)
+    part = description.get("partial")
+    return merge_adapters(weights, part["lora_scale"]) if part else weights
 
 
-def read_frozen_weights(checkpoint: Path, description: Mapping[str, Any]) -> dict[str, Tensor]:
+def open_unmerged(folder: Path, description: Mapping[str, Any], check: bool = True) -> Weights:
+    own = open_part(folder / WEIGHTS, description, check)
+    return {**open_frozen(folder, description, check), **own}
+
+
+def open_frozen(checkpoint: Path, description: Mapping[str, Any], check: bool = True) -> Weights:
     """The weights that a checkpoint leaves out, since its run did not train them."""
-    if not (partial := description.get("partial")):
+    if not (part := description.get("partial")):
         return {}
     path = checkpoint.resolve().parent.parent / FROZEN
-    if not path.is_file() or checksum(frozen := read_tensors(path)) != partial["frozen"]:
+    if not path.is_file() or stored_checksum(path) != part["frozen"]:
         raise storage.DamagedError(
             f"{checkpoint} holds only the weights that its run trained, and needs that run's "
             f"{FROZEN} at {path}. To move a model alone, take the run's model/ folder."
         )
-    return migrations.tensors(frozen, description)
+    return open_part(path, description, check)
 
 
 def read_constants(folder: Path, description: Mapping[str, Any]) -> dict[str, Tensor]:
-    return read_part(folder / CONSTANTS, description) if description.get("has_constants") else {}
+    return read_tensors(folder / CONSTANTS) if description.get("has_constants") else {}
 
 
-def average_weights(folders: Sequence[Path]) -> dict[str, Tensor]:
-    first = read_weights(folders[0])
-    if len(folders) == 1:
-        return first
-    sums = {name: tensor.to(torch.float64, copy=True) for name, tensor in first.items()}
-    shapes = {name: tensor.shape for name, tensor in sums.items()}
-    for folder in folders[1:]:
-        weights = read_weights(folder)
-        if {name: tensor.shape for name, tensor in weights.items()} != shapes:
+def average_weights(folders: Sequence[Path], check: bool = True) -> Weights:
+    first, *others = (open_weights(folder, None, check) for folder in folders)
+    for folder, weights in zip(folders[1:], others, strict=True):
+        if {k: w.shape for k, w in weights.items()} != {k: w.shape for k, w in first.items()}:
             raise UserError(f"{folder} and {folders[0]} hold different models. Remove one.")
-        for name, tensor in weights.items():
-            sums[name] += tensor
-    return {name: (total / len(folders)).to(first[name].dtype) for name, total in sums.items()}
+
+    def mean(name: str, rows: Rows) -> Tensor:
+        total = first[name][rows].to(torch.float64, copy=True)
+        for weights in others:
+            total += weights[name][rows]
+        return (total / len(folders)).to(first[name].dtype)
+
+    means = {name: LazyTensor(w.shape, w.dtype, partial(mean, name)) for name, w in first.items()}
+    return means if others else first

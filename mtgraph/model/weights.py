@@ -14,9 +14,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.overrides import TorchFunctionMode
 
 from mtgraph.config.model import ModelConfig
+from mtgraph.model.tensor_files import Weights
+from mtgraph.model.transformer import Stack
 
 RANDOM_FILLS = (
     nn.init.normal_,
@@ -62,15 +65,34 @@ def rebuilding(config: ModelConfig, seed: int) -> Iterator[None]:
         yield
 
 
-def move_into(network: nn.Module, weights: dict[str, Tensor], as_stored: bool) -> None:
-    """Load `weights` and empty it, a tensor at a time, so that no weight is held twice."""
+@contextmanager
+def layer_by_layer(take: Callable[[nn.Module], None] = lambda _: None) -> Iterator[None]:
+    """Each layer that is built goes to `take`, and then its weights go to the meta device."""
+
+    def finished(parent: nn.Module, _name: str, layer: nn.Module) -> None:
+        if isinstance(parent, Stack):
+            take(layer)
+            for weight in layer.parameters():
+                empty(weight, "meta")
+
+    with register_module_module_registration_hook(finished):
+        yield
+
+
+def empty(weight: Tensor, device: torch.device | str, dtype: torch.dtype | None = None) -> None:
+    """Give the same parameter new memory, which is not filled."""
+    new = torch.empty(weight.shape, dtype=dtype or weight.dtype, device=device)
+    torch.utils.swap_tensors(weight, nn.Parameter(new, weight.requires_grad))
+
+
+def move_into(network: nn.Module, weights: Weights, as_stored: bool) -> None:
+    """Load a tensor at a time, so that no weight is held twice."""
     own = network.state_dict(keep_vars=True)
     if {k: w.shape for k, w in own.items()} != {k: w.shape for k, w in weights.items()}:
         raise KeyError("The weights do not fit the network.")
     for name, weight in own.items():
-        dtype = weights[name].dtype if as_stored else weight.dtype
-        # A copy even in the same precision, since torch aligns memory as its kernels want it.
-        weight.data = weights.pop(name).to(dtype, copy=True)
+        empty(weight, "cpu", weights[name].dtype if as_stored else None)
+        weight.detach().copy_(weights[name][...])
 
 
 def constants_of(network: nn.Module) -> dict[str, Tensor]:

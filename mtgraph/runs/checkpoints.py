@@ -26,11 +26,15 @@ def step_of(folder: Path) -> int:
 
 
 @contextmanager
-def new(run_dir: Path, step: int, record: dict[str, Any]) -> Iterator[Path]:
-    """Yield a folder to fill. It then gets `record` and its files' checksums, and appears."""
+def new(run_dir: Path, step: int, record: dict[str, Any], sums: dict[str, str]) -> Iterator[Path]:
+    """Yield a folder to fill. It then gets `record` and its files' checksums, and appears.
+
+    sums: those that are known by then.
+    """
     with storage.atomic_folder(folder_of(run_dir, step)) as folder:
         yield folder
-        sums = {file.name: storage.file_checksum(file) for file in sorted(folder.iterdir())}
+        others = [file for file in sorted(folder.iterdir()) if file.name not in sums]
+        sums |= {file.name: storage.file_checksum(file) for file in others}
         content = record | {"checksums": sums}
         storage.write_json(folder / TRAINING_RECORD, content, FORMAT_VERSION, checked=True)
 

@@ -4,6 +4,7 @@ import logging
 import math
 import shlex
 from dataclasses import asdict, replace
+from functools import partial
 from itertools import chain, zip_longest
 from typing import Any
 
@@ -16,7 +17,7 @@ from mtgraph.data.store import Split
 from mtgraph.evaluation.contrastive import evaluate_contrastive
 from mtgraph.model import folder as files
 from mtgraph.model import lora
-from mtgraph.model.stored import average_weights, outside_targets
+from mtgraph.model.stored import outside_targets
 from mtgraph.redaction import redact, redacted
 from mtgraph.runs import checkpoints, resume
 from mtgraph.runs.metrics_log import describe
@@ -48,6 +49,7 @@ def final_evaluation(trainer: Trainer, job: Job, code: str) -> dict[str, Any]:
         "seconds": progress.seconds,
         "tokens_per_second": progress.total.tokens_per_second,
         "processes": world.size,
+        "sharding": trainer.config.trainer.sharding,
         "precision": trainer.precision.name,
         "parameters": sum(
             w.numel() for name, w in weights if not name.endswith((lora.DOWN, lora.UP))
@@ -60,8 +62,10 @@ def final_evaluation(trainer: Trainer, job: Job, code: str) -> dict[str, Any]:
     if path := data.contrastive:
         directed = model.directed(model.source_lang, model.target_lang)
         translator = Translator(replace(directed, memories={}))
-        results["contrastive"] = world.on_rank_zero(lambda: evaluate_contrastive(translator, path))
+        work = partial(evaluate_contrastive, translator, path) if world.is_rank_zero else dict
+        results["contrastive"] = world.gather(trainer.validator.run(work))[0]
     results["peak_memory_bytes"] = int(world.max([memory.peak_memory()[world.device.type]])[0])
+    results["estimated_memory_bytes"] = trainer.estimated_bytes
     results |= {"command": job.command, "overrides": job.overrides, "code": code}
     results["hidden"] = resume.hidden_settings(trainer.config)
     results["checksums"] = file_checksums(trainer)
@@ -76,12 +80,12 @@ def final_evaluation(trainer: Trainer, job: Job, code: str) -> dict[str, Any]:
     }
 
     def write() -> None:
-        trainer.save_eval_model()
         for name, text in {files.RUN_CONFIG: as_yaml(trainer.config), **texts}.items():
             storage.write_text(trainer.run_dir / name, text)
         path = trainer.run_dir / files.RESULTS
         storage.write_json(path, results, files.FORMAT_VERSION, checked=True)
 
+    trainer.state.save_model(model, steps)
     world.on_rank_zero(write)
     return results
 
@@ -136,19 +140,13 @@ def _announce_scores(title: str, s: dict[str, Any]) -> None:
     log.info(f"{title} BLEU {s['bleu']:.2f}  chrF {s['chrf']:.2f}  {s['signature']}")
 
 
-def load_checkpoints(trainer: Trainer, steps: list[int]) -> None:
-    """Put the mean of these checkpoints into the trainer's `eval_model`."""
-    folders = [checkpoints.folder_of(trainer.run_dir, step) for step in steps]
-    trainer.load_eval_weights(average_weights(folders))
-
-
 def _choose_model(trainer: Trainer) -> tuple[list[int], dict[str, Any]]:
     """Load the best of the last checkpoint, the best one and the average; its steps and scores."""
     world, progress, run_dir = trainer.world, trainer.progress, trainer.run_dir
     last, best = progress.latest_dev, progress.best_dev
     if not (last and progress.is_evaluated):
-        trainer.load_eval_weights()
-        last = trainer.score_dev()
+        with trainer.state.averaged():
+            last = trainer.score_dev()
         assert last is not None
         trainer.metrics.dev_row(last, not best or selection_key(last) > selection_key(best))
     candidates = [([progress.step], last)]
@@ -159,15 +157,18 @@ def _choose_model(trainer: Trainer) -> tuple[list[int], dict[str, Any]]:
     steps = world.on_rank_zero(
         lambda: checkpoints.steps_to_average(run_dir, trainer.config.trainer)
     )
-    if len(steps) > 1:
-        load_checkpoints(trainer, steps)
+    is_half = any(weight.itemsize == 2 for weight in trainer.state.frozen.values())
+    if len(steps) > 1 and is_half and trainer.config.finetune.lora_rank:
+        log.info("No checkpoints are averaged, since half precision would round LoRA's updates.")
+    elif len(steps) > 1:
+        trainer.state.load_model(steps)
         average = trainer.score_dev()
         assert average is not None
         log.info("average of the last %d checkpoints  %s", len(steps), describe(average))
         candidates.append((steps, average))
     steps, scores = max(candidates, key=lambda candidate: selection_key(candidate[1]))
     if len(steps) == 1:  # The average is loaded already.
-        load_checkpoints(trainer, steps)
+        trainer.state.load_model(steps)
     kind = "the average of steps" if len(steps) > 1 else "step"
     log.info("The model is %s %s.", kind, ", ".join(map(str, steps)))
     if steps == [0]:

@@ -14,7 +14,7 @@ from torch.nn import functional
 from mtgraph.config.model import ModelConfig
 from mtgraph.config.run import HUB_PREFIX, RunConfig
 from mtgraph.config.training import FinetuneConfig
-from mtgraph.convert.importing import import_model
+from mtgraph.convert.importing import open_pretrained
 from mtgraph.convert.tokens import TOKEN_TABLES, grow_tables, network_with
 from mtgraph.data.prepare import prepare
 from mtgraph.data.vocabulary import for_dataset
@@ -24,7 +24,8 @@ from mtgraph.graphs.topology import Topology
 from mtgraph.model import lora
 from mtgraph.model.folder import find_model
 from mtgraph.model.positions import matching_types
-from mtgraph.model.stored import describe, outside_targets, read_description, read_weights
+from mtgraph.model.stored import describe, open_weights, outside_targets, read_description
+from mtgraph.model.tensor_files import Weights
 from mtgraph.model.transformer import Transformer
 from mtgraph.tokenizers.protocol import SPACE_MARK
 from mtgraph.tokenizers.subwords import NewRows, Subwords
@@ -47,12 +48,12 @@ class InitialModel:
 
     description: dict[str, Any]
     subwords: Subwords
-    weights: dict[str, Tensor]
+    weights: dict[str, Any]  # Most are LazyTensors.
     has_new_tokens: bool = False
 
 
-def read_initial_model(config: RunConfig) -> InitialModel:
-    """With its vocabulary made ready for the run's languages and corpus."""
+def read_initial_model(config: RunConfig, check: bool = True) -> InitialModel:
+    """With its vocabulary made ready for the run's corpus. `check` verifies the weights' sum."""
     start, languages = (
         str(config.init_from),
         (config.dataset.source_lang, config.dataset.target_lang),
@@ -64,13 +65,14 @@ def read_initial_model(config: RunConfig) -> InitialModel:
         )
     if start.startswith(HUB_PREFIX):
         name, revision = hub_name(start)
-        model = import_model(name, *languages, revision, config.finetune.prompt)
-        initial = InitialModel(describe(model), model.subwords, model.network.state_dict())
+        prompt = config.finetune.prompt
+        model, theirs = open_pretrained(name, *languages, revision, prompt, must_fit=False)
+        initial = InitialModel(describe(model), model.subwords, theirs.by_rows())
     else:
         folder = find_model(Path(start))
-        initial = InitialModel(
-            read_description(folder), Subwords.load(folder), read_weights(folder)
-        )
+        description = read_description(folder)
+        subwords = Subwords.load(folder)
+        initial = InitialModel(description, subwords, {**open_weights(folder, description, check)})
     vocabulary, prompt = initial.subwords.pretrained, config.finetune.prompt
     if initial.subwords.is_prompted and config.finetune.new_vocabulary:
         raise UserError(
@@ -112,9 +114,10 @@ def hub_name(init_from: str) -> tuple[str, str | None]:
     return (whole, None) if whole.startswith("/") else (name, revision or None)
 
 
-def copy_weights(initial: InitialModel, network: Transformer) -> set[str]:
-    """Load what fits, and return the names of the weights that have yet to learn something."""
-    own, weights = network.state_dict(), dict(initial.weights)
+def fitting_weights(initial: InitialModel, network: Transformer) -> tuple[Weights, set[str]]:
+    """The weights to load, and the names of those that have yet to learn something."""
+    own = {k: w for k, w in network.state_dict().items() if not k.endswith((lora.DOWN, lora.UP))}
+    weights = dict(initial.weights)
     graph, topology = initial.description["graph"], network.topology
     # A table of the same size still means other edges in another kind of graph.
     is_same_graph = targets_of(graph) == targets_of(topology.config)
@@ -132,8 +135,10 @@ def copy_weights(initial: InitialModel, network: Transformer) -> set[str]:
     }
     for name in fresh:
         # Zero, or the new positions would drown what the model knows.
-        is_position = name.endswith((".relative", ".by_bucket", "_positions"))
-        weights[name] = torch.zeros_like(own[name]) if is_position else own[name]
+        if name.endswith((*TYPE_TABLES, ".by_bucket", "_positions")):
+            weights[name] = torch.zeros(own[name].shape)
+        else:
+            weights.pop(name, None)
     # A union that begins with the old graph has the old types first.
     grown = {name for name in fresh if kept_types and name.endswith(TYPE_TABLES)} & {
         *initial.weights
@@ -152,8 +157,8 @@ def copy_weights(initial: InitialModel, network: Transformer) -> set[str]:
                 f"The graph, positions or layers differ from those of init_from, so {len(names)} "
                 f"tables {fate}, such as {min(names)}."
             )
-    network.load_state_dict({name: weights[name] for name in own})
-    return fresh | set(carried) | set(TOKEN_TABLES if initial.has_new_tokens else ())
+    unlearnt = fresh | set(carried) | set(TOKEN_TABLES if initial.has_new_tokens else ())
+    return {name: weights[name] for name in own if name in weights}, unlearnt
 
 
 def _carried_positions(initial: InitialModel, topology: Topology) -> dict[str, Tensor]:
@@ -166,7 +171,7 @@ def _carried_positions(initial: InitialModel, topology: Topology) -> dict[str, T
     rows = [matching_types(old, topology, causal) for causal in (False, True)]
     # Row -1 is the zeros that are added, for the types that have no distance.
     return {
-        name: functional.pad(weights[name], (0, 0, 0, 1))[rows[name.startswith("decoder")]]
+        name: functional.pad(weights[name][...], (0, 0, 0, 1))[rows[name.startswith("decoder")]]
         for name in names
     }
 
@@ -220,7 +225,7 @@ def _add_characters(initial: InitialModel, config: RunConfig) -> None:
     if written and (examples := new_characters.examples_of(written, initial.subwords, config)):
         network = network_with(initial.weights, shape, graph, initial.subwords)
         new_characters.aim_rows(network, examples, first, vocabulary.tokenizers[1].unknown)
-        initial.weights = network.state_dict()
+        initial.weights |= {k: w for k, w in network.state_dict().items() if k in TOKEN_TABLES}
 
 
 def _replace_vocabulary(initial: InitialModel, new: Subwords) -> None:
@@ -230,7 +235,7 @@ def _replace_vocabulary(initial: InitialModel, new: Subwords) -> None:
         before, after, table = (
             getattr(initial.subwords, side),
             getattr(new, side),
-            initial.weights[name].float(),
+            initial.weights[name][...].float(),
         )
         known = {piece: row for row, piece in enumerate(before.pieces(range(len(before))))}
         pieces = after.pieces(range(len(after)))

@@ -39,7 +39,7 @@ def _run_rank(config: RunConfig, job: Job, me: Rank) -> float:
         # Loading torch takes seconds, in which SLURM's warning must not be fatal.
         from mtgraph.training.run import run_rank
 
-        _check_memory(config, 1)
+        _check_memory(config, 1, me.size)
         return run_rank(config, job, me, signals)
 
 
@@ -61,18 +61,20 @@ def process_count(config: RunConfig) -> int:
             f"trainer.nproc={asked} is more than the {gpus} visible GPUs. Lower it, or hide them "
             "with CUDA_VISIBLE_DEVICES= to train on the CPU."
         )
-    _check_memory(config, asked or gpus or 1)
+    _check_memory(config, asked or gpus or 1, asked or gpus or 1)
     return asked or gpus or 1
 
 
-def _check_memory(config: RunConfig, processes: int) -> None:
+def _check_memory(config: RunConfig, processes: int, in_all: int) -> None:
     """Refuse what cannot fit even before any batch or token table, and before it is allocated."""
     import torch
 
     parameters = config.model.parameter_count(0, 0)
+    on_host = parameters * (bool(config.model.targets) or not torch.cuda.device_count())
     # The weights, their gradient and a moment, unless they may be frozen or go to a GPU.
     is_light = config.finetune.lora_rank or config.finetune.freeze or torch.cuda.device_count()
-    each = PROCESS_BYTES + parameters * 4 * (1 if is_light else 3)
+    shards = 1 if config.trainer.sharding == "none" else in_all
+    each = PROCESS_BYTES + on_host * (2 if is_light else 12) / shards
     for needed, limit in (each, memory.process_limit()), (each * processes, memory.machine_limit()):
         if needed > limit:
             keys = "trainer.nproc, " * (processes > 1) + "model.dim, model.ff_dim or the layers"

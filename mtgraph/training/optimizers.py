@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from mtgraph.config.run import RunConfig
 from mtgraph.config.training import OptimizerConfig
+from mtgraph.distributed.sharding import Sharding
 from mtgraph.distributed.world import World
 from mtgraph.errors import UserError
 from mtgraph.model.transformer import Transformer
@@ -40,9 +41,9 @@ class Adam(Optimizer):
     state_dict = inspect.unwrap(Optimizer.state_dict)
     load_state_dict = inspect.unwrap(Optimizer.load_state_dict)
 
-    def __init__(self, groups: list[Group], config: OptimizerConfig, world: World) -> None:
+    def __init__(self, groups: list[Group], config: OptimizerConfig, sharding: Sharding) -> None:
         super().__init__(groups, {})
-        self.config, self.world = config, world
+        self.config, self.sharding = config, sharding
         self.state["updates"] = torch.zeros(())  # type: ignore[index]
 
     @torch.no_grad()
@@ -109,8 +110,7 @@ class Lamb(Adam):
         updates = torch._foreach_div(means, (1 - config.beta1**count).float())
         torch._foreach_div_(updates, deviations)
         torch._foreach_add_(updates, weights, alpha=group["weight_decay"])
-        weight_norms = torch.stack(torch._foreach_norm(weights))
-        update_norms = torch.stack(torch._foreach_norm(updates))
+        weight_norms, update_norms = self.sharding.norms(weights), self.sharding.norms(updates)
         trust = torch.where((weight_norms > 0) & (update_norms > 0), weight_norms / update_norms, 1)
         torch._foreach_addcmul_(weights, updates, list(trust * (1 - self.skips)), -group["lr"])
 
@@ -137,9 +137,7 @@ class Muon(Adam):
         for shape, pairs in by_shape.items():
             stack = torch.stack([direction for _, direction in pairs])
             # A GPU computes all of them faster than it could receive the other ranks' shares.
-            updates = (
-                orthogonalise(stack) if stack.is_cuda else self.world.map(orthogonalise, stack)
-            )
+            updates = (World() if stack.is_cuda else self.sharding.world).map(orthogonalise, stack)
             updates *= 1 - self.skips
             size = group["lr"] * ADAM_UPDATE_SIZE * max(shape) ** 0.5
             torch._foreach_add_([block for block, _ in pairs], list(updates), alpha=-size)
@@ -165,12 +163,15 @@ def _wide_blocks(name: str, matrix: Tensor, query_group: int) -> list[Tensor]:
     return [block.T if len(block) > block.shape[1] else block for block in blocks]
 
 
-def build_optimizer(config: OptimizerConfig, network: nn.Module, world: World) -> Optimizer:
+def build_optimizer(
+    config: OptimizerConfig, network: nn.Module, sharding: Sharding | None = None
+) -> Optimizer:
     """Two groups of trained weights: the layers' matrices, which alone decay, and the rest."""
+    sharding = sharding or Sharding(World())
     matrices = {f"{n}.weight" for n, m in network.named_modules() if isinstance(m, nn.Linear)}
     groups = []
     for is_matrix, decay in (True, config.weight_decay), (False, 0.0):
-        named = network.named_parameters()
+        named = [(name, sharding.local(w)) for name, w in network.named_parameters()]
         if own := {n: w for n, w in named if w.requires_grad and (n in matrices) == is_matrix}:
             group = {"params": list(own.values()), "names": list(own), "weight_decay": decay}
             groups.append(group | {"layer_matrices": is_matrix})
@@ -179,7 +180,7 @@ def build_optimizer(config: OptimizerConfig, network: nn.Module, world: World) -
         return optimizer_target(config.custom)(
             params=groups, lr=1.0, weight_decay=config.weight_decay
         )
-    optimizer = {"noam": Adam, "lamb": Lamb, "muon": Muon}[config.name](groups, config, world)
+    optimizer = {"noam": Adam, "lamb": Lamb, "muon": Muon}[config.name](groups, config, sharding)
     if isinstance(optimizer, Muon) and isinstance(network, Transformer):
         optimizer.query_group = network.config.heads // network.config.key_heads
     return optimizer
@@ -222,7 +223,6 @@ def restore_state(optimizer: Optimizer, tensors: dict[str, Tensor], rest: dict[s
     state: dict[Any, Any] = {}
     for key, value in (tensors | rest["state"]).items():
         kind, _, name = key.rpartition("/")
-        value = value.clone() if isinstance(value, Tensor) else value  # It may map the file.
         if name in numbers:
             state.setdefault(numbers[name], {})[kind] = value
         else:
@@ -248,13 +248,13 @@ def check_optimizer(config: OptimizerConfig) -> None:
     def steps(restart_at: int | None) -> Tensor:
         torch.manual_seed(0)
         network = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8))
-        optimizer = build_optimizer(config, network, World())
+        optimizer = build_optimizer(config, network)
         if not isinstance(optimizer, Optimizer):
             raise UserError(f"{target} must be a subclass of torch.optim.Optimizer.")
         for step in range(4):
             if step == restart_at:
                 tensors, rest = pack_state(optimizer)
-                optimizer = build_optimizer(config, network, World())
+                optimizer = build_optimizer(config, network)
                 restore_state(optimizer, tensors, _through_json(rest, target))
             for weight in network.parameters():
                 weight.grad = torch.randn_like(weight)

@@ -18,7 +18,7 @@ from mtgraph.distributed.watchdog import watchdog
 from mtgraph.distributed.world import join
 from mtgraph.kernels.torch_settings import float32_matmuls
 from mtgraph.model import folder as files
-from mtgraph.model.stored import read_constants, read_weights
+from mtgraph.model.stored import open_weights, read_constants
 from mtgraph.runs import folder as run_folder
 from mtgraph.runs import provenance, resume
 from mtgraph.runs.progress import selection_score
@@ -30,7 +30,6 @@ from mtgraph.training.final_evaluation import (
     as_yaml,
     file_checksums,
     final_evaluation,
-    load_checkpoints,
     standing_results,
 )
 from mtgraph.training.setup import set_up
@@ -62,7 +61,7 @@ def run_rank(config: RunConfig, job: Job, me: Rank, signals: Signals) -> float:
         trainer = set_up(config, world, signals, job)
         is_over = bool(trainer.limit_reached())
         world.on_rank_zero(lambda: resume.check_code(run_dir, code.checksum, is_over))
-        results = world.on_rank_zero(lambda: _finished_results(trainer))
+        results = _finished_results(trainer)
         if results:
             log.info(
                 "%s is finished: it reached %s at step %d. Raise that limit to go on.",
@@ -76,7 +75,8 @@ def run_rank(config: RunConfig, job: Job, me: Rank, signals: Signals) -> float:
 
 def _train(trainer: Trainer, job: Job, code: UserCode) -> dict[str, Any]:
     _introduce(trainer)
-    trainer.world.on_rank_zero(lambda: _open_folder(trainer, job, code))
+    if steps := trainer.world.on_rank_zero(lambda: _open_folder(trainer, job, code)):
+        _mend_model(trainer, steps)
     tracker, exit_code = trainer.metrics.tracker, 1
     try:
         trainer.train()
@@ -94,37 +94,46 @@ def _train(trainer: Trainer, job: Job, code: UserCode) -> dict[str, Any]:
 
 
 def _finished_results(trainer: Trainer) -> dict[str, Any] | None:
-    results = standing_results(trainer)
+    results = trainer.world.on_rank_zero(lambda: standing_results(trainer))
     return results if results and _mend_model(trainer, results["model_steps"]) else None
 
 
 def _mend_model(trainer: Trainer, steps: list[int]) -> bool:
     """Make model/ the mean of these checkpoints, unless it is. False if it stays unusable."""
-    folder, model = trainer.run_dir / "model", trainer.eval_model
+    is_usable, is_stale = trainer.world.on_rank_zero(lambda: _check_model(trainer, steps))
+    if is_stale:
+        if trainer.world.is_rank_zero:
+            folder = trainer.run_dir / "model"
+            log.warning(
+                "%s is missing, damaged or stale. It is made again from the checkpoints.", folder
+            )
+        trainer.state.save_model(trainer.eval_model, steps)
+    return is_usable or is_stale
+
+
+def _check_model(trainer: Trainer, steps: list[int]) -> tuple[bool, bool]:
+    """Whether model/ can be used, and whether these checkpoints would give another."""
+    folder = trainer.run_dir / "model"
     try:
         description = json.loads((folder / files.CONFIG).read_bytes())
-        is_ours = Subwords.load(folder).fingerprint == model.subwords.fingerprint
-        found = read_weights(folder) if is_ours and storage.is_intact(description) else {}
+        is_ours = Subwords.load(folder).fingerprint == trainer.eval_model.subwords.fingerprint
+        found = open_weights(folder) if is_ours and storage.is_intact(description) else {}
         read_constants(folder, description)
     except (storage.DamagedError, OSError, ValueError, AttributeError):
         found = {}
     try:
-        load_checkpoints(trainer, steps)
+        expected = trainer.state.mean_of(steps, check=True)
     except storage.DamagedError:
-        return bool(found)
-    expected = model.network.state_dict()
-    if found.keys() != expected.keys() or not all(
-        torch.equal(found[name], tensor.cpu()) for name, tensor in expected.items()
-    ):
-        log.warning(
-            "%s is missing, damaged or stale. It is made again from the checkpoints.", folder
-        )
-        trainer.save_eval_model()
-    return True
+        return bool(found), False
+    is_same = found.keys() == expected.keys() and all(
+        torch.equal(found[name][...], expected[name][...]) for name in found
+    )
+    return bool(found), not is_same
 
 
-def _open_folder(trainer: Trainer, job: Job, code: UserCode) -> None:
-    config, run_dir, progress = trainer.config, trainer.run_dir, trainer.progress
+def _open_folder(trainer: Trainer, job: Job, code: UserCode) -> list[int]:
+    """Returns the checkpoints that model/ must now be the mean of, if any."""
+    config, run_dir, progress, steps = trainer.config, trainer.run_dir, trainer.progress, []
     if config.trainer.tensorboard:
         trainer.metrics.board = tensorboard_writer(run_dir, progress.step)
     provenance.copy_code(run_dir, code)
@@ -150,18 +159,17 @@ def _open_folder(trainer: Trainer, job: Job, code: UserCode) -> None:
         for stale in (files.RESULTS, files.TEST_HYPOTHESES, *outputs):
             (run_dir / stale).unlink(missing_ok=True)
         storage.write_text(run_dir / files.RUN_CONFIG, as_yaml(config))
-        if files.list_checkpoints(run_dir):
-            _mend_model(trainer, steps)
     trainer.metrics.path = run_dir / files.METRICS
     trainer.metrics.rewind(progress.metrics_rows)
     group = Path(job.sweep_dir).name if job.sweep_dir else None
     trainer.metrics.tracker = WandbTracker(config, progress.run_id, job.name or run_dir.name, group)
+    return steps if files.list_checkpoints(run_dir) else []
 
 
 def _introduce(trainer: Trainer) -> None:
     world, progress, state = trainer.world, trainer.progress, trainer.state
     trained, frozen = (
-        sum(w.numel() for w in part.values()) for part in (state.trained, state.frozen)
+        sum(state.named[name].numel() for name in part) for part in (state.trained, state.frozen)
     )
     log.info("%s", trainer.data.table())
     log.info(

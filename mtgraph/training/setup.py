@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -19,6 +20,7 @@ from mtgraph.data.recall import Recall, with_recall
 from mtgraph.data.sampler import BatchPlan
 from mtgraph.data.windows import window_ranges
 from mtgraph.decoding.layer_checks import VOCABULARY, check_layers
+from mtgraph.distributed.sharding import Sharding
 from mtgraph.distributed.signals import Signals
 from mtgraph.distributed.world import World
 from mtgraph.errors import UserError
@@ -27,12 +29,13 @@ from mtgraph.graphs.dgl_import import import_dgl
 from mtgraph.graphs.topology import Topology
 from mtgraph.model import stored, weights
 from mtgraph.model.folder import find_model, read_description
+from mtgraph.model.tensor_files import Weights
 from mtgraph.model.transformer import Transformer
 from mtgraph.redaction import redacted
 from mtgraph.runs import checkpoints, resume
 from mtgraph.tokenizers.sampling import SubwordSampler
 from mtgraph.tokenizers.subwords import Subwords
-from mtgraph.training import fine_tuning
+from mtgraph.training import casting, fine_tuning, footprint
 from mtgraph.training.loader import Loader
 from mtgraph.training.objective import check_loss, loss_target
 from mtgraph.training.optimizers import check_optimizer, optimizer_target, schedule_target
@@ -48,10 +51,15 @@ SAMPLED_LINES = 5000
 
 
 class Start(NamedTuple):
-    """Where training starts. `facts` are the FACTS, context and constants of the model to save."""
+    """Where training starts. The network is on the meta device, unless it has a user's layers.
+
+    weights: what it loads. Any others are drawn.
+    facts: the FACTS, context and constants of the model to save.
+    """
 
     data: PreparedData
-    state: TrainingState
+    network: Transformer
+    weights: Weights
     identity: dict[str, Any]
     facts: dict[str, Any]
 
@@ -61,17 +69,9 @@ def set_up(config: RunConfig, world: World, signals: Signals, job: Job | None = 
     check_parts(config)
     found = world.on_rank_zero(lambda: str(resume.find_checkpoint(run_dir) or ""))
     checkpoint = Path(found) if found else None
-    data, state, identity, facts = (
-        _resume(config, world, checkpoint) if checkpoint else _begin(config, world, job)
-    )
-    trainer, dataset, network = config.trainer, config.dataset, state.network
-    sizes, rate = [trainer.batch_tokens, trainer.micro_batch_tokens], trainer.subword_sampling
-    if config.graph["_target_"] == RECALL:
-        recall = Recall.of(config.graph)
-        data, memories = with_recall(data, recall, dataset.directions, Path(config.cache_dir))
-        facts |= {"context": NO_LIMIT, "memories": memories}
-        # The plan counts a window's own sentence alone.
-        sizes = [-(-size // (1 + recall.matches + recall.before // 2)) for size in sizes]
+    start = _resume(config, world, checkpoint) if checkpoint else _begin(config, world, job)
+    data, network, _, identity, facts = start
+    trainer, dataset = config.trainer, config.dataset
     whole, data = len(data.dev), replace(data, dev=sampled(data.dev, trainer.eval_sentences))
     if len(data.dev) < whole:
         log.info(
@@ -80,42 +80,50 @@ def set_up(config: RunConfig, world: World, signals: Signals, job: Job | None = 
         )
     if config.loss:
         check_loss(config, len(data.subwords.target))
+    precision = choose_precision(config, world, checkpoint)
+    trainer.precision = precision.name  # So config.yaml says what `auto` came to.
+    autocasts = precision.name != "fp32" and not precision.factors_only
+    loader = _loader(config, start, world)
+    planner = _planner(config, loader, world.device.type, autocasts, *footprint.hardware_of(world))
+    size = footprint.choose_sharding(planner)
+    estimate = sum(planner.footprint(size))
+    state = TrainingState(config, network, _fill(config, start, world, size))
+    if checkpoint:
+        state.load(checkpoint)
     if trainer.compile:
         for layer in [*network.encoder_layers, *network.decoder_layers]:
             layer.compile(dynamic=True)
-
-    # Evaluation gets a second network, without LoRA. `load_eval_weights` gives it its weights.
-    with weights.rebuilding(config.model, config.seed):
-        plain = _build(config, data.subwords, network.topology).requires_grad_(False).eval()
-    weights.load_constants(plain, facts["constants"])
     languages = dataset.source_lang, dataset.target_lang
     model = stored.TranslationModel(
-        plain.to(world.device), data.subwords, *languages, decoding=config.decoding, **facts
+        network, data.subwords, *languages, decoding=config.decoding, **facts
     )
     model.overlap = dataset.overlap
-    drawn = trainer.min_context, trainer.sentence_share
-    plan = BatchPlan(data.train, dataset.context, *sizes, config.seed, dataset.overlap, *drawn)
-    sampler = SubwordSampler(data.subwords.source, rate) if rate else None
-    loader = Loader(data.train, plan, network, data.subwords.framing, world, trainer, sampler)
-    precision = choose_precision(config, world, checkpoint)
-    trainer.precision = precision.name  # So config.yaml says what `auto` came to.
     record = {
         "identity": identity,
         "inherited": redacted(job.inherited),
         "precision": vars(precision),
     }
-    result = Trainer(config, data, state, model, loader, record, signals, precision)
+    result = Trainer(config, data, state, model, loader, record, signals, precision, int(estimate))
     progress = state.progress
     if progress.step_in_epoch:
         place = progress.epoch, progress.step_in_epoch, len(loader.plan.epoch(progress.epoch))
         progress.epoch, progress.step_in_epoch = migrations.place_in_data(*place)
-    result.load_eval_weights()
     world.on_rank_zero(lambda: checkpoints.set_aside_after(run_dir, checkpoint))
     return result
 
 
+def dry_run(config: RunConfig, *hardware: Any) -> footprint.Planner:
+    """Of a new run, with no weight loaded. hardware: the fields of a Planner from `device` on."""
+    check_parts(config)
+    return _planner(config, _loader(config, _begin(config, World(), Job()), World()), *hardware)
+
+
 def check_parts(config: RunConfig) -> None:
     """Import and try the code that the config names, and write its default settings into it."""
+    if config.trainer.sharding == "fsdp" and (obstacle := footprint.why_no_sharding(config)):
+        raise UserError(
+            f"{obstacle[0]}, so trainer.sharding=fsdp cannot be used. Use {obstacle[1]}."
+        )
     if config.trainer.attention == "dgl":
         import_dgl()
     topology = Topology(config.graph)
@@ -146,7 +154,8 @@ def _check_rebuilding(config: RunConfig, topology: Topology) -> None:
 def _begin(config: RunConfig, world: World, job: Job) -> Start:
     initial = None
     if config.init_from:
-        initial = _rank_zero_first(world, lambda: fine_tuning.read_initial_model(config))
+        read = partial(fine_tuning.read_initial_model, config, check=world.is_rank_zero)
+        initial = _rank_zero_first(world, read)
         # Only a pretrained model's weights tell which of its tables are tied.
         job.inherited["model.tie"] = initial.description["model"]["tie"]
         config.model = replace(config.model, tie=job.inherited["model.tie"])
@@ -155,12 +164,8 @@ def _begin(config: RunConfig, world: World, job: Job) -> Start:
     network, constants = _first_network(config, data.subwords, constants)
     if config.model.absolute_positions == "learned":
         _check_positions(config, data, network)
-    fresh = fine_tuning.copy_weights(initial, network) if initial else set()
-    if config.finetune.lora_rank:
-        fine_tuning.add_lora(config.finetune, network)
-    frozen = fine_tuning.frozen_names(config.finetune, network, fresh)
-    _freeze(network.to(world.device), frozen)
-    world.broadcast(network.state_dict().values())
+    loaded, fresh = fine_tuning.fitting_weights(initial, network) if initial else ({}, set())
+    _freeze(network, fine_tuning.frozen_names(config.finetune, network, fresh), loaded)
     facts = _facts(config, data, initial.description if initial else None)
     facts |= {"seed": config.seed, "constants": constants, "context": config.dataset.context}
     # A language model reads documents untuned. A corpus without any is no wish to end that.
@@ -168,9 +173,7 @@ def _begin(config: RunConfig, world: World, job: Job) -> Start:
     has_documents = any(split and split.has_documents for split in (data.dev, data.test))
     if initial and not config.model.encoder_layers and is_open and not has_documents:
         facts["context"] = initial.description["context"]
-    return Start(
-        data, TrainingState(config, network, world), resume.identity_of(config, data), facts
-    )
+    return Start(data, network, loaded, resume.identity_of(config, data), facts)
 
 
 def _resume(config: RunConfig, world: World, checkpoint: Path) -> Start:
@@ -188,18 +191,59 @@ def _resume(config: RunConfig, world: World, checkpoint: Path) -> Start:
     description = read_description(checkpoint)
     constants = stored.read_constants(checkpoint, description)
     network, constants = _first_network(config, data.subwords, constants)
-    if config.finetune.lora_rank:
-        fine_tuning.add_lora(config.finetune, network)
-    frozen = stored.read_frozen_weights(checkpoint, description)
-    network.load_state_dict(frozen, strict=False)
-    _freeze(network.to(world.device), set(frozen))
-    state = TrainingState(config, network, world)
-    state.load(checkpoint, record, description)
+    frozen = stored.open_frozen(checkpoint, description, check=world.is_rank_zero)
+    _freeze(network, set(frozen), frozen)
+    loaded = stored.open_unmerged(checkpoint, description, check=False)
+    if loaded.keys() != network.state_dict().keys():
+        name = min(loaded.keys() ^ network.state_dict().keys())
+        raise UserError(f"Only one of {checkpoint} and your layers has {name}. Restore the code.")
     migrations.warn_of_misread_pairs(record, data.turned)
     facts = {name: description[name] for name in stored.FACTS}
     facts |= {"seed": config.seed, "constants": constants}
     facts["context"] = config.dataset.context or description["context"]
-    return Start(data, state, wanted, facts)
+    return Start(data, network, loaded, wanted, facts)
+
+
+def _loader(config: RunConfig, start: Start, world: World) -> Loader:
+    trainer, dataset, data = config.trainer, config.dataset, start.data
+    sizes, rate = (trainer.batch_tokens, trainer.micro_batch_tokens), trainer.subword_sampling
+    drawn = trainer.min_context, trainer.sentence_share
+    plan = BatchPlan(data.train, dataset.context, *sizes, config.seed, dataset.overlap, *drawn)
+    sampler = SubwordSampler(data.subwords.source, rate) if rate else None
+    return Loader(data.train, plan, start.network, data.subwords.framing, world, trainer, sampler)
+
+
+def _planner(config: RunConfig, loader: Loader, *hardware: Any) -> footprint.Planner:
+    first = next(replace(loader, world=World()).shards(0, 0))
+    batches = [micro_batch.batch for micro_batch in first.micro_batches]
+    return footprint.Planner(config, loader.network, batches, *hardware)
+
+
+def _fill(config: RunConfig, start: Start, world: World, size: int) -> Sharding:
+    """Give each rank its rows of the first weights, with at most one whole layer at a time."""
+    network, sharding = start.network, Sharding(world) if size == 1 else _fsdp(world, size)
+    if size > 1:
+        casting.cast_at_each_use(network)
+    if config.model.targets:  # It has been drawn, and a user's layer may load in a way of its own.
+        network.load_state_dict({name: w[...] for name, w in start.weights.items()}, strict=False)
+    sharding.place(network)
+    if not config.model.targets:
+        if network.state_dict().keys() - start.weights.keys():
+            layers = iter([*network.encoder_layers, *network.decoder_layers])
+            take = weights.layer_by_layer(lambda new: sharding.load(next(layers), new.state_dict()))
+            with weights.drawing(config.seed), take:
+                rest = _build(config, start.data.subwords, network.topology).state_dict()
+            sharding.load(network, {name: w for name, w in rest.items() if not w.is_meta})
+        sharding.load(network, start.weights)
+    own = network.state_dict(keep_vars=True).values()
+    sharding.replicas.broadcast(sharding.local(weight).detach() for weight in own)
+    return sharding
+
+
+def _fsdp(world: World, size: int) -> Sharding:
+    from mtgraph.distributed.fsdp import Fsdp  # It takes seconds.
+
+    return Fsdp(world, size)
 
 
 def _check_positions(config: RunConfig, data: PreparedData, network: Transformer) -> None:
@@ -246,22 +290,31 @@ def _first_network(
     config: RunConfig, subwords: Subwords, constants: dict[str, Tensor]
 ) -> tuple[Transformer, dict[str, Tensor]]:
     """The network to train, with those of `constants` that fit it, and all of its constants."""
+    topology = Topology(config.graph, subwords.source)
+    if not config.model.targets:
+        with weights.uninitialized(), weights.layer_by_layer():
+            network = _build(config, subwords, topology)
+        for weight in network.parameters():
+            weights.empty(weight, "meta")
+        return network, {}
     with weights.drawing(config.seed):
-        network = _build(config, subwords, Topology(config.graph, subwords.source))
+        network = _build(config, subwords, topology)
     weights.load_constants(network, constants)
-    return network, weights.constants_of(network) if config.model.targets else {}
+    return network, weights.constants_of(network)
 
 
 def _build(config: RunConfig, subwords: Subwords, topology: Topology) -> Transformer:
     sizes, trainer = (len(subwords.source), len(subwords.target)), config.trainer
-    return accelerate(
-        Transformer(config.model, topology, *sizes, trainer.attention, trainer.recompute)
-    )
+    network = Transformer(config.model, topology, *sizes, trainer.attention, trainer.recompute)
+    if config.finetune.lora_rank:
+        fine_tuning.add_lora(config.finetune, network)
+    return accelerate(network)
 
 
-def _freeze(network: Transformer, names: set[str]) -> None:
+def _freeze(network: Transformer, names: set[str], loaded: Weights) -> None:
     for name in names:
         network.get_parameter(name).requires_grad_(False)
+    casting.keep_frozen_half(network, loaded)
 
 
 def _facts(config: RunConfig, data: PreparedData, parent: dict[str, Any] | None) -> dict[str, Any]:

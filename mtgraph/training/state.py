@@ -1,19 +1,20 @@
 """Everything that a training step changes, and how it goes into and out of a checkpoint."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from mtgraph import storage
 from mtgraph.config.run import RunConfig
-from mtgraph.distributed.world import World
-from mtgraph.model.folder import FROZEN, WEIGHTS
-from mtgraph.model.lora import merge_adapters
-from mtgraph.model.stored import TranslationModel, read_part, save_description
-from mtgraph.model.tensor_files import checksum, write_tensors
+from mtgraph.distributed.sharding import Sharding
+from mtgraph.model import lora, stored
+from mtgraph.model.folder import FROZEN, WEIGHTS, read_description
+from mtgraph.model.tensor_files import Rows, Weights, stored_checksum
 from mtgraph.model.transformer import Transformer
 from mtgraph.runs import checkpoints
 from mtgraph.runs.progress import Progress
@@ -25,16 +26,21 @@ EMA_PACE = 10
 
 
 class TrainingState:
-    """The network in training, its optimizer, its running average and the run's counters."""
+    """The network in training, its optimizer, its running average and the run's counters.
 
-    def __init__(self, config: RunConfig, network: Transformer, world: World) -> None:
-        self.config, self.network = config, network
-        self.optimizer = build_optimizer(config.optimizer, network, world)
+    trained, frozen, average: this rank's rows. Every rank must call each method that saves.
+    """
+
+    def __init__(self, config: RunConfig, network: Transformer, sharding: Sharding) -> None:
+        self.config, self.network, self.sharding = config, network, sharding
+        self.world, self.run, self.run_dir = sharding.world, sharding.run, Path(config.run_dir)
+        self.optimizer = build_optimizer(config.optimizer, network, sharding)
         self.progress, self.stability = Progress(), Stability()
         # A weight that a user's layer ties stands under each of its names, as in a state_dict.
-        named = dict(network.named_parameters(remove_duplicate=False))
-        self.trained = {name: w.detach() for name, w in named.items() if w.requires_grad}
-        self.frozen = {name: w.detach() for name, w in named.items() if not w.requires_grad}
+        self.named = dict(network.named_parameters(remove_duplicate=False))
+        local = {name: sharding.local(w) for name, w in self.named.items()}
+        self.trained = {name: w.detach() for name, w in local.items() if w.requires_grad}
+        self.frozen = {name: w.detach() for name, w in local.items() if not w.requires_grad}
         self.average = {name: w.clone() for name, w in self.trained.items() if config.trainer.ema}
 
     def update_average(self, step: int, skips: Tensor) -> None:
@@ -42,47 +48,85 @@ class TrainingState:
             paces = [min(1.0, EMA_PACE / step) * (1 - skips)] * len(self.average)
             torch._foreach_lerp_(list(self.average.values()), list(self.trained.values()), paces)
 
-    def eval_weights(self) -> dict[str, Tensor]:
-        """What is scored and translates: the running average if there is one, with LoRA merged."""
-        weights = self.network.state_dict() | self.average
-        return merge_adapters(weights, self.config.finetune.lora_scale)
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Let the running average, if there is one, change places with the weights."""
 
-    def save(self, run_dir: Path, model: TranslationModel, record: dict[str, Any]) -> None:
+        def swap(names: Iterable[str]) -> None:
+            for name in names:
+                held = self.trained[name].clone()
+                self.trained[name].copy_(self.average[name])
+                self.average[name].copy_(held)
+
+        swap(self.average)
+        try:
+            yield
+        finally:
+            swap(reversed(self.average))
+
+    def save(self, model: stored.TranslationModel, record: dict[str, Any]) -> None:
         """Write a checkpoint. The frozen weights are written once, beside all checkpoints."""
-        partial = {}
+        world, run_dir, partial = self.world, self.run_dir, {}
         if self.frozen:
-            scale = self.config.finetune.lora_scale
-            partial = {"partial": {"frozen": self._frozen_checksum, "lora_scale": scale}}
-            if not checkpoints.list_checkpoints(run_dir):
-                write_tensors(run_dir / FROZEN, self.frozen)
-        weights = {k: v for k, v in self.network.state_dict().items() if k not in self.frozen}
+            if not world.on_rank_zero(lambda: len(checkpoints.list_checkpoints(run_dir))):
+                self._write(run_dir / FROZEN, self.frozen)
+            total = world.on_rank_zero(lambda: stored_checksum(run_dir / FROZEN))
+            partial = {"partial": {"frozen": total, "lora_scale": self.config.finetune.lora_scale}}
+        buffers = {k: v for k, v in self.network.state_dict().items() if k not in self.named}
         moments, optimizer = pack_state(self.optimizer)
         tensors = {f"optimizer/{key}": tensor for key, tensor in moments.items()}
         tensors |= {f"raw/{name}": self.trained[name] for name in self.average}
         counters = {"progress": asdict(self.progress), "stability": asdict(self.stability)}
         record = counters | {"optimizer": optimizer} | record
-        with checkpoints.new(run_dir, self.progress.step, record) as folder:
-            write_tensors(folder / WEIGHTS, weights | self.average)
-            save_description(folder, model, **partial)
-            write_tensors(folder / checkpoints.TRAINING_TENSORS, tensors)
+        sums: dict[str, str] = {}
+        new = checkpoints.new(run_dir, self.progress.step, record, sums)
+        with world.shared_folder(new) as folder:
+            sums |= self._write(folder / WEIGHTS, buffers | self.trained | self.average)
+            sums |= self._write(folder / checkpoints.TRAINING_TENSORS, tensors)
+            world.on_rank_zero(lambda: stored.save_description(folder, model, **partial))
 
-    def load(self, folder: Path, record: dict[str, Any], description: dict[str, Any]) -> None:
-        """All but the frozen weights."""
-        weights = read_part(folder / WEIGHTS, description)
-        for name, tensor in self.average.items():
-            tensor.copy_(weights[name])
-        tensors = read_part(folder / checkpoints.TRAINING_TENSORS, description)
-        self.network.load_state_dict(self.frozen | weights | _under("raw/", tensors))
-        restore_state(self.optimizer, _under("optimizer/", tensors), record["optimizer"])
+    def load(self, folder: Path) -> None:
+        """The rest of a whole checkpoint, whose model the network and the average now hold."""
+        record, description = checkpoints.read_record(folder), read_description(folder)
+        tensors = stored.open_part(folder / checkpoints.TRAINING_TENSORS, description, check=False)
+        self.sharding.load(self.network, _under("raw/", tensors))
+        moments = {key: t[self._rows(key)] for key, t in _under("optimizer/", tensors).items()}
+        restore_state(self.optimizer, moments, record["optimizer"])
         self.progress = Progress.from_dict(record["progress"])
         self.stability = Stability(**record["stability"])
-        if self.frozen:  # Their file stays as it was written, perhaps in an earlier format.
-            self._frozen_checksum = description["partial"]["frozen"]
 
-    @cached_property
-    def _frozen_checksum(self) -> str:
-        return checksum({name: tensor.cpu() for name, tensor in self.frozen.items()})
+    def mean_of(self, steps: list[int], check: bool) -> Weights:
+        """The weights of a plain network that is the mean of these checkpoints."""
+        folders = [checkpoints.folder_of(self.run_dir, step) for step in steps]
+        return stored.average_weights(folders, check and self.world.is_rank_zero)
+
+    def save_model(self, model: stored.TranslationModel, steps: list[int]) -> None:
+        """Make the run's model/ from these checkpoints, a tensor at a time."""
+        path = self.run_dir / "model"
+        exists = self.world.on_rank_zero(path.is_dir)
+        place = nullcontext(path) if exists else storage.atomic_folder(path)
+        with self.world.shared_folder(place) as folder:
+            self.sharding.write(folder / WEIGHTS, self.mean_of(steps, check=False), {})
+            self.world.on_rank_zero(lambda: stored.save_description(folder, model))
+
+    def load_model(self, steps: list[int]) -> None:
+        """Let the network compute what the mean of these checkpoints does. Training is over."""
+        if len(steps) > 1:  # The mean has the adapters merged in.
+            self.sharding.load(self.network, self.mean_of(steps, check=True))
+            for name in filter(lambda name: name.endswith(lora.UP), self.named):
+                (self.trained | self.frozen)[name].zero_()
+        else:
+            folder = checkpoints.folder_of(self.run_dir, steps[0])
+            weights = stored.open_unmerged(folder, read_description(folder), self.world.rank == 0)
+            self.sharding.load(self.network, weights)
+
+    def _rows(self, key: str) -> Rows:
+        """Of a weight, or of what belongs to it, such as optimizer/mean/NAME."""
+        return self.sharding.rows(self.named.get(key.rpartition("/")[2]))
+
+    def _write(self, path: Path, tensors: dict[str, Tensor]) -> dict[str, str]:
+        return self.sharding.write(path, tensors, {key: self._rows(key) for key in tensors})
 
 
-def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def _under(prefix: str, tensors: Weights) -> Weights:
     return {key.removeprefix(prefix): t for key, t in tensors.items() if key.startswith(prefix)}

@@ -6,6 +6,7 @@ import signal
 import time
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,14 +14,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mtgraph import memory, storage
+from mtgraph import memory
 from mtgraph.config.run import RunConfig
 from mtgraph.data.prepare import PreparedData
-from mtgraph.distributed.all_reduce import GradientBuffer
 from mtgraph.distributed.signals import Signals, Stopped, requeue
 from mtgraph.distributed.world import Agreement
 from mtgraph.errors import UserError
-from mtgraph.model.stored import TranslationModel, save_model
+from mtgraph.model.stored import TranslationModel
 from mtgraph.runs import checkpoints
 from mtgraph.runs.metrics_log import MetricsLog
 from mtgraph.runs.progress import StepSums
@@ -52,8 +52,9 @@ class Trainer:
     On a GPU the host runs ahead: it queues step after step, and reads their losses and norms only
     when it must log, evaluate, save or stop.
 
-    eval_model: what is scored and saved. `load_eval_weights` brings it up to date.
+    eval_model: the same network, with all else that translation needs.
     record: what each checkpoint stores of how the run was set up.
+    estimated_bytes: what the set-up expected a step to take on each device.
     """
 
     config: RunConfig
@@ -64,6 +65,7 @@ class Trainer:
     record: dict[str, Any]
     signals: Signals
     precision: Precision
+    estimated_bytes: int
     metrics: MetricsLog = field(default_factory=MetricsLog)
 
     def __post_init__(self) -> None:
@@ -77,13 +79,13 @@ class Trainer:
         self.loss = Objective(self.config, self.state.network)
         if is_sequence_level(self.config):
             self.loss = SequenceObjective(self.config, self.data, self.loader)
-        self.gradients = GradientBuffer(self.state.network.weights_in_backward_order(), self.world)
+        self.gradients = self.state.sharding.gradients(self.state.network)
         norms = self.state.stability.recent_norms
         self.clipper = Clipper(self.config.trainer, norms, self.world.device)
         self.agreement = Agreement(self.world)
         self.pending: list[PendingStep] = []
         self.busy_since = time.monotonic()
-        self.validator = Validator(self.eval_model, self.config.trainer, self.world)
+        self.validator = Validator(self.eval_model, self.config.trainer, self.state.sharding)
         self.saved_step, self.saved_seconds = self.progress.step, self.progress.seconds
         self.gradient_norm, self.stop_signal, self.has_split = 0.0, 0, False
 
@@ -118,8 +120,9 @@ class Trainer:
         # All-reduce: every rank now has the gradient averaged over the global batch.
         self.gradients.all_reduce()
 
-        # Clip, or skip the step if its gradient is not finite.
-        norm = self.gradients.norm().double() / scale
+        # Clip, or skip the step if its gradient is not finite. The norm goes by tensor, since one
+        # fp32 sum over a whole large model loses digits on a CPU.
+        norm = self.state.sharding.norms(self.gradients.parts()).norm().double() / scale
         clipping = self.clipper.judge(self.gradients.flat, norm, scale)
 
         # Update. An optimizer that draws random numbers must draw the same on every rank.
@@ -137,7 +140,7 @@ class Trainer:
             seed_dropout(device, self.config.seed, step, *micro_batch.place)
             try:
                 with self.precision.autocast(device):
-                    loss = self.loss(micro_batch, step)
+                    loss = self.state.run(partial(self.loss, micro_batch, step))
                 self.gradients.backward(loss.total * weight, micro_batch is micro_batches[-1])
             except (RuntimeError, MemoryError) as error:
                 self._check_can_split(error, micro_batch)
@@ -194,12 +197,6 @@ class Trainer:
         is_stale = progress.stale_evaluations >= (trainer.patience or math.inf)
         return "trainer.patience" if is_stale else None
 
-    def load_eval_weights(self, weights: dict[str, Tensor] | None = None) -> None:
-        """By default the weights of this moment, shared and not copied where that is possible."""
-        weights = weights or self.state.eval_weights()
-        on_device = {name: tensor.to(self.world.device) for name, tensor in weights.items()}
-        self.eval_model.network.load_state_dict(on_device, assign=True)
-
     def score_dev(self) -> dict[str, Any] | None:
         """The dev scores of `eval_model`; None if a signal interrupts."""
         scores = self.validator.evaluate(
@@ -208,15 +205,6 @@ class Trainer:
         if scores and not math.isfinite(scores["loss"]):
             raise DivergedError(self.progress.step, "the dev loss is not finite")
         return scores and {"step": self.progress.step, **scores}
-
-    def save_eval_model(self) -> None:
-        """As the run's model/."""
-        folder = self.run_dir / "model"
-        if folder.is_dir():
-            save_model(folder, self.eval_model)
-        else:
-            with storage.atomic_folder(folder) as partial:
-                save_model(partial, self.eval_model)
 
     def _take_sentence_phase(self) -> None:
         self._take_steps(self.config.trainer.sentence_phase)
@@ -301,8 +289,8 @@ class Trainer:
 
     def _evaluate(self) -> bool:
         """Whether the scores are the best so far."""
-        self.load_eval_weights()
-        scores = self.score_dev()
+        with self.state.averaged():
+            scores = self.score_dev()
         self._share_clock_and_signal()
         if scores is None:
             return False
@@ -312,19 +300,16 @@ class Trainer:
         return self.progress.best_dev is scores
 
     def _save(self) -> None:
-        progress = self.progress
-        if not torch.stack([w.sum() for w in self.state.trained.values()]).isfinite().all():
+        progress, world, trainer = self.progress, self.world, self.config.trainer
+        sums = torch.stack([weight.sum() for weight in self.state.trained.values()])
+        if not world.sum(sums).isfinite().all():
             raise DivergedError(progress.step, "the weights are not finite")
-
-        def write() -> None:
-            self.metrics.sync()
-            self.state.save(self.run_dir, self.eval_model, self.record)
-            if progress.best_step in (None, progress.step) or not (self.run_dir / "model").exists():
-                self.load_eval_weights()
-                self.save_eval_model()
-            checkpoints.prune(self.run_dir, self.config.trainer, progress.best_step)
-
-        self.world.on_rank_zero(write)
+        world.on_rank_zero(self.metrics.sync)
+        self.state.save(self.eval_model, self.record)
+        has_model = world.on_rank_zero((self.run_dir / "model").exists)
+        if progress.best_step in (None, progress.step) or not has_model:
+            self.state.save_model(self.eval_model, [progress.step])
+        world.on_rank_zero(lambda: checkpoints.prune(self.run_dir, trainer, progress.best_step))
         self.saved_step, self.saved_seconds = progress.step, progress.seconds
 
     def _stop(self) -> None:
@@ -359,6 +344,11 @@ class Trainer:
         """Raise unless the error is a lack of memory that smaller micro-batches may cure."""
         if not memory.is_exhausted(error):
             raise error
+        if self.state.sharding.shards.size > 1:  # The others wait for this rank in some layer.
+            raise UserError(
+                f"Rank {self.world.rank} ran out of memory. Lower trainer.micro_batch_tokens, set "
+                "trainer.recompute=true, or shard over more processes. The run then goes on."
+            )
         if len(micro_batch.bounds) == 1:
             raise UserError(
                 f"Out of memory on a single window of {micro_batch.batch.target_tokens} target "

@@ -2,11 +2,11 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -14,7 +14,7 @@ from mtgraph.config.directions import Direction
 from mtgraph.config.training import TrainerConfig
 from mtgraph.data.sampler import evaluation_batches
 from mtgraph.data.store import Split
-from mtgraph.distributed.world import World
+from mtgraph.distributed.sharding import Sharding
 from mtgraph.evaluation.metrics import score
 from mtgraph.metrics import metric_named
 from mtgraph.metrics.metric import Metric
@@ -22,6 +22,8 @@ from mtgraph.model.stored import TranslationModel
 from mtgraph.training.objective import smoothed
 from mtgraph.translation.request import log_warnings
 from mtgraph.translation.translator import Translator
+
+T = TypeVar("T")
 
 
 class _Interrupted(Exception):
@@ -47,9 +49,10 @@ class Validator:
 
     model: TranslationModel
     config: TrainerConfig
-    world: World
+    sharding: Sharding
 
     def __post_init__(self) -> None:
+        self.world = self.sharding.world
         if self.config.best_metric != "bleu":  # If it cannot be had, say so before training.
             self.world.on_rank_zero(lambda: self._best_metric([]).name)
 
@@ -59,14 +62,15 @@ class Validator:
         """Loss, perplexity, accuracy and greedy BLEU; None if any rank was interrupted."""
         if split.by_direction:
             return self._evaluate_directions(split, interrupted)
-        sums = torch.zeros(4, dtype=torch.float64, device=self.world.device)
-        lines = []
-        with self._until(interrupted):
-            sums += self._own_loss_sums(split)
-            lines = self._own_translations(split, beam=1) if sums.isfinite().all() else []
-        if any(self.world.gather(interrupted())):
+
+        def work() -> tuple[torch.Tensor, list[tuple[int, str]]]:
+            sums = self._own_loss_sums(split)
+            return sums, self._own_translations(split, beam=1) if sums.isfinite().all() else []
+
+        found = self.run(work, interrupted)
+        if any(self.world.gather(interrupted())) or not found:
             return None
-        sums = self.world.sum(sums)
+        sums, lines = self.world.sum(found[0]), found[1]
         loss, nll, accuracy = (sums[:3] / sums[3]).tolist()
         perplexity = math.exp(min(nll, 700))
         scores = {"loss": loss, "nll": nll, "perplexity": perplexity, "accuracy": accuracy}
@@ -77,11 +81,31 @@ class Validator:
                 scores |= self.world.on_rank_zero(lambda: self._selection(split, everyones))
         return scores
 
+    @torch.no_grad()
+    def run(self, work: Callable[[], T], interrupted: Callable[[], bool] = bool) -> T | None:
+        """Do this rank's work with the model in eval mode. A signal ends it at the next pass."""
+        network = self.model.network
+
+        def check(*_: Any) -> None:
+            if interrupted():
+                raise _Interrupted
+
+        def guarded() -> T | None:
+            with suppress(_Interrupted):
+                return work()
+            return None
+
+        with ExitStack() as undo:
+            undo.callback(network.train, network.training)
+            for stack in network.eval().encoder_layers, network.decoder_layers:
+                undo.enter_context(stack.register_forward_pre_hook(check, prepend=True))
+            return self.sharding.run(guarded)
+
     def directed(self, direction: Direction) -> "Validator":
         return replace(self, model=self.model.directed(*direction))
 
     def translate(self, split: Split) -> list[str]:
-        return self._gather(self._own_translations(split, beam=None))
+        return self._gather(self.run(lambda: self._own_translations(split, beam=None)) or [])
 
     def score(self, split: Split, lines: list[str]) -> dict[str, Any]:
         starts = split.document_starts.tolist() if split.has_documents else None
@@ -120,7 +144,6 @@ class Validator:
         name, device = self.config.best_metric, str(self.world.device)
         return metric_named(name, self.model.target_lang, references, device=device)
 
-    @torch.no_grad()
     def _own_loss_sums(self, split: Split) -> torch.Tensor:
         """[loss, nll, correct labels, labels] of this rank's batches."""
         network, device = self.model.network, self.world.device
@@ -156,16 +179,3 @@ class Validator:
 
     def _gather(self, lines: list[tuple[int, str]]) -> list[str]:
         return [line for _, line in sorted(itertools.chain(*self.world.gather(lines)))]
-
-    @contextmanager
-    def _until(self, interrupted: Callable[[], bool]) -> Iterator[None]:
-        """Leave the block at the first layer that runs after a signal."""
-
-        def check(*_: Any) -> None:
-            if interrupted():
-                raise _Interrupted
-
-        with ExitStack() as hooks, suppress(_Interrupted):
-            for layer in [*self.model.network.encoder_layers, *self.model.network.decoder_layers]:
-                hooks.enter_context(layer.register_forward_pre_hook(check))
-            yield

@@ -1,12 +1,13 @@
-"""Check this installation, and name the remedy for whatever is wrong."""
+"""Check this installation, or with a run's overrides, the memory that it will need."""
 
+import argparse
 import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from mtgraph.cli.flags import Parser
+from mtgraph.cli.flags import Parser, positive
 from mtgraph.errors import UserError
 
 REINSTALL = "Install mtgraph again in a fresh virtual environment."
@@ -14,11 +15,29 @@ COMPILER = (
     "On a GPU, the kernels need Triton, a C compiler and Python.h (Debian: gcc and python3-dev). "
     "trainer.attention=torch needs none, and is slower."
 )
-EXAMPLES = ["mtgraph doctor", "srun --gpus=1 mtgraph doctor    # on a node of the cluster"]
+EXAMPLES = [
+    "mtgraph doctor",
+    "srun --gpus=1 mtgraph doctor    # on a node of the cluster",
+    "mtgraph doctor dataset=wmt model=big cluster.gpus_per_node=8 --gpu-memory 40",
+]
+USUAL_GPU_GIB = 80
 
 
 def main(arguments: list[str]) -> None:
-    Parser("doctor", __doc__, EXAMPLES).parse_args(arguments)
+    parser = Parser("doctor", __doc__, EXAMPLES)
+    add = parser.add_argument
+    add("overrides", nargs="*", metavar="KEY=VALUE", help="of the run. Its data is prepared")
+    add("--config-dir", metavar="DIR", help="your own config files")
+    add(
+        "--gpu-memory",
+        type=positive,
+        metavar="GIB",
+        help="of each GPU (default: this one's, or 80)",
+    )
+    flags = parser.parse_args(arguments)
+    if flags.overrides or flags.config_dir or flags.gpu_memory:
+        _plan_memory(flags)
+        return
     checks: list[tuple[str, Callable[[], str], str]] = [
         ("versions", _versions, REINSTALL),
         ("devices", _devices, "To use the CPU on purpose, set CUDA_VISIBLE_DEVICES to nothing."),
@@ -36,6 +55,42 @@ def main(arguments: list[str]) -> None:
             failed.append(name)
     if failed:
         raise UserError(f"These checks failed: {', '.join(failed)}. Their remedies are above.")
+
+
+def _plan_memory(flags: argparse.Namespace) -> None:
+    import torch
+    from tabulate import tabulate
+
+    from mtgraph.cli.hydra.compose import composed_config, inherit
+    from mtgraph.cli.hydra.overrides import split_arguments
+    from mtgraph.training.footprint import GIB, GPU_SHARE, Footprint, Hardware, capacity_of
+    from mtgraph.training.setup import dry_run
+
+    given = ["--config-dir", flags.config_dir] * bool(flags.config_dir)
+    given, overrides = split_arguments([*given, *flags.overrides])
+    composed = composed_config(overrides, given)
+    config = inherit(composed, composed.hydra, None)[0]
+    gpus = torch.cuda.device_count() * torch.cuda.is_available()
+    node = config.cluster.gpus_per_node or config.trainer.nproc or gpus or 1
+    device = "cuda" if gpus or flags.gpu_memory or config.cluster.gpus_per_node else "cpu"
+    if device == "cpu" or (gpus and not flags.gpu_memory):
+        capacity = capacity_of(device, node)
+    else:
+        capacity = GPU_SHARE * GIB * (flags.gpu_memory or USUAL_GPU_GIB)
+    autocasts = device == "cuda" and config.trainer.precision != "fp32"
+    processes = node * config.cluster.nodes
+    planner = dry_run(config, Hardware(device, autocasts, capacity, processes, node))
+    chosen, rows = planner.choose(), []
+    for size in sorted({1, node, processes, chosen}):
+        parts = planner.footprint(size)
+        name = f"fsdp over {size}" if size > 1 else "none"
+        rows.append([name, *(part / GIB for part in (*parts, sum(parts)))])
+    print(f"GiB for each of {processes} × {device}, calculated for a training step:\n")
+    print(tabulate(rows, ["sharding", *Footprint._fields, "total"], floatfmt=",.2f"), end="\n\n")
+    fits, verdict = planner.verdict(chosen)
+    if not fits:
+        raise UserError(verdict)
+    print(verdict)
 
 
 def _versions() -> str:

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mtgraph.convert.hub import CONFIG, GENERATION_CONFIG, WEIGHTS
+from mtgraph.convert.hub import CONFIG, GENERATION_CONFIG
 from mtgraph.convert.to_ctranslate2 import NEVER
-from mtgraph.convert.to_transformers import tokenizer_settings, write_json
+from mtgraph.convert.to_transformers import tokenizer_settings, write_json, write_weights
 from mtgraph.convert.tokens import TOKEN_TABLES
 from mtgraph.errors import require
 from mtgraph.families import FAMILIES
 from mtgraph.model.prompts import prompt_of
 from mtgraph.model.stored import TranslationModel
-from mtgraph.model.tensor_files import LazyTensors, write_tensors
+from mtgraph.model.tensor_files import LazyTensors
 from mtgraph.tokenizers.huggingface import unused_piece
 from mtgraph.tokenizers.pretrained import JSON, SETTINGS, PretrainedVocabulary
 from mtgraph.tokenizers.prompted import PromptedTokenizer
@@ -46,7 +46,7 @@ def write(model: TranslationModel, folder: Path) -> None:
     weights = family.their_weights(config, layers, tables)
     dtype = exact_dtype(list(weights.values()))
     narrowed = LazyTensors({name: partial(weight.to, dtype) for name, weight in weights.items()})
-    write_tensors(folder / WEIGHTS[0], narrowed)
+    write_weights(folder, narrowed.by_rows())
 
     for name, content in vocabulary.files.items():
         if not (vocabulary.added and name in STALE_FILES):

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,14 @@ from mtgraph.config.model import ModelConfig
 from mtgraph.convert.hub import CONFIG, GENERATION_CONFIG, WEIGHTS
 from mtgraph.convert.to_ctranslate2 import NEVER, SIDE_MODELS
 from mtgraph.convert.tokens import TOKEN_TABLES
+from mtgraph.data.sampler import budget_cuts
 from mtgraph.errors import require
 from mtgraph.families import FAMILIES
 from mtgraph.families.bart import BART, MBART
 from mtgraph.families.family import Family, Slot
 from mtgraph.model.positions import sinusoids
 from mtgraph.model.stored import TranslationModel
-from mtgraph.model.tensor_files import write_tensors
+from mtgraph.model.tensor_files import Weights, write_tensors
 from mtgraph.tokenizers.huggingface import JsonTokenizer
 from mtgraph.tokenizers.pretrained import JSON, SETTINGS, VOCAB, PretrainedVocabulary
 from mtgraph.tokenizers.sentencepiece import with_leading_space
@@ -28,6 +30,7 @@ from mtgraph.tokenizers.subwords import Subwords
 from mtgraph.tokenizers.tagging import find_tag
 
 MAX_LENGTH = 512
+SHARD_BYTES = 5 * 10**9
 # In a tokenizer's settings, these end the keys of paths on the machine that saved it.
 PATH_KEYS = ("_file", "_spm", "_path")
 
@@ -43,7 +46,7 @@ def write(model: TranslationModel, folder: Path) -> None:
     config = replace(model.network.config, **family.fixed)
     order = _write_tokenizer(subwords, folder)
     weights = _weights(model, family, config, order)
-    write_tensors(folder / WEIGHTS[0], weights)
+    write_weights(folder, weights)
 
     pieces = subwords.target.pieces(order)
     place = {row: index for index, row in enumerate(order)}
@@ -244,6 +247,19 @@ def _text_prefix(subwords: Subwords) -> str:
 
 def _write_ids(path: Path, pieces: Sequence[str]) -> None:
     write_json(path, {piece: row for row, piece in enumerate(pieces)})
+
+
+def write_weights(folder: Path, weights: Weights) -> None:
+    """In one file, or if they are large in shards with an index, as transformers does."""
+    sizes = [weight.shape.numel() * weight.dtype.itemsize for weight in weights.values()]
+    names, cuts, places = list(weights), budget_cuts(sizes, SHARD_BYTES), {}
+    for number, (start, stop) in enumerate(pairwise(cuts), 1):
+        file = f"model-{number:05d}-of-{len(cuts) - 1:05d}.safetensors" if cuts[2:] else WEIGHTS[0]
+        write_tensors(folder / file, {name: weights[name] for name in names[start:stop]})
+        places |= dict.fromkeys(names[start:stop], file)
+    if cuts[2:]:
+        index = {"metadata": {"total_size": sum(sizes)}, "weight_map": places}
+        write_json(folder / f"{WEIGHTS[0]}.index.json", index)
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

@@ -2,21 +2,23 @@
 
 import logging
 import socket
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import nn
 
 from mtgraph import memory
 from mtgraph.config.run import RunConfig
 from mtgraph.distributed.world import World
 from mtgraph.errors import UserError
-from mtgraph.model.batch import Batch, Side
+from mtgraph.model.batch import Batch
 from mtgraph.model.log_probs import chunk_rows
 from mtgraph.model.transformer import Transformer
 from mtgraph.training.launch import PROCESS_BYTES
+from mtgraph.training.objective import is_sequence_level
+from mtgraph.training.precision import Precision
 
 log = logging.getLogger(__name__)
 GIB = 2**30
@@ -38,115 +40,96 @@ class Footprint(NamedTuple):
     activations: float
 
 
-@dataclass(frozen=True)
-class Planner:
-    """network: may be on the meta device. micro_batches: those of a step.
+class Hardware(NamedTuple):
+    """capacity: the bytes that each process can use. node: the processes on one machine."""
 
-    capacity: bytes that each process can use. node: the processes on one machine.
-    """
-
-    config: RunConfig
-    network: Transformer
-    micro_batches: list[Batch]
     device: str
     autocasts: bool
     capacity: float
     processes: int
     node: int
 
-    def sizes(self) -> list[int]:
-        """The numbers of processes that may share a copy, the fastest first."""
-        trainer = self.config.trainer
-        named = min(trainer.shard_size or self.processes, self.processes)
-        if trainer.sharding == "none" or why_no_sharding(self.config):
-            return [1]
-        if self.processes % named:
-            raise UserError(
-                f"trainer.shard_size={named} does not divide {self.processes} processes. Change it."
-            )
-        if trainer.sharding == "fsdp":
-            return [named]
-        is_even = not (trainer.shard_size or self.processes % self.node)
-        return sorted({1, self.node if is_even else named, named})
+
+@dataclass(frozen=True)
+class Planner:
+    """network: may be on the meta device. micro_batches: those of a step."""
+
+    config: RunConfig
+    network: Transformer
+    micro_batches: list[Batch]
+    hardware: Hardware
 
     def choose(self) -> int:
-        """If none fits, the first where smaller micro-batches would."""
-        fits = [n for n in self.sizes() if sum(self.footprint(n)) <= self.capacity]
-        fits += [n for n in self.sizes() if sum(self.footprint(n)[:-1]) <= self.capacity]
-        return [*fits, self.sizes()[-1]][0]
+        """The fewest processes to share a copy that fit, or that would with less activations."""
+        trainer, (_, _, capacity, processes, node) = self.config.trainer, self.hardware
+        named = min(trainer.shard_size or processes, processes)
+        if trainer.sharding == "none" or why_no_sharding(self.config):
+            return 1
+        if processes % named:
+            raise UserError(f"trainer.shard_size must divide the {processes} processes. Change it.")
+        sizes = [1, *[node] * (not trainer.shard_size and processes % node == 0)]
+        sizes = [*sizes, named] if trainer.sharding == "auto" else [named]
+        fits = [size for size in sizes if sum(self.footprint(size)) <= capacity]
+        fits += [size for size in sizes if sum(self.footprint(size)[:-1]) <= capacity]
+        return [*fits, named][0]
 
     def footprint(self, size: int) -> Footprint:
         """With a copy divided among `size` processes."""
-        network, config = self.network, self.config
-        weights, trained = _bytes(network.parameters())
-        layers = [
-            _bytes(m.parameters()) for m in (*network.encoder_layers, *network.decoder_layers)
-        ]
-        of_layers = [sum(column) for column in zip(*layers, strict=True)]
+        network, trainer = self.network, self.config.trainer
+        layers = [*network.encoder_layers, *network.decoder_layers]
+        whole, each = _bytes(network), np.array([_bytes(layer) for layer in layers])
         # A layer comes with a buffer and the next one, and gradients are copied to be sent.
-        gathered = weights - of_layers[0] + 2 * (trained - of_layers[1])
-        gathered += 3 * max(layers)[0] + 3 * max(layers)[1]
-        tensors = OPTIMIZER_TENSORS[config.optimizer.name] + config.trainer.ema
+        gathered = (whole - each.sum(0)) @ [1, 2] + each.max(0) @ [3, 3] if size > 1 else 0
         activations = max(map(self._activations, self.micro_batches))
-        if self.autocasts and size == 1 and network.has_fixed_weights:
-            activations += (max(layers)[0] if config.trainer.recompute else of_layers[0]) / 2
-        shares = weights / size, trained / size, tensors * trained / size
-        return Footprint(*shares, gathered * (size > 1), activations)
-
-    def remedies(self, size: int) -> list[str]:
-        """What to change so that it takes less."""
-        config, footprint = self.config, self.footprint(size)
-        trainer, found = config.trainer, []
-        if footprint.activations > 0.1 * sum(footprint):
-            found += ["trainer.recompute=true"] * (not trainer.recompute)
-            found += [f"trainer.micro_batch_tokens={max(trainer.micro_batch_tokens // 2, 1)}"]
-        if obstacle := why_no_sharding(config):
-            found += [f"sharding with {obstacle[1]}"]
-        elif size < self.processes:
-            found += ["trainer.sharding=fsdp trainer.shard_size=null"]
-        found += ["trainer.ema=false"] * trainer.ema
-        found += ["finetune.lora_rank=16"] * bool(
-            config.init_from and not config.finetune.lora_rank
-        )
-        return [*found, "more processes"]
+        if self.hardware.autocasts and size == 1 and network.has_fixed_weights:
+            activations += (each.max(0) if trainer.recompute else each.sum(0))[0] / 2  # The casts.
+        weights, trained = whole / size
+        tensors = OPTIMIZER_TENSORS[self.config.optimizer.name] + trainer.ema
+        return Footprint(weights, trained, tensors * trained, gathered, activations)
 
     def verdict(self, size: int) -> tuple[bool, str]:
-        needed = sum(self.footprint(size))
-        how = f"Sharded over {size}, each" if size > 1 else "With a whole copy, each"
-        text = f"{how} process needs about {needed / GIB:,.1f} of {self.capacity / GIB:,.1f} GiB."
-        if needed <= self.capacity:
+        """Whether it fits, and a text that says so or what to change."""
+        config, trainer, footprint = self.config, self.config.trainer, self.footprint(size)
+        needed, capacity = sum(footprint) / GIB, self.hardware.capacity / GIB
+        how = f"Sharded over {size}" if size > 1 else "With a whole copy"
+        text = f"{how}, each process needs about {needed:,.1f} of its {capacity:,.1f} GiB."
+        if needed <= capacity:
             return True, text
-        return False, f"{text} That does not fit. Try {', or '.join(self.remedies(size))}."
+        obstacle, is_heavy = why_no_sharding(config), footprint.activations > 0.1 * sum(footprint)
+        remedies = {
+            "trainer.recompute=true": is_heavy and not trainer.recompute,
+            "a lower trainer.micro_batch_tokens": is_heavy,
+            "trainer.ema=false": trainer.ema,
+            "finetune.lora_rank=16": config.init_from and not config.finetune.lora_rank,
+            f"sharding with {obstacle[1]}" if obstacle else "sharding over more processes": True,
+        }
+        useful = ", or ".join(remedy for remedy, helps in remedies.items() if helps)
+        return False, f"{text} That does not fit. Try {useful}."
 
     def _activations(self, batch: Batch) -> float:
-        """What the forward pass keeps for the backward pass, and what the loss takes beside it."""
-        model, trainer, matrix = (
-            self.network.config,
-            self.config.trainer,
-            self.network.output_matrix,
-        )
-        half, source = 2 if self.autocasts else 4, batch.source.graph.tokens if batch.source else 0
+        """What the forward pass keeps for the backward pass, and what that takes beside it."""
+        model, trainer = self.network.config, self.config.trainer
+        number = 2 if self.hardware.autocasts else 4
         queries, keys = model.heads * model.head_size, model.key_heads * model.head_size
-        # For each row: a norm's input and output, and then the sublayer's own tensors.
-        norm = model.dim * (4 * (1 + (model.norm == "both")) + half + bool(model.dropout))
+        # For each row of a sublayer: its norm's input and output, a mask, and its own tensors.
+        norm = model.dim * (4 * (1 + (model.norm == "both")) + number + bool(model.dropout))
         copies = 1 + (model.relative_positions == "rotary") + bool(model.qk_norm)
-        attention = norm + half * (copies * (queries + keys) + keys + queries)
         hidden = 3 if model.gated else 1 if model.activation == "relu" else 2
-        feed_forward = norm + model.ff_dim * half * (hidden + bool(model.activation_dropout))
-        cross = batch.target.graph.tokens * (norm + 2 * half * queries) + source * 2 * half * keys
-
-        def stack(side: Side | None, count: int, more: float) -> tuple[float, float]:
-            """One layer's bytes, and those of all."""
-            rows = side.graph.nodes if side else 0
-            one = rows * (attention + feed_forward) + more
-            return one, count * (rows * model.dim * 4 if trainer.recompute else one)
-
-        encoder = stack(batch.source, model.encoder_layers, 0)
-        decoder = stack(batch.target, model.decoder_layers, cross * bool(source))
-        logits = min(len(batch.labels), chunk_rows(len(matrix), torch.device(self.device)))
-        loss = 8 * logits * len(matrix) + 2 * matrix.nbytes * matrix.requires_grad
-        kept = (encoder[1] + decoder[1]) * (2 if trainer.r_drop else 1)
-        return kept + max(loss, encoder[0], decoder[0]) + trainer.recompute * decoder[0]
+        row = 2 * norm + number * ((copies + 1) * (queries + keys))
+        row += number * model.ff_dim * (hidden + bool(model.activation_dropout))
+        rows = np.array([side.graph.nodes if side else 0 for side in (batch.source, batch.target)])
+        layer = rows * row
+        if batch.source:
+            layer[1] += rows @ [2 * number * keys, norm + 2 * number * queries]
+        each = rows * model.dim * 4 if trainer.recompute else layer
+        kept = each @ [model.encoder_layers, model.decoder_layers] + trainer.recompute * layer.max()
+        passes = 2 if trainer.r_drop else 1
+        if is_sequence_level(self.config):
+            passes = (self.config.loss or {}).get("samples", 2)
+        matrix, device = self.network.output_matrix, torch.device(self.hardware.device)
+        logits = len(matrix) * min(passes * len(batch.labels), chunk_rows(len(matrix), device))
+        loss = 8 * logits + 2 * matrix.nbytes * matrix.requires_grad
+        return float(passes * kept + max(loss, layer.max()))
 
 
 def choose_sharding(planner: Planner) -> int:
@@ -174,20 +157,20 @@ def why_no_sharding(config: RunConfig) -> tuple[str, str] | None:
 
 def capacity_of(device: str, node: int) -> float:
     if device == "cuda":
-        return (
-            GPU_SHARE * torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
-        )
+        return GPU_SHARE * torch.cuda.get_device_properties().total_memory
     return min(memory.machine_limit() / node, memory.process_limit()) - PROCESS_BYTES
 
 
-def hardware_of(world: World) -> tuple[float, int, int]:
-    """The last three fields of a `Planner`, the same on all ranks."""
+def hardware_of(world: World, precision: Precision) -> Hardware:
+    """The same on all ranks."""
+    autocasts = precision.name != "fp32" and not precision.factors_only
     hosts = world.gather(socket.gethostname())
     own = capacity_of(world.device.type, hosts.count(hosts[world.rank]))
-    return min(world.gather(own)), world.size, hosts.count(hosts[0])
+    capacity, node = min(world.gather(own)), hosts.count(hosts[0])
+    return Hardware(world.device.type, autocasts, capacity, world.size, node)
 
 
-def _bytes(weights: Iterable[Tensor]) -> tuple[int, int]:
-    """Of all, and of those that train."""
-    sizes = [(weight.nbytes, weight.requires_grad) for weight in weights]
-    return sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains)
+def _bytes(module: nn.Module) -> np.ndarray:
+    """Of all its weights, and of those that train."""
+    sizes = [(w.nbytes, w.nbytes * w.requires_grad) for w in module.parameters()]
+    return np.sum([(0, 0), *sizes], 0)

@@ -82,9 +82,8 @@ def set_up(config: RunConfig, world: World, signals: Signals, job: Job | None = 
         check_loss(config, len(data.subwords.target))
     precision = choose_precision(config, world, checkpoint)
     trainer.precision = precision.name  # So config.yaml says what `auto` came to.
-    autocasts = precision.name != "fp32" and not precision.factors_only
     loader = _loader(config, start, world)
-    planner = _planner(config, loader, world.device.type, autocasts, *footprint.hardware_of(world))
+    planner = _planner(config, loader, footprint.hardware_of(world, precision))
     size = footprint.choose_sharding(planner)
     estimate = sum(planner.footprint(size))
     state = TrainingState(config, network, _fill(config, start, world, size))
@@ -112,10 +111,10 @@ def set_up(config: RunConfig, world: World, signals: Signals, job: Job | None = 
     return result
 
 
-def dry_run(config: RunConfig, *hardware: Any) -> footprint.Planner:
-    """Of a new run, with no weight loaded. hardware: the fields of a Planner from `device` on."""
+def dry_run(config: RunConfig, hardware: footprint.Hardware) -> footprint.Planner:
+    """Of a new run, with no weight loaded."""
     check_parts(config)
-    return _planner(config, _loader(config, _begin(config, World(), Job()), World()), *hardware)
+    return _planner(config, _loader(config, _begin(config, World(), Job()), World()), hardware)
 
 
 def check_parts(config: RunConfig) -> None:
@@ -213,10 +212,10 @@ def _loader(config: RunConfig, start: Start, world: World) -> Loader:
     return Loader(data.train, plan, start.network, data.subwords.framing, world, trainer, sampler)
 
 
-def _planner(config: RunConfig, loader: Loader, *hardware: Any) -> footprint.Planner:
+def _planner(config: RunConfig, loader: Loader, hardware: footprint.Hardware) -> footprint.Planner:
     first = next(replace(loader, world=World()).shards(0, 0))
     batches = [micro_batch.batch for micro_batch in first.micro_batches]
-    return footprint.Planner(config, loader.network, batches, *hardware)
+    return footprint.Planner(config, loader.network, batches, hardware)
 
 
 def _fill(config: RunConfig, start: Start, world: World, size: int) -> Sharding:

@@ -154,6 +154,15 @@ def test_weights_keep_their_precision_on_the_way_in_and_out(saved, name, dtype, 
     torch.testing.assert_close(load_language_model(out).state_dict(), oracle.state_dict())
 
 
+def test_a_large_export_is_written_in_shards(saved, tmp_path, monkeypatch):
+    monkeypatch.setattr("mtgraph.convert.to_transformers.SHARD_BYTES", 50_000)
+    folder, oracle, _ = saved("llama")
+    export_model(import_model(str(folder), "en", "de"), "transformers", tmp_path / "out", None)
+    assert len(list(tmp_path.glob("out/model-*-of-*.safetensors"))) == 3
+    found = load_language_model(tmp_path / "out")
+    torch.testing.assert_close(found.state_dict(), oracle.state_dict())
+
+
 def test_pickled_shards_and_added_tokens_are_imported(saved, tmp_path, capfd):
     folder, oracle, _ = saved("llama3")
     copy = shutil.copytree(folder, tmp_path / "in", ignore=shutil.ignore_patterns("model*"))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import submitit
+import torch
 from small_runs import end, losses, results, rows, small, start, train, wait_for
 
 from mtgraph.cli.hydra.compose import composed_config
@@ -117,6 +118,19 @@ def test_preempted_job_is_requeued_and_matches_the_uninterrupted_one(tmp_path, c
     assert code == 0, messages
     assert "Stopped by SIGTERM" in log_of(tmp_path) and "Resuming from step" in log_of(tmp_path)
     assert results(tmp_path)["processes"] == 4
+    assert losses(tmp_path) == pytest.approx(losses(alone), rel=1e-4)
+    assert (tmp_path / "test.hyp").read_text() == (alone / "test.hyp").read_text()
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="sharding needs torch 2.13")
+def test_job_sharded_over_both_nodes_is_requeued_and_trains_the_same(tmp_path, cache, alone, hold):
+    process = submit(tmp_path, cache, "cluster.nodes=2", "trainer.sharding=fsdp", *hold.overrides)
+    hold.wait()
+    slurm("scancel", "--signal=USR2", job_of(tmp_path))
+    code, messages = end(process, timeout=240)
+    assert code == 0, messages
+    assert "Stopped by SIGUSR2" in log_of(tmp_path) and "Resuming from step" in log_of(tmp_path)
+    assert log_of(tmp_path).count("Sharded over 2") == 2
     assert losses(tmp_path) == pytest.approx(losses(alone), rel=1e-4)
     assert (tmp_path / "test.hyp").read_text() == (alone / "test.hyp").read_text()
 

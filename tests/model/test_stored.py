@@ -11,7 +11,6 @@ from small_models import LINES, saved_model
 import mtgraph
 from mtgraph.errors import UserError
 from mtgraph.model.stored import average_weights, load_model, save_model
-from mtgraph.model.tensor_files import checksum
 from mtgraph.translation.translator import Translator
 
 
@@ -80,7 +79,7 @@ def test_the_average_is_the_mean(tmp_path):
     models = [saved_model(seed=seed) for seed in range(3)]
     folders = [store(tmp_path / str(n), model) for n, model in enumerate(models)]
     for name, mean in average_weights(folders).items():
-        torch.testing.assert_close(mean, sum(m.network.state_dict()[name] for m in models) / 3)
+        torch.testing.assert_close(mean[...], sum(m.network.state_dict()[name] for m in models) / 3)
     with pytest.raises(UserError, match="different models"):
         average_weights([folders[0], store(tmp_path / "dense", saved_model("dense"))])
 
@@ -111,12 +110,15 @@ def test_a_reader_gets_one_whole_model_while_another_is_saved(tmp_path):
         for model in itertools.takewhile(lambda _: not is_done.is_set(), itertools.cycle(models)):
             save_model(tmp_path, model)
 
-    sums, expected = set(), {checksum(model.network.state_dict()) for model in models}
+    def checksum(model):
+        return tuple(weight.sum().item() for weight in model.network.state_dict().values())
+
+    sums, expected = set(), set(map(checksum, models))
     with ThreadPoolExecutor(1) as pool:
         saving = pool.submit(keep_saving)
         try:
             for load in range(2000):  # A slow disk may take long over the second model.
-                sums.add(checksum(load_model(tmp_path).network.state_dict()))
+                sums.add(checksum(load_model(tmp_path)))
                 if load >= 40 and len(sums) > 1:
                     break
         finally:

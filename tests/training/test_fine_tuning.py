@@ -12,7 +12,7 @@ import mtgraph
 from mtgraph.cli.hydra.inherit import apply_defaults
 from mtgraph.graphs.topology import Topology
 from mtgraph.model.lora import add_adapter, merge_adapters
-from mtgraph.model.stored import read_weights, save_model
+from mtgraph.model.stored import open_weights, save_model
 
 LORA = ["finetune.lora_rank=2", "trainer.ema=true", "trainer.save_every=2"]
 
@@ -219,6 +219,10 @@ def test_code_that_a_stored_model_names_is_not_imported_unasked(tune, start, tmp
     assert "add model.encoder_layer._target_=absent.Layer" in tune.messages
 
 
+def read_weights(folder):
+    return {name: weight[...] for name, weight in open_weights(folder).items()}
+
+
 def test_frozen_weights_stay_and_the_others_learn(tune, start):
     run = tune("finetune.freeze=[encoder_layers,*_embedding]", "trainer.ema=false")
     before, after = weights(start / "model"), read_weights(checkpoint(run, 2))
@@ -236,7 +240,9 @@ def test_an_adapter_computes_what_its_merged_matrix_does():
     torch.nn.init.normal_(network[0].lora_b)
     merged = merge_adapters(network.state_dict(), 0.7)
     assert merged.keys() == {"0.weight", "0.bias"} and not torch.allclose(network(inputs), before)
-    torch.testing.assert_close(network(inputs), inputs @ merged["0.weight"].T + merged["0.bias"])
+    torch.testing.assert_close(
+        network(inputs), inputs @ merged["0.weight"][...].T + merged["0.bias"]
+    )
 
 
 @pytest.mark.slow

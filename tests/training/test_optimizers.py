@@ -6,7 +6,6 @@ import torch
 from mtgraph.config.model import ModelConfig
 from mtgraph.config.run import RunConfig
 from mtgraph.config.training import OptimizerConfig, TrainerConfig
-from mtgraph.distributed.world import World
 from mtgraph.errors import UserError
 from mtgraph.graphs.topology import Topology
 from mtgraph.model.transformer import Transformer
@@ -33,7 +32,7 @@ def assert_follows(name, make_reference, **settings):
     ours = Transformer(config, Topology({"_target_": "mtgraph.graphs.bpt"}), 20, 20)
     theirs = copy.deepcopy(dict(ours.named_parameters()))
     settings = {"name": name, "weight_decay": DECAY} | settings
-    optimizer = build_optimizer(OptimizerConfig(**settings), ours, World())
+    optimizer = build_optimizer(OptimizerConfig(**settings), ours)
     reference = make_reference(theirs)
     for _ in range(4):
         for key, weight in ours.named_parameters():
@@ -155,5 +154,5 @@ def test_muon_takes_grouped_queries_keys_and_values_apart():
     (qkv,) = (weight for name, weight in network.named_parameters() if "qkv" in name)
     updates = torch.cat([orthogonalise(part[None])[0] for part in qkv.grad.split([16, 4, 4])])
     expected = qkv.detach() - RATE * 0.2 * 16**0.5 * updates
-    take_step(build_optimizer(OptimizerConfig("muon"), network, World()), RATE)
+    take_step(build_optimizer(OptimizerConfig("muon"), network), RATE)
     torch.testing.assert_close(qkv.detach(), expected)

@@ -1,0 +1,42 @@
+"""Several runs in one group of processes, since starting those takes longer than the runs do."""
+
+import os
+import signal
+
+import torch
+
+from mtgraph import memory
+from mtgraph.config.run import Job
+from mtgraph.distributed.signals import Signals
+from mtgraph.training.run import run_rank
+from mtgraph.training.trainer import Trainer
+
+FAULT_STEP = 6
+
+
+def run_all(configs, fault, me):
+    """The last run meets the fault on rank 1."""
+    for config in configs:
+        if config is configs[-1] and me.number == 1:
+            Trainer.step = with_fault(fault, Trainer.step)
+        # Of which a rank of a run that is left to choose has too little.
+        limit = 200 * 2**20 + 750_000 if config.trainer.sharding == "auto" else 2**40
+        memory.process_limit = lambda limit=limit: limit
+        run_rank(config, Job(), me, Signals(me.number == 0))
+
+
+def with_fault(fault, step):
+    def faulty(trainer, *arguments):
+        if trainer.progress.step + 1 == FAULT_STEP:
+            trainer.state.network.decoder_layers[0].feed_forward.register_forward_hook(fault)
+        step(trainer, *arguments)
+
+    return faulty
+
+
+def die(*_):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def exhaust_memory(*_):
+    torch.empty(2**60, dtype=torch.uint8)

@@ -70,6 +70,7 @@ def set_up(config: RunConfig, world: World, signals: Signals, job: Job | None = 
     found = world.on_rank_zero(lambda: str(resume.find_checkpoint(run_dir) or ""))
     checkpoint = Path(found) if found else None
     start = _resume(config, world, checkpoint) if checkpoint else _begin(config, world, job)
+    start, loader = _with_loader(config, start, world)
     data, network, _, identity, facts = start
     trainer, dataset = config.trainer, config.dataset
     whole, data = len(data.dev), replace(data, dev=sampled(data.dev, trainer.eval_sentences))
@@ -82,7 +83,6 @@ def set_up(config: RunConfig, world: World, signals: Signals, job: Job | None = 
         check_loss(config, len(data.subwords.target))
     precision = choose_precision(config, world, checkpoint)
     trainer.precision = precision.name  # So config.yaml says what `auto` came to.
-    loader = _loader(config, start, world)
     planner = _planner(config, loader, footprint.hardware_of(world, precision))
     size = footprint.choose_sharding(planner)
     estimate = sum(planner.footprint(size))
@@ -114,7 +114,8 @@ def set_up(config: RunConfig, world: World, signals: Signals, job: Job | None = 
 def dry_run(config: RunConfig, hardware: footprint.Hardware) -> footprint.Planner:
     """Of a new run, with no weight loaded."""
     check_parts(config)
-    return _planner(config, _loader(config, _begin(config, World(), Job()), World()), hardware)
+    _, loader = _with_loader(config, _begin(config, World(), Job()), World())
+    return _planner(config, loader, hardware)
 
 
 def check_parts(config: RunConfig) -> None:
@@ -203,13 +204,20 @@ def _resume(config: RunConfig, world: World, checkpoint: Path) -> Start:
     return Start(data, network, loaded, wanted, facts)
 
 
-def _loader(config: RunConfig, start: Start, world: World) -> Loader:
+def _with_loader(config: RunConfig, start: Start, world: World) -> tuple[Start, Loader]:
     trainer, dataset, data = config.trainer, config.dataset, start.data
-    sizes, rate = (trainer.batch_tokens, trainer.micro_batch_tokens), trainer.subword_sampling
+    sizes, rate = [trainer.batch_tokens, trainer.micro_batch_tokens], trainer.subword_sampling
+    if config.graph["_target_"] == RECALL:
+        recall = Recall.of(config.graph)
+        data, memories = with_recall(data, recall, dataset.directions, Path(config.cache_dir))
+        start.facts.update(context=NO_LIMIT, memories=memories)
+        # The plan counts a window's own sentence alone.
+        sizes = [-(-size // (1 + recall.matches + recall.before // 2)) for size in sizes]
     drawn = trainer.min_context, trainer.sentence_share
     plan = BatchPlan(data.train, dataset.context, *sizes, config.seed, dataset.overlap, *drawn)
     sampler = SubwordSampler(data.subwords.source, rate) if rate else None
-    return Loader(data.train, plan, start.network, data.subwords.framing, world, trainer, sampler)
+    loader = Loader(data.train, plan, start.network, data.subwords.framing, world, trainer, sampler)
+    return start._replace(data=data), loader
 
 
 def _planner(config: RunConfig, loader: Loader, hardware: footprint.Hardware) -> footprint.Planner:

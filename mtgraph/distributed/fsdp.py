@@ -7,6 +7,7 @@ pass through a stack, and a rank that has no use for it goes through the layers 
 
 import atexit
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -56,6 +57,7 @@ class Fsdp(Sharding):
 
     def place(self, network: Transformer) -> None:
         device, stacks = self.world.device, [network.decoder_layers, network.encoder_layers]
+        _check_weights(network)
         mesh = DeviceMesh.from_group(self.shards.tensor_group, device.type)
         self.root: Any = Root(network)
         network.has_fixed_weights, threads.storages_resize = False, True
@@ -170,3 +172,13 @@ class ShardedGradients(GradientBuffer):
             self.fsdp.round(lambda: None)
             self.fsdp.tie.backward()
         super().all_reduce()
+
+
+def _check_weights(network: Transformer) -> None:
+    """A user's layer may have those that FSDP cannot divide."""
+    layers = [*network.encoder_layers, *network.decoder_layers]
+    uses = Counter(weight for layer in layers for weight in layer.parameters())
+    for name, weight in network.named_parameters():
+        if uses[weight] > 1 or not weight.ndim:
+            remedy = "Give each layer its own" if weight.ndim else "Give it the shape [1]"
+            raise UserError(f"{name} cannot be sharded. {remedy}, or set trainer.sharding=none.")

@@ -135,7 +135,9 @@ class Planner:
 def choose_sharding(planner: Planner) -> int:
     """The processes that share a copy. The config then says what `auto` came to."""
     size, trainer = planner.choose(), planner.config.trainer
-    fits, verdict = planner.verdict(size)
+    (fits, verdict), least = planner.verdict(size), planner.footprint(size)
+    if least.weights + least.gradients + least.optimizer / 2 > planner.hardware.capacity:
+        raise UserError(verdict)  # Short of this, the estimate may be too careful.
     if size > 1 and trainer.sharding == "auto":
         whole = sum(planner.footprint(1)) / GIB
         log.info(f"A whole copy would need {whole:,.1f} GiB, so trainer.sharding is fsdp.")

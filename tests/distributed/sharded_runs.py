@@ -5,13 +5,14 @@ import signal
 
 import torch
 
-from mtgraph import memory
 from mtgraph.config.run import Job
 from mtgraph.distributed.signals import Signals
+from mtgraph.training import footprint
 from mtgraph.training.run import run_rank
 from mtgraph.training.trainer import Trainer
 
 FAULT_STEP = 6
+TOO_FEW_BYTES = 250_000  # For a whole copy.
 
 
 def run_all(configs, fault, me):
@@ -19,9 +20,8 @@ def run_all(configs, fault, me):
     for config in configs:
         if config is configs[-1] and me.number == 1:
             Trainer.step = with_fault(fault, Trainer.step)
-        # Of which a rank of a run that is left to choose has too little.
-        limit = 200 * 2**20 + 750_000 if config.trainer.sharding == "auto" else 2**40
-        memory.process_limit = lambda limit=limit: limit
+        capacity = TOO_FEW_BYTES if config.trainer.sharding == "auto" else 2**40
+        footprint.capacity_of = lambda *_, capacity=capacity: capacity
         run_rank(config, Job(), me, Signals(me.number == 0))
 
 

@@ -30,7 +30,7 @@ CASES = {
     # One micro-batch, so that the other ranks have none.
     "lamb": (["optimizer=lamb"], {"micro_batch_tokens": 192, "r_drop": 1.0, "max_steps": 4}),
     "lora": ([], LORA | {"recompute": True, "average_last": 1}),
-    "mrt": (["loss=mrt", "loss.samples=2", "loss.metric=chrf"], LORA | {"max_steps": 2}),
+    "mrt": (["loss=mrt", "++loss.samples=2", "++loss.metric=chrf"], LORA | {"max_steps": 2}),
 }
 
 

@@ -53,6 +53,7 @@ SEQUENCE_RECIPE = {
     "trainer.average_last": 1,
 }
 SEQUENCE_STEPS, SEQUENCE_RATE_SHARE = 500, 0.1
+MOST_AVERAGED_WEIGHTS = 10**9  # A running average is a second copy, in memory and on disk.
 LIMITS = {"trainer.max_steps", "trainer.max_epochs", "trainer.max_minutes"}
 # These may differ from those of init_from, as may every dropout.
 READING = ("spans", "running_text", "target_context", "cross_context")
@@ -240,6 +241,8 @@ def _schedule(start: dict[str, Any], config: RunConfig, explicit: set[str]) -> d
     if is_language_model:
         defaults |= _language_model_recipe(config, explicit)
         defaults["decoding.batch_tokens"] = start["decoding"]["batch_tokens"]  # Its cache is large.
+        if ModelConfig(**start["model"]).parameter_count(0, 0) > MOST_AVERAGED_WEIGHTS:
+            defaults["trainer.ema"] = False
     if "optimizer.factor" in explicit:  # Then the rate follows from it and the warm-up.
         return defaults
     if family and optimizer.name != "lamb":

@@ -24,7 +24,6 @@ from mtgraph.cli.hydra.compose import compose
 from mtgraph.config.run import RunConfig
 from mtgraph.convert.importing import import_model
 from mtgraph.data.windows import Window
-from mtgraph.distributed.world import World
 from mtgraph.graphs.topology import Topology
 from mtgraph.memory import peak_memory, reuse_freed_memory
 from mtgraph.model.transformer import Transformer
@@ -55,7 +54,7 @@ def training_step(overrides: list[str], window: int) -> tuple[float, float]:
     reuse_freed_memory()
     config, random = compose(overrides), np.random.default_rng(0)
     network = accelerate(build(config))
-    optimizer = build_optimizer(config.optimizer, network, World())
+    optimizer = build_optimizer(config.optimizer, network)
 
     def step(windows: int, length: int) -> None:
         ids = random.integers(4, VOCABULARY, (windows, 2, length // SENTENCE, SENTENCE - 1))

@@ -1,7 +1,7 @@
 """Runs a loss on whole translations, and gives it the model's samples, scores and rewards."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import cache, cached_property
 from itertools import chain, groupby, islice
@@ -221,7 +221,10 @@ class _Trial(Sentences):
 class SequenceObjective(Objective):
     """A loss that takes `batch`. A step's loss is the mean over its sentences."""
 
-    def __init__(self, config: RunConfig, data: PreparedData, loader: Loader) -> None:
+    def __init__(
+        self, config: RunConfig, data: PreparedData, loader: Loader, run: Callable
+    ) -> None:
+        self.run = run  # Lets a sharded network work outside a step.
         self.config, self.subwords, self.loader = config, data.subwords, loader
         self.network, self.world = loader.network, loader.world
         self.target = loss_target(config.loss or {})
@@ -253,7 +256,7 @@ class SequenceObjective(Objective):
         else:
             log.info(f"Scoring {len(self.initial):,} preferences with the initial model.")
             with torch.no_grad(), precision.matmuls(), precision.autocast(self.world.device):
-                self._score_preferences()
+                self.run(self._score_preferences)
             self.initial = self.world.sum(self.initial.to(self.world.device)).cpu()
             self.world.on_rank_zero(lambda: write_tensors(path, {INITIAL: self.initial}))
 

@@ -78,7 +78,7 @@ class Trainer:
         self.learning_rate = build_schedule(self.config, self.last_step)
         self.loss = Objective(self.config, self.state.network)
         if is_sequence_level(self.config):
-            self.loss = SequenceObjective(self.config, self.data, self.loader)
+            self.loss = SequenceObjective(self.config, self.data, self.loader, self.state.run)
         self.gradients = self.state.sharding.gradients(self.state.network)
         norms = self.state.stability.recent_norms
         self.clipper = Clipper(self.config.trainer, norms, self.world.device)

@@ -20,6 +20,7 @@ from mtgraph.cli import COMMANDS
 from mtgraph.cli.hydra.compose import compose, expand
 from mtgraph.cli.hydra.overrides import schema_keys, split_arguments
 from mtgraph.config.run import dotted
+from mtgraph.errors import UserError
 
 ROOT = Path(__file__).parents[1]
 PATHS = [ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/*.md")]
@@ -144,6 +145,24 @@ def test_the_pages_on_new_training_data_run(tmp_path, toy_run, capfd, monkeypatc
         assert (corpus / made).read_bytes().count(b"\n") == (corpus / given).read_bytes().count(
             b"\n"
         )
+
+
+@pytest.mark.slow
+def test_a_router_from_outside_the_package_trains_and_translates(tmp_path, capfd, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my_routers.py").write_text(blocks(PAGES["own-router.md"], "python")[0])
+    quick = "max_steps=2 decoding.beam=1 decoding.max_length_ratio=0"
+    follow(capfd, blocks(PAGES["own-router.md"])[0].replace("max_steps=5", quick))
+    with pytest.raises(UserError, match=r"--trust my_routers\.with_next"):
+        mtgraph.load("runs/router")
+    translator = mtgraph.load("runs/router", trust=["my_routers.with_next"])
+    assert translator.networks[0].topology.routing.router.settings == {"optimism": 0.5}
+    calls, document = [], ["The dog sleeps."] * 20
+    router = translator.networks[0].topology.routing.router
+    monkeypatch.setattr(
+        router, "function", lambda f=router.function, **k: calls.append(1) or f(**k)
+    )
+    assert len(translator.translate_documents([document])[0]) == 20 and calls
 
 
 def test_the_batch_script_shown_is_the_one_that_is_tested():

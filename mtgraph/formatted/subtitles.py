@@ -3,6 +3,8 @@
 import html
 import re
 from collections.abc import Iterator
+from itertools import dropwhile
+from operator import not_
 from typing import Any, NamedTuple
 
 from mtgraph.errors import UserError, require
@@ -61,8 +63,9 @@ def _lines(rows: list[str], name: str) -> Iterator[Line]:
     """The library reads the cues, but does not say where they are, and skips a damaged one."""
     webvtt = require("webvtt", "formats")
     filled = [(n, row) for n, row in enumerate(rows) if row.strip()]
+    bare = dropwhile(not_, map(str.strip, rows))
     try:
-        cues = webvtt.from_buffer(rows[filled[0][0] :], format=name).captions if filled else []
+        cues = webvtt.from_buffer(bare, format=name).captions if filled else []
     except (webvtt.errors.MalformedFileError, webvtt.errors.MalformedCaptionError) as error:
         opening = "WEBVTT" if name == "vtt" else "a cue's number and times"
         raise UserError(f"not valid {name.upper()} ({error}). It starts with {opening}.") from None
@@ -72,7 +75,7 @@ def _lines(rows: list[str], name: str) -> Iterator[Line]:
         if "-->" not in row:
             continue
         own = filled[at : at + len(waiting[-1].lines)] if waiting else []
-        if own and [text.strip() for _, text in own] == list(map(str.strip, waiting[-1].lines)):
+        if own and [text.strip() for _, text in own] == waiting[-1].lines:
             yield from _framed(own, waiting.pop(), name)
             at += len(own)
         elif "".join(rows[number + 1 : number + 2]).strip():

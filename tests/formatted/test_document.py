@@ -150,6 +150,7 @@ def test_what_a_model_writes_stays_text_and_the_structure_stays(format, seeds=ra
         ("markdown", "Run `a`\nand [read](x). It *works*.", ["Run {0} and read.", "It works."]),
         ("markdown", "---\nkey: A dog\n---\n- [x] Use {0} or `b`", ["Use {0} or {1}"]),
         ("markdown", "[![CI](a)](b) A dog.[^1] Yes\n\n[^1]: A cat", ["A dog.", "Yes", "A cat"]),
+        ("srt", "\n1 \n00:00:01,000 --> 00:00:02,000 \n♪ A dog \nruns ♪ \n", ["A dog runs"]),
         ("html", "<a>Home</a> | <a>News</a> <a>Help</a>", ["Home", "News", "Help"]),
         ("html", "<p>A dog<br>runs<br>Main Street", ["A dog runs", "Main Street"]),
         ("html", "<p translate=no>A<p>By <i class=notranslate>B</i><p><kbd>C<p>D", ["By {0}", "D"]),

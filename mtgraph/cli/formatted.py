@@ -11,6 +11,7 @@ from mtgraph.cli import outputs
 from mtgraph.data.formats.lines import read_chunks, stream_chunks, without_compression
 from mtgraph.errors import UserError
 from mtgraph.evaluation.documents import say_context
+from mtgraph.translation.glossary import Glossary
 
 log = logging.getLogger(__name__)
 
@@ -71,11 +72,13 @@ def translate(flags: argparse.Namespace, options: dict[str, Any]) -> None:
     name = "standard input" if is_piped else str(flags.input)
     text = "".join(stream_chunks(sys.stdin.buffer, name) if is_piped else read_chunks(flags.input))
     translator = model_flags.load(flags)
-    source = document.read(text, format, translator.model.source_lang, name)
+    languages = translator.model.source_lang, translator.model.target_lang
+    source = document.read(text, format, languages[0], name)
+    glossary = flags.glossary and Glossary(flags.glossary, *languages)
+    if glossary and not any(map(glossary.terms, source.lines)):
+        log.warning(glossary.mismatch(source.lines))
     say_context(translator.model.context, model_flags.asked_context(flags), 1)
-    (found,) = document.translate(
-        translator, [source], not flags.no_context, glossary=flags.glossary, **options
-    )
+    (found,) = document.translate(translator, [source], not flags.no_context, glossary, **options)
     for message in found.warnings:
         log.warning(message)
     with outputs.output_lines(flags.output) as write:

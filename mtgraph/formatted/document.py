@@ -12,6 +12,7 @@ from mtgraph.formatted import html, markdown, prose, subtitles
 from mtgraph.formatted.projection import project
 from mtgraph.formatted.sentences import Sentence, split
 from mtgraph.formatted.tokens import Token, joined
+from mtgraph.translation.glossary import Glossary
 from mtgraph.translation.pieces import grouped
 from mtgraph.translation.request import Translation, summarize
 
@@ -69,17 +70,21 @@ def read(text: str, format: str, lang: str, name: object) -> Document:
 
 
 def translate(
-    translator: "Translator", documents: Sequence[Document], in_context: bool = True, **options: Any
+    translator: "Translator",
+    documents: Sequence[Document],
+    in_context: bool = True,
+    glossary: Glossary | None = None,
+    **options: Any,
 ) -> list[Translated]:
     """All share their batches. options: those of `Translator.translate`."""
     lines = [document.lines for document in documents]
     numbers = [number for document in documents for number in document.numbers]
     given = lines if in_context else [[line] for line in chain(*lines)]
-    every = list(chain(*translator.translations(given, numbers, **options)))
+    every = list(chain(*translator.translations(given, numbers, glossary=glossary, **options)))
     found = grouped(every, list(map(len, lines)))
     texts = [[line.candidates[0].text for line in own] for own in found]
     pairs = (zip(d.sentences, own, strict=False) for d, own in zip(documents, texts, strict=True))
-    written, model = project(translator, list(chain(*pairs))), translator.model
+    written, model = project(translator, list(chain(*pairs)), glossary), translator.model
     # Only one of the languages may put a space between sentences.
     old, new = (" " * (not is_unspaced(lang)) for lang in (model.source_lang, model.target_lang))
 

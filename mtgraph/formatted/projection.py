@@ -16,6 +16,8 @@ from mtgraph.data.windows import Window
 from mtgraph.formatted.sentences import Sentence, Span
 from mtgraph.formatted.tokens import Token, joined
 from mtgraph.translation.characters import is_in_word
+from mtgraph.translation.glossary import Glossary
+from mtgraph.translation.literals import Required, overlaps
 
 if TYPE_CHECKING:
     from mtgraph.translation.translator import Translator
@@ -43,7 +45,9 @@ class Word:
 
 
 def project(
-    translator: "Translator", translations: Sequence[tuple[Sentence, str]]
+    translator: "Translator",
+    translations: Sequence[tuple[Sentence, str]],
+    glossary: Glossary | None = None,
 ) -> Iterator[str]:
     """Each translation in its sentence's format. Each tag and each piece of code is there once."""
     pairs = [(s, _with_literals(s, text)) for s, text in translations]
@@ -56,6 +60,8 @@ def project(
         words = _words(text, is_spaced, len(sentence.spans))
         for n, span in enumerate(sentence.spans):
             _weigh(words, sentence, n, span, *next(gains))
+        for term in glossary.terms(sentence.text) if glossary and sentence.spans else ():
+            _pin(words, sentence, term, text)
         for n in range(len(sentence.spans)):
             _place(words, sentence, n)
         write = next(token.write for token in sentence.tokens if token.write)
@@ -122,6 +128,16 @@ def _weigh(
     # A span that goes on in another sentence reaches this one's edge.
     words[0].gains[n] += 10 * CERTAIN * (not span.opening.raw)
     words[-1].gains[n] += 10 * CERTAIN * (not span.closing.raw)
+
+
+def _pin(words: list[Word], sentence: Sentence, term: Required, text: str) -> None:
+    """A glossary's word is not the model's, so its probabilities say nothing."""
+    forms = "|".join(map(re.escape, sorted(term.forms, key=len, reverse=True)))
+    found = [match.span() for match in re.finditer(forms, text)]
+    inside = np.array([overlaps(term.span, [(span.start, span.stop)]) for span in sentence.spans])
+    for word in words if len(found) == 1 else ():
+        if overlaps((word.start, word.start + len(word.text)), found):
+            word.gains += np.where(inside, CERTAIN, -CERTAIN) / 10
 
 
 def _place(words: list[Word], sentence: Sentence, n: int) -> None:

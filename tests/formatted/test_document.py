@@ -198,7 +198,7 @@ def test_emphasis_and_links_land_on_their_words_with_a_real_model(toy_run, tmp_p
     found = call(capfd, "translate", toy_run, "-i", source).out
     assert found == "*Der Hund* findet\neine [Lampe](b).\n\n    The dog\n"
     terms.write_text("dog\tKönig\n", "utf-8")
-    assert "König" in call(capfd, "translate", toy_run, "-i", source, "--glossary", terms).out
+    assert "*Der König*" in call(capfd, "translate", toy_run, "-i", source, "--glossary", terms).out
 
 
 @pytest.mark.parametrize(

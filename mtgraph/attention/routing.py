@@ -71,7 +71,8 @@ def choose(queries: Tensor, keys: Tensor, routes: Routes) -> Tensor:
         return chosen
     near, near_stop = routes.reads[:, NEAR, None], routes.reads[:, NEAR_STOP, None]
     last = (routes.reads[:, SEEN_STOP, None] - 1) // SPAN
-    chosen[..., :1], chosen[..., 1:2] = near.clamp(max=1) - 1, last.where(near_stop <= last, -1)
+    if routes.reads_first:
+        chosen[..., :1], chosen[..., 1:2] = near.clamp(max=1) - 1, last.where(near_stop <= last, -1)
     router = partial(_own_choice, routing.router) if routing.router else best_spans
     for text in routes.texts if routes.reads_chosen else ():
         choosers = text.rows.start + np.flatnonzero(has_choice[text.rows])

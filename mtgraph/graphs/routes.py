@@ -68,7 +68,8 @@ class Routes(Movable):
 
     table: int32 [queries, 7], on the host. reads: the same, on the device.
     slots: int32 [places], the key at each position of each text.
-    penalties: [types], added to the scores. With `reads_chosen`, they serve to knock edges out.
+    penalties: [types], added to the scores. With `reads_first` and `reads_chosen`, they serve
+        to knock edges out.
     """
 
     routing: Routing
@@ -77,6 +78,7 @@ class Routes(Movable):
     reads: Tensor
     slots: Tensor
     penalties: Tensor | None = None
+    reads_first: bool = True
     reads_chosen: bool = True
     pools = None  # As `Edges` has them.
 

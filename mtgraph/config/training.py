@@ -138,8 +138,9 @@ class TrainerConfig:
     # The attention back end: `auto`, `dgl`, `torch`, `sdpa`, `numba`, `triton` or `tiles`.
     attention: str = setting("auto", Role.RESOURCES)
     recompute: bool = setting(False, Role.RESOURCES)  # Activation checkpointing, a layer at a time.
-    # `torch.compile` on each layer. On a CPU it needs a C++ compiler, and has shown no gain.
-    compile: bool = setting(False, Role.RESOURCES)
+    # `torch.compile` on each layer. null tries it on a GPU from a width of 1,024, and keeps it if
+    # it is faster. On a CPU it needs a C++ compiler, and is slower than our kernels.
+    compile: bool | None = setting(None, Role.RESOURCES)
     # torch's deterministic algorithms, for repeatable runs on GPUs. CPU runs need none.
     deterministic: bool = setting(False, Role.RESOURCES)
     # Also write metrics to `tensorboard/` in the run. Needs `pip install tensorboard`.

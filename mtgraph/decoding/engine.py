@@ -219,6 +219,11 @@ class Engine:
         in_training = [network for network in self.networks if network.training]
         for network in in_training:
             network.eval()
+        # Autocast keeps the cast of a weight from step to step only if it requires a gradient.
+        casts = [n for n in self.networks if self.precision != "fp32" and n.has_fixed_weights]
+        frozen = [w for network in casts for w in network.parameters() if not w.requires_grad]
+        for weight in frozen:
+            weight.requires_grad_()
         try:
             # A replayed step goes by tensors' versions, which inference mode does not count.
             with torch.inference_mode(False), torch.no_grad():
@@ -233,6 +238,8 @@ class Engine:
         finally:
             for network in in_training:
                 network.train()
+            for weight in frozen:
+                weight.requires_grad_(False)
 
     def _fits(self, source: Sequence[int], target: Sequence[int]) -> bool:
         """Whether a window of sentences of these lengths has `room`."""
@@ -365,7 +372,8 @@ def _safely(translate: Callable[[list[Item]], None], batch: list[Item], precisio
     """Go on in halves if a GPU's memory runs out, and in fp32 on an overflow, which is returned."""
     try:
         is_half = precision != "fp32"
-        with torch.autocast("cuda", PRECISIONS[precision]) if is_half else nullcontext():
+        autocast = partial(torch.autocast, "cuda", PRECISIONS[precision], cache_enabled=True)
+        with autocast() if is_half else nullcontext():
             translate(batch)
         return precision
     except torch.OutOfMemoryError:

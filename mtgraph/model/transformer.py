@@ -145,7 +145,9 @@ class Transformer(nn.Module):
 
     @property
     def can_replay(self) -> bool:
-        """Whether all its attention runs on the CPU kernel, whose calls can be recorded."""
+        """Whether a decoding step can be recorded. On a CPU, that needs our attention kernel."""
+        if self.target_embedding.is_cuda:  # A user's layer might wait for the device.
+            return self.has_fixed_weights and not self.config.decoder_layer
         is_plain = self.target_embedding.dtype == torch.float32 and not torch.is_autocast_enabled(
             "cpu"
         )

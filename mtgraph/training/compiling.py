@@ -38,8 +38,9 @@ MAX_GRAPHS = 64  # In a process, which may train many models. torch's own limit 
 
 def compile_layers(network: Transformer, trainer: TrainerConfig, device: torch.device) -> None:
     """As `trainer.compile` says. Left open, it is tried where it is safe and may gain."""
-    # A trial might change the state of a user's layer. An exact repeat cannot ask a clock.
-    is_safe = not (network.config.targets or trainer.deterministic)
+    # A trial might change the state of a user's layer, and takes memory that a model whose weights
+    # are sharded or in half precision may lack. An exact repeat cannot ask a clock.
+    is_safe = network.has_fixed_weights and not (network.config.targets or trainer.deterministic)
     may_gain = device.type == "cuda" and network.config.dim >= MIN_DIM
     if trainer.compile:
         CompiledLayers(network)
@@ -61,6 +62,8 @@ class CompiledLayers:
         use_local_caches()
         torch._dynamo.config.recompile_limit = MAX_GRAPHS
         torch._dynamo.config.skip_nnmodule_hook_guards = False  # LoRA is a hook.
+        # It would keep a `CastProjection`'s cast for backward, and so a copy of the whole model.
+        torch._functorch.config.cse = False
         options = None
         if backend == "inductor":  # An older torch lacks the last option, and its reason.
             options = {k: v for k, v in INDUCTOR.items() if k in torch._inductor.list_options()}

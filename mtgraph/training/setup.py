@@ -27,6 +27,7 @@ from mtgraph.errors import UserError
 from mtgraph.evaluation.documents import NO_LIMIT
 from mtgraph.graphs.dgl_import import import_dgl
 from mtgraph.graphs.topology import Topology
+from mtgraph.kernels.triton.trial import use_local_caches
 from mtgraph.model import stored, weights
 from mtgraph.model.folder import find_model, read_description
 from mtgraph.model.tensor_files import Weights
@@ -36,6 +37,7 @@ from mtgraph.runs import checkpoints, resume
 from mtgraph.tokenizers.sampling import SubwordSampler
 from mtgraph.tokenizers.subwords import Subwords
 from mtgraph.training import casting, fine_tuning, footprint
+from mtgraph.training.compiling import compile_layers
 from mtgraph.training.loader import Loader
 from mtgraph.training.objective import check_loss, loss_target
 from mtgraph.training.optimizers import check_optimizer, optimizer_target, schedule_target
@@ -67,6 +69,8 @@ class Start(NamedTuple):
 def set_up(config: RunConfig, world: World, signals: Signals, job: Job | None = None) -> Trainer:
     job, run_dir = job or Job(), Path(config.run_dir)
     check_parts(config)
+    if world.device.type == "cuda":
+        use_local_caches()  # Before FSDP imports torch's compiler, which would choose its own.
     found = world.on_rank_zero(lambda: str(resume.find_checkpoint(run_dir) or ""))
     checkpoint = Path(found) if found else None
     start = _resume(config, world, checkpoint) if checkpoint else _begin(config, world, job)
@@ -89,9 +93,7 @@ def set_up(config: RunConfig, world: World, signals: Signals, job: Job | None = 
     state = TrainingState(config, network, _fill(config, start, world, size))
     if checkpoint:
         state.load(checkpoint)
-    if trainer.compile:
-        for layer in [*network.encoder_layers, *network.decoder_layers]:
-            layer.compile(dynamic=True)
+    compile_layers(network, trainer, world.device)
     languages = dataset.source_lang, dataset.target_lang
     model = stored.TranslationModel(
         network, data.subwords, *languages, decoding=config.decoding, **facts

@@ -44,9 +44,21 @@ class TrainingState:
         self.average = {name: w.clone() for name, w in self.trained.items() if config.trainer.ema}
 
     def update_average(self, step: int, skips: Tensor) -> None:
+        """average += pace * (weight - average), as SGD's fused kernel, which can skip a step."""
         if self.average:
-            paces = [min(1.0, EMA_PACE / step) * (1 - skips)] * len(self.average)
-            torch._foreach_lerp_(list(self.average.values()), list(self.trained.values()), paces)
+            torch._fused_sgd_(
+                list(self.average.values()),
+                list(self.trained.values()),
+                momentum_buffer_list=[],
+                lr=-min(1.0, EMA_PACE / step),
+                weight_decay=-1.0,
+                momentum=0.0,
+                dampening=0.0,
+                nesterov=False,
+                maximize=False,
+                is_first_step=False,
+                found_inf=skips,
+            )
 
     @contextmanager
     def averaged(self) -> Iterator[None]:

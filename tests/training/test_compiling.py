@@ -16,6 +16,7 @@ from mtgraph.model.lora import add_adapter
 from mtgraph.model.transformer import sublayers
 from mtgraph.tokenizers.protocol import Framing
 from mtgraph.training import compiling
+from mtgraph.training.casting import cast_at_each_use
 from mtgraph.training.compiling import CompiledLayers
 from mtgraph.training.objective import cross_entropy
 
@@ -71,6 +72,17 @@ def test_200_steps_of_changing_shapes_compile_each_kind_of_layer_once(name):
             assert_close(found, results(plain, step), atol=1e-3, rtol=1e-3)
     assert all(layers.verdicts.values()) and len(graphs) == MODELS[name][2]
     assert all("mtgraph.attend" in graph.code for graph in graphs)
+
+
+def test_a_layer_that_casts_at_each_use_keeps_no_cast():
+    model, saved = network("dense", encoder_layers=0, decoder_layers=1, ff_dim=40).train(), []
+    cast_at_each_use(model)
+    layers, batch = CompiledLayers(model, "aot_eager"), model.batch(windows([(4, 5)]), PROMPTED)
+    noting = torch.autograd.graph.saved_tensors_hooks(saved.append, id)
+    with torch.autocast("cpu", torch.bfloat16, cache_enabled=False), noting:
+        model.label_states(batch)
+    assert all(layers.verdicts.values())
+    assert {x.dtype for x in saved if sorted(x.shape) == [32, 40]} == {torch.float32}
 
 
 def test_a_wrong_compiler_is_left_with_one_warning(messages):

@@ -58,10 +58,10 @@ def main() -> None:
             idle = supervise(partial(run, config), count)
             results = json.loads(Path(config.run_dir, "results.json").read_text())
             peaks.append(results["peak_memory_bytes"] - idle)
-            estimate = results["estimated_memory_bytes"]
+            estimate, peak = results["estimated_memory_bytes"] / 2**30, peaks[-1] / 2**30
             print(
-                f"{way:8} {results['parameters']:,} parameters on {count}: {peaks[-1] / 2**30:.2f} "
-                f"GiB above idle, estimated {estimate / 2**30:.2f} ({estimate / peaks[-1] - 1:+.0%})",
+                f"{way:8} {results['parameters']:,} parameters on {count}: {peak:.2f} "
+                f"GiB above idle, estimated {estimate:.2f} ({estimate / peak - 1:+.0%})",
                 flush=True,
             )
     print(f"The highest rank has {max(peaks[:2]) / peaks[2]:.0%} of the plain process's peak.")

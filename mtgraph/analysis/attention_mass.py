@@ -20,7 +20,7 @@ from mtgraph.evaluation.cxmi import log_probs
 from mtgraph.evaluation.edge_types import Site, sites
 from mtgraph.evaluation.test_sets import TestSet
 from mtgraph.graphs.edges import Blocks, Edges, bounds, int32, ranges
-from mtgraph.graphs.routes import Routes
+from mtgraph.graphs.routes import NEAR, NEAR_STOP, SPAN, Routes
 from mtgraph.graphs.sequence import Graph
 from mtgraph.model.batch import Batch, Side
 from mtgraph.model.layers import Attention
@@ -94,15 +94,19 @@ def weights_of(module: Attention, inputs: tuple[Any, ...], rows: np.ndarray) -> 
 
 
 def _routed_weights(module: Attention, inputs: tuple[Any, ...], rows: np.ndarray) -> Weights:
-    """Each head has edges of its own. Those that the router picked have a type after the others."""
+    """Each head has edges of its own. The batch must be one window, so that a key is a position."""
     queries, keys, _, routes, relative, bias = inputs
     queries, parts = rescaled(queries, module.scale), []
     terms, chosen = routed.terms_of(queries, routes, relative, bias), choose(queries, keys, routes)
     for some in torch.from_numpy(rows).to(queries.device).split(16):
         own = routed.listed(queries, keys, terms, routes, chosen, some)
         weights = edge_weights(own.queries, own.keys, own.edges, cap=module.cap)[:, 0] / len(chosen)
-        types = own.types.masked_fill(own.is_chosen, 2 * routes.routing.max_distance + 1)
-        parts.append([some[own.edges.destinations() % len(some)], own.sources, types, weights])
+        readers, spans = some[own.edges.destinations() % len(some)], own.sources // SPAN
+        is_near = (spans >= routes.reads[readers, NEAR]) & (
+            spans < routes.reads[readers, NEAR_STOP]
+        )
+        far_types = 2 * routes.routing.max_distance + 1 + own.is_chosen  # As in FAR_SPANS.
+        parts.append([readers, own.sources, own.types.where(is_near, far_types), weights])
     return Weights(*(torch.cat(column).cpu().numpy() for column in zip(*parts, strict=True)))
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import yaml
 
 from mtgraph.cli.flags import Parser, output_file, positive
+from mtgraph.config.model import COMPLETE
 from mtgraph.errors import UserError, suggest
 
 if TYPE_CHECKING:
@@ -30,6 +31,11 @@ EXAMPLES = [
 def main(arguments: list[str]) -> None:
     flags = _flags(arguments)
     topology = _topology(flags)
+    if topology.target in COMPLETE[1:]:
+        log.warning(
+            f"{flags.kind} chooses among the edges of dense, which are shown. What a model reads "
+            "is measured by `mtgraph evaluate RUN --attention`."
+        )
     text = _text(flags, topology) if flags.text or flags.input else None
     if text:
         length, starts = len(text.ids), text.sentences[:, 0].tolist()

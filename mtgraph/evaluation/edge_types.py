@@ -20,6 +20,8 @@ from mtgraph.translation.translator import Translator
 
 # Added to a score, this leaves its edge no weight. Unlike -inf, it suits every kernel.
 UNREAD = -1e4
+# On `routed`, these follow the types of `dense`, which are left to what is near.
+FAR_SPANS = ("first", "chosen")
 
 
 class Site(NamedTuple):
@@ -73,13 +75,14 @@ def _without(network: Transformer, names: list[str]) -> Transformer:
             site.module.register_forward_pre_hook(
                 partial(_mute, UNREAD * is_out.to(network.device))
             )
-    for only in "source", "member":  # A token or span that lost these would have nothing to read.
+    # A node that lost these would have nothing to stand for, or to translate.
+    for only in "source", "member", *["near"] * bool(network.topology.routing):
         known.pop(only, None)
     for name in names:
         if name not in known:
             words = [word for word in known if not word.isdecimal()]
             raise UserError(
-                f"This model has no edge type {name!r} to knock out. {suggest(name, words)} Or "
+                f"This model has no edge type {name!r} that can go. {suggest(name, words)} Or "
                 f"give a type's number, from 0 to {network.topology.type_count - 1}."
             )
     return network
@@ -88,8 +91,10 @@ def _without(network: Transformer, names: list[str]) -> Transformer:
 def _mute(penalties: Tensor, _: Attention, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
     """penalties: [types]"""
     queries, keys, values, edges, *others = inputs
-    if isinstance(edges, Routes):  # Its last type is `chosen`.
-        edges = replace(edges, penalties=penalties[:-1], reads_chosen=not penalties[-1])
+    if isinstance(edges, Routes):
+        first, chosen = (penalties[-len(FAR_SPANS) :] == 0).tolist()
+        by_distance = penalties[: -len(FAR_SPANS)]
+        edges = replace(edges, penalties=by_distance, reads_first=first, reads_chosen=chosen)
         return queries, keys, values, edges, *others
     edges = edges.listed if isinstance(edges, Blocks) else edges
     if edges.types is None:
@@ -107,7 +112,7 @@ def _types(network: Transformer) -> list[tuple[str, str]]:
         own = _names(part, stop - len(names)) or map(str, range(len(names), stop))
         names += [prefix + name for name in own]
     types = [(str(number), name) for number, name in enumerate(names)]
-    types += [("", "chosen")] * bool(topology.routing)
+    types += [("", name) for name in FAR_SPANS if topology.routing]
     if not config.types_by_distance or topology.is_complete:
         return types
     # Here `pooling` has made one number of an edge's type and its bucket.
@@ -124,6 +129,8 @@ def _names(part: Part, count: int) -> list[str]:
     if function is builtin.bpt:
         each = 2 * settings["k"] + 1
         return ["self", *(f"level{n // each}" if n % each else "member" for n in range(1, count))]
+    if function is builtin.routed:
+        return ["self", *["near"] * (count - 1)]
     if not part.is_built_in:
         return []
     far = settings.get("max_distance", linked.MAX_DISTANCE)

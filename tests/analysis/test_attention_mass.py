@@ -9,6 +9,8 @@ from small_models import GRAPHS, LIKE_LLAMA, LIKE_T5, LINES, PROMPTED, network, 
 
 from mtgraph.analysis import attention_mass as measuring
 from mtgraph.analysis.attention_mass import attention_mass
+from mtgraph.data.windows import Window
+from mtgraph.errors import UserError
 from mtgraph.evaluation import test_sets
 from mtgraph.evaluation.cxmi import log_probs
 from mtgraph.evaluation.edge_types import knocked_out, sites
@@ -95,3 +97,30 @@ def test_a_union_names_its_types_by_its_graphs(monkeypatch):
     monkeypatch.setitem(GRAPHS, "union", {"_target_": UNION} | parts)
     names = [name for _, name in next(sites(network("union"))).types]
     assert names[:4] == ["window.self", "window.far", "window.far", "sentence_nodes.3"]
+
+
+def test_routed_has_mass_on_what_it_chose_and_can_do_without():
+    routed = {"_target_": BUILT_IN["routed"], "near": 3, "budget": 16}
+    test = test_sets.TestSet(LINES, [LINES], [], [0])
+    model, plain = (translator(routed, **DECODER_ONLY) for _ in range(2))
+    for layer in plain.networks[0].decoder_layers:
+        layer.self_attention.qkv.weight.data.zero_()
+    # Under even attention, one chosen span weighs as much as the first.
+    found = attention_mass(plain, test, "own")["decoder"]["edge_type"]
+    assert list(found) == ["self", "near", "first", "chosen"]
+    assert found["first"] == pytest.approx(found["chosen"])
+    scores = {tuple(log_probs(model, test, "own"))}
+    for name in "first", "chosen":
+        left = attention_mass(without := knocked_out(model, name), test, "own")["decoder"]
+        assert set(found) - set(left["edge_type"]) == {name}
+        scores.add(tuple(log_probs(without, test, "own")))
+    assert len(scores) == 3
+    # Decoding leaves out the same edges as scoring.
+    lines = without.translations([LINES], repair=False, length_penalty=0, sentence_tokens=99)[0]
+    pairs = [(line.pieces[0][0].ids, line.pieces[0][1]) for line in lines]
+    window = Window(*([np.array(pair[side]) for pair in pairs] for side in (0, 1)))
+    written = [line.candidates[0].score for line in lines]
+    assert written == pytest.approx(without.engine.score([window], 999), abs=1e-3)
+    assert written != pytest.approx(model.engine.score([window], 999), abs=1e-3)
+    with pytest.raises(UserError, match="'near'"):
+        knocked_out(model, "near")

@@ -20,7 +20,7 @@ ENDING = re.compile(
 OPENERS = "\"'“„‘‚«»([¿¡「『（ "
 # Those that `_is_abbreviation` cannot tell by their form, in English, German, French and Spanish.
 ABBREVIATIONS = re.compile(
-    "prof|capt|corp|dept|gov|sept|univ|messrs|mlle|dipl|approx|incl|excl|fig|vol|etc|inkl|usw|evtl"
+    "prof|capt|corp|dept|gov|sept|univ|mrs|messrs|mlle|dipl|approx|incl|excl|fig|vol|etc|inkl|usw|evtl"
     "|ca|sog|ehem|geb|env|av|pág|núm|ul|ул|им",
     re.IGNORECASE,
 )
@@ -67,11 +67,12 @@ def sentences(line: str) -> list[str]:
 
 def _is_abbreviation(word: str) -> bool:
     """Whether a full stop may belong to this word: J., U.S., Mrs., bzw., Prof., German's 3."""
+    is_acronym = len(word) >= 3 and word.isupper()  # HTML
     return (
         len(word) == 1
         or "." in word
         or (len(word) <= 3 and (word.istitle() or word.isdigit()))
-        or re.fullmatch("[b-df-hj-np-tv-xz]+", word.lower()) is not None
+        or (not is_acronym and re.fullmatch("[b-df-hj-np-tv-xz]+", word.lower()) is not None)
         or ABBREVIATIONS.fullmatch(word) is not None
     )
 

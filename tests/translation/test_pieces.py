@@ -14,6 +14,7 @@ from mtgraph.translation import pieces
         'He said, "Stop." |"Why?" she asked. |(Nobody knew.) |It costs 3.50 at No. 7.',
         "Am 3. Mai kam sie bzw. Paul, z. B. Ärzte usw. Auch er kam 2019. |Über Nacht.",
         "Il dit : « Viens. » |« Non ! » |¿Qué pasa?",
+        "Save it as HTML. |Then ask MRS. LI.",
         "see you at five . |i will wait e.g. here .",
         "Wait... what? |Yahoo! is a firm.",
         "狗在跑。|他说：“好！”|下雨了。",

@@ -65,7 +65,8 @@ def attend(
 ) -> Tensor:
     call = Call.of(queries, keys, values, routes, relative, bias, dropout, cap)
     terms, chosen = terms_of(queries, routes, relative, bias), choose(queries, keys, routes)
-    name = dispatch.used(_backend(backend, call._replace(bias=terms.shape[2] > 0)))
+    call, moves = call._replace(bias=terms.shape[2] > 0), routes.routing.rates is not None
+    name = dispatch.used(_backend(backend, call, moves))
     inputs, mask = (queries, keys, values, terms, routes, chosen), DropoutMask.draw(dropout)
     if name in KERNELS:
         return import_module(KERNELS[name]).attend(*inputs, mask, cap)
@@ -99,8 +100,7 @@ def listed(
     gathered = widened(keys[sources, key_heads])
     if routing.rates is not None:
         shifts = (reads[:, MOVED_TO] - positions // routing.chunk).clamp(min=0) * is_far
-        cos, sin = routes.turns[shifts].unbind(1)
-        gathered = gathered * cos - gathered.roll(keys.shape[2] // 2, 1) * sin
+        gathered = routes.moved(gathered, shifts)
     distances = (reads[:, POSITION] - positions).clamp(-routing.max_distance, routing.max_distance)
     types = 2 * distances.abs() - (distances > 0).long()
     added = terms[rows][readers, heads, types] if terms.shape[2] else None
@@ -139,7 +139,7 @@ def on_edges(
     return torch.cat([checkpoint(part, *pair, use_reentrant=False) for pair in pairs])
 
 
-def _backend(wish: str, call: Call) -> str:
+def _backend(wish: str, call: Call, moves: bool) -> str:
     is_cpu = call.device.type == "cpu"
     if wish == "torch" or (wish == "dgl" and is_cpu):
         return wish
@@ -149,13 +149,13 @@ def _backend(wish: str, call: Call) -> str:
         return "numba"
     # Its sums are atomic, and so come in any order.
     may_vary = is_cpu or not torch.are_deterministic_algorithms_enabled()
-    return "tiles" if may_vary and _passes(call) else "torch"
+    return "tiles" if may_vary and _passes(call, moves) else "torch"
 
 
 @cache
-def _passes(call: Call) -> bool:
+def _passes(call: Call, moves: bool) -> bool:
     """Whether the Triton kernel is there, compiles, and equals the CPU's."""
-    if error := error_of(lambda: _check(call)):
+    if error := error_of(lambda: _check(call, moves)):
         dispatch.failures.setdefault("routed", error)
         logger.warning(
             f"The kernel for graph=routed failed its trial on {call.device} in {call.dtype} "
@@ -164,11 +164,9 @@ def _passes(call: Call) -> bool:
     return not error
 
 
-def _check(call: Call) -> None:
+def _check(call: Call, moves: bool) -> None:
     routing, random = Routing(0, 1, 2), torch.Generator().manual_seed(0)
-    routing = (
-        routing.moving(np.geomspace(1, 0.01, call.size // 2), 0) if call.size % 2 == 0 else routing
-    )
+    routing = routing.moving(np.geomspace(1, 0.01, call.size // 2), 0) if moves else routing
     routes, shared = Routes.of_windows(routing, [[50, 20], [3]], True), call.heads // call.group
     shapes = [(heads, call.size) for heads in (call.heads, call.heads, shared, shared)]
     inputs = [

@@ -90,9 +90,7 @@ def choose(queries: Tensor, keys: Tensor, routes: Routes) -> Tensor:
             allowed[:, 0] = False
             own = queries[rows].transpose(0, 1).float().reshape(keys.shape[1], -1, keys.shape[2])
             given = pooled.moved[:, :spans], pooled.spreads[:, :spans]
-            picks = router(
-                own, *given, allowed.repeat(heads // len(own), 1), min(routing.count, spans)
-            )
+            picks = router(own, *given, allowed.repeat(heads // len(own), 1), routing.count)
             chosen[:, rows, 2 : 2 + picks.shape[2]] = picks.reshape(heads, end - start, -1)
         if text.pooled is not None:
             text.pooled[keys] = pooled
@@ -114,8 +112,7 @@ def _moved(pooled: Pooled, routes: Routes, moved_to: int) -> Pooled:
     """The spreads stay: a pair that turns fast has the same spread in each direction."""
     keys = pooled.keys
     chunks = torch.arange(keys.shape[1], device=keys.device) * SPAN // routes.routing.chunk
-    cos, sin = routes.turns[(moved_to - chunks).clamp(min=0)].unbind(1)
-    moved = keys * cos - keys.roll(keys.shape[2] // 2, 2) * sin
+    moved = routes.moved(keys, (moved_to - chunks).clamp(min=0))
     return pooled._replace(moved=moved, moved_to=moved_to)
 
 

@@ -122,6 +122,11 @@ def _topology(flags: argparse.Namespace) -> "Topology":
     for name in names:
         if "." not in name and name not in BUILT_IN:
             raise UserError(f"There is no --kind {name}. {suggest(name, BUILT_IN)}")
+        if name in ("routed", "recall"):
+            raise UserError(
+                f"The edges of {name} depend on the model and the text, so it has no picture. See "
+                "what a model reads by `mtgraph evaluate RUN --attention`."
+            )
     is_union = len(names) > 1
     k = [f"{'bpt.' * is_union}k={flags.k}"] if flags.k else []
     config = {"_target_": BUILT_IN.get(flags.kind, flags.kind)}

@@ -20,11 +20,12 @@ from mtgraph.cli.parts import Group
 from mtgraph.config.training import MAX_PROCESSES
 from mtgraph.data.formats.readers import SideFile, read_side
 from mtgraph.data.formats.rows import Layout
+from mtgraph.data.windows import NO_LIMIT
 from mtgraph.distributed import affinity
 from mtgraph.distributed.ranks import Rank
 from mtgraph.distributed.supervisor import supervise
 from mtgraph.errors import UserError, explain
-from mtgraph.evaluation.documents import IF_PARTED, LINES, NO_LIMIT, document_starts, say_context
+from mtgraph.evaluation.documents import IF_PARTED, LINES, document_starts, say_context
 from mtgraph.evaluation.kept import ModelFiles
 
 if TYPE_CHECKING:

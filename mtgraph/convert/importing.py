@@ -13,6 +13,7 @@ from torch import Tensor
 from mtgraph import memory
 from mtgraph.config.model import COMPLETE, DecodingConfig, ModelConfig
 from mtgraph.convert.hub import CONFIG, GENERATION_CONFIG, Repository
+from mtgraph.data.windows import NO_LIMIT
 from mtgraph.errors import UserError, suggest
 from mtgraph.families import FAMILIES
 from mtgraph.families.family import Family, Slot
@@ -29,8 +30,6 @@ from mtgraph.tokenizers.tagging import is_same_language
 log = logging.getLogger(__name__)
 
 MAX_VOCABULARY = 4_000_000
-# A context that cuts no document. The decoder slides over one that outgrows its trained length.
-WHOLE_DOCUMENTS = 10**9
 # What the keys and values of a batch may take, at four of them for each source token.
 CACHE_BYTES = 2**31
 # Settings of `generate` that our search lacks, each with the value at which it does nothing.
@@ -122,7 +121,7 @@ def open_pretrained(
                 f"{name}: the weights do not fit {CONFIG}. {key} has the shape "
                 f"{list(shape)}, not {list(own.shape)}. Copy the model again."
             )
-    context = WHOLE_DOCUMENTS * family.is_decoder_only
+    context = NO_LIMIT * family.is_decoder_only
     languages = source_lang, target_lang
     return TranslationModel(
         network, subwords, *languages, context, decoding, origin=origin

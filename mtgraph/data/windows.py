@@ -8,6 +8,8 @@ import numpy as np
 from mtgraph.data.annotations import Annotation
 from mtgraph.tokenizers.protocol import Framing
 
+NO_LIMIT = 10**9  # A context of this many tokens cuts no document.
+
 
 @dataclass
 class Window:

@@ -233,7 +233,7 @@ class Engine:
                 raise
             raise UserError(
                 "Out of memory in decoding. Lower --batch-tokens or --beam (in training, "
-                "decoding.batch_tokens or decoding.beam)."
+                "decoding.batch_tokens or decoding.beam), or read less of a long document at once."
             ) from None
         finally:
             for network in in_training:

@@ -8,6 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from mtgraph.data.windows import NO_LIMIT
 from mtgraph.errors import UserError
 from mtgraph.evaluation.run_sets import find_test_source, own_documents, run_of
 from mtgraph.evaluation.test_sets import TestSet
@@ -20,7 +21,6 @@ log = logging.getLogger(__name__)
 # single lines; documents if blank lines part it; documents even if that makes just one.
 # ONE makes one document of any text.
 LINES, IF_PARTED, ALWAYS, ONE = "lines", "if parted", "always", "one"
-NO_LIMIT = 10**9  # A context of this many tokens cuts no document.
 UNMARKED = (
     "Context is not in use: the input marks no documents, so each line is translated alone. If it "
     "is a single document, add --one-document."

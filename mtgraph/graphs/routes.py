@@ -135,14 +135,23 @@ class Routes(Movable):
     @cached_property
     def turns(self) -> Tensor:
         """[shifts, 2, D]. For a query q, q * turns[n, 0] + q.roll(D / 2) * turns[n, 1] meets keys
-        as if they lay n chunks nearer. With the second term negated, it moves a key so.
+        as if they lay n chunks nearer.
         """
         rates = np.zeros(0) if self.routing.rates is None else self.routing.rates
         shifts = np.arange(max(self.table[:, MOVED_TO].max(), 0) + 1)
         angles = shifts[:, None] * self.routing.chunk * rates.astype(float)
         cos, sin = np.cos(angles), np.sin(angles)
         turns = np.stack([np.hstack([cos, cos]), np.hstack([sin, -sin])], 1, dtype=np.float32)
-        return torch.from_numpy(turns).to(self.slots.device)
+        return torch.from_numpy(turns).to(self.slots.device, non_blocking=True)
+
+    @cached_property
+    def key_count(self) -> int:
+        return int(self.slots.max()) + 1
+
+    def moved(self, keys: Tensor, shifts: Tensor) -> Tensor:
+        """keys: [..., rows, D], as if each lay shifts[row] chunks later."""
+        cos, sin = self.turns[shifts].unbind(1)
+        return keys * cos - keys.roll(keys.shape[-1] // 2, -1) * sin
 
     def listed(self, chosen: Tensor, rows: slice | Tensor) -> Tensor:
         """All spans that these queries read, the near ones last: [H, rows, width]. -1 is none."""

@@ -18,7 +18,7 @@ from mtgraph.config.run import RunConfig
 from mtgraph.data.preferences import stored_preferences
 from mtgraph.data.prepare import PreparedData
 from mtgraph.data.sampler import evaluation_batches
-from mtgraph.data.windows import Window
+from mtgraph.data.windows import NO_LIMIT, Window
 from mtgraph.decoding.engine import Engine, SearchFunction, Sentence
 from mtgraph.decoding.options import Options
 from mtgraph.decoding.search import Hypothesis, Task
@@ -200,7 +200,9 @@ class Sentences:
             numbers = [n for n, own in enumerate(framings) if own == framing]
             windows = [self._windows[n] for n in numbers]
             # With so much context, each of these documents is one window again.
-            engine = Engine([self._objective.network], framing, self._objective.vocabulary, 10**9)
+            engine = Engine(
+                [self._objective.network], framing, self._objective.vocabulary, NO_LIMIT
+            )
             drawn = iter(_draw(engine, windows, options))
             for number, window in zip(numbers, windows, strict=True):
                 found[number] = list(islice(drawn, len(window.source)))[window.context :]

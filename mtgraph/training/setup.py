@@ -18,13 +18,12 @@ from mtgraph.data.joined import sampled
 from mtgraph.data.prepare import PreparedData, prepare
 from mtgraph.data.recall import Recall, with_recall
 from mtgraph.data.sampler import BatchPlan
-from mtgraph.data.windows import window_ranges
+from mtgraph.data.windows import NO_LIMIT, window_ranges
 from mtgraph.decoding.layer_checks import VOCABULARY, check_layers
 from mtgraph.distributed.sharding import Sharding
 from mtgraph.distributed.signals import Signals
 from mtgraph.distributed.world import World
 from mtgraph.errors import UserError
-from mtgraph.evaluation.documents import NO_LIMIT
 from mtgraph.graphs.dgl_import import import_dgl
 from mtgraph.graphs.topology import Topology
 from mtgraph.kernels.triton.trial import use_local_caches

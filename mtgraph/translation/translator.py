@@ -330,7 +330,8 @@ class Translator:
 
 def _task(model: TranslationModel) -> tuple:
     config = model.network.config
-    windows = model.context, model.overlap, config.running_text, config.target_context
+    reading = config.running_text, config.target_context, model.network.slides
+    windows = model.context, model.overlap, *reading
     languages = model.source_lang, model.target_lang, model.pairs
     return *languages, model.subwords.fingerprint, windows if model.context else None
 

@@ -113,8 +113,8 @@ def check_model(graph, framing, settings):
 def check_routed():
     """The trial, which compares with the CPU's kernel, and then what it leaves out."""
     call = trial.Call(torch.device("cpu"), torch.float32, 2, 20, bias=True, dropout=True, group=2)
-    assert routed._passes(call), dispatch.failures
-    routed._passes = lambda _: True
+    assert routed._passes(call, True), dispatch.failures
+    routed._passes = lambda *_: True
     routes = Routes.of_windows(Routing(3, 1, 5), [[20, 9, 40], [5]], causal=False)
     inputs = test_routed.tensors(74, 1, 1)
     for own, terms in (routes, ["relative"]), (routes.within(9), ["cap"]):

@@ -69,6 +69,11 @@ def test_shape_graph_and_vocabulary_are_inherited_and_the_start_is_scored(tune, 
         ("graph.max_distance=5", {"_target_": "dense", "max_distance": 5}, 0.0012),
         ("graph.k=2", {"_target_": "bpt", "k": 2, "clip": 2}, 0.0012),
         ("graph=bpt", {"_target_": "bpt", "k": 4, "clip": 2}, 0.0012),
+        (
+            "graph=routed",
+            {"_target_": "routed", "near": 128, "budget": 768, "router": None, "max_distance": 3},
+            0.0012,
+        ),
         ("optimizer.peak_rate=0.006", {"_target_": "dense", "max_distance": 3}, 0.006),
         ("experiment=documents", {"_target_": "dense", "max_distance": 3}, 0.0002),
     ],
@@ -78,6 +83,21 @@ def test_what_the_user_chose_wins(tune, override, graph, rate):
     config = yaml.safe_load(tune.output)
     assert config["graph"] == graph | {"_target_": f"mtgraph.graphs.{graph['_target_']}"}
     assert config["optimizer"]["peak_rate"] == pytest.approx(rate)
+
+
+def test_a_router_is_inherited_only_by_name(tune, tmp_path):
+    (tmp_path / "nearest.py").write_text(
+        "import torch\n"
+        "def spans(queries, keys, allowed, count, first=1):\n"
+        "    return torch.full((*queries.shape[:2], 1), first)\n"
+    )
+    named = "graph=routed", "graph.router._target_=nearest.spans"
+    run = tune(*named, "graph.router.first=2", "graph.budget=64", "decoding.beam=1")
+    tune(f"init_from={run}", "--cfg", "job", expect=1)
+    assert "graph.router._target_=nearest.spans" in tune.messages
+    tune(f"init_from={run}", *named, "--cfg", "job")
+    graph = yaml.safe_load(tune.output)["graph"]
+    assert graph["router"] == {"_target_": "nearest.spans", "first": 2} and graph["budget"] == 64
 
 
 def test_the_start_stays_the_model_if_training_makes_it_worse(tune, start):

@@ -210,10 +210,21 @@ def _graph(stored: dict[str, Any], config: RunConfig, explicit: set[str]) -> dic
     from mtgraph.graphs.parts import UNION, outside_functions
 
     target, settings = stored["_target_"], dotted({"graph": stored})
-    if target == UNION:
-        settings = dotted(settings)  # Such as graph.bpt.k.
+    if target == UNION or target in COMPLETE:  # Such as graph.bpt.k, or a router's settings.
+        settings = {key: value for key, value in dotted(settings).items() if key != "graph.router"}
     # Code that a stored model names is imported only if the user names it too.
-    if set(outside_functions(stored)) - set(config.targets):
+    if untrusted := set(outside_functions(stored)) - set(config.targets):
+        is_kept = config.graph["_target_"] == target or not explicit & {"graph", "graph._target_"}
+        if (
+            target in COMPLETE
+            and is_kept
+            and not explicit & {"graph.router", "graph.router._target_"}
+        ):
+            raise UserError(
+                f"init_from={config.init_from} uses the router {min(untrusted)}. If you trust that "
+                f"code, add graph=routed graph.router._target_={min(untrusted)}. For ours, add "
+                "graph=routed graph.router=null."
+            )
         return {}
     if "graph._target_" in explicit:
         return settings if config.graph.get("_target_") == target else {}

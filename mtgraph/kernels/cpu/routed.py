@@ -37,7 +37,7 @@ def attend(
     cap: float,
 ) -> Tensor:
     types = 2 * routes.routing.max_distance + 1
-    if routes.slots.max() >= len(keys) or terms.shape[2] not in (0, types):
+    if routes.key_count > len(keys) or terms.shape[2] not in (0, types):
         raise IndexError("An edge has a source or a type for which there is no row.")
     return NumbaRouted.apply(queries, keys, values, terms, routes, chosen, dropout_mask, cap)
 

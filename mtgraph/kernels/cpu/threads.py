@@ -120,8 +120,9 @@ def compiled(
     # each kernel gets a name of its own, with a checksum of all that its machine code depends on.
     sources = (
         Path(source),
-        *map(Path(__file__).with_name, ["simd.py", "matmul.py"]),
+        *map(Path(__file__).with_name, ["simd.py", "matmul.py", "attention_kernel.py"]),
         Path(__file__).parents[1] / "dropout_mask.py",
+        Path(__file__).parents[2] / "graphs" / "routes.py",
     )
     target = numba.__version__, cpu_target.target_context.codegen().magic_tuple()
     checksum = zlib.crc32(b"".join([repr(target).encode(), *map(Path.read_bytes, sources)]))

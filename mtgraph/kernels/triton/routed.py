@@ -23,7 +23,8 @@ from mtgraph.kernels.triton.tiles import precision
 from mtgraph.kernels.triton.tiles_kernel import dot
 
 SPAN, PAIRS = tl.constexpr(layout.SPAN), tl.constexpr(64)
-POSITION, PLACE, SEEN, SEEN_STOP, NEAR, _, MOVED_TO = map(tl.constexpr, range(7))
+POSITION, PLACE, NEAR = map(tl.constexpr, (layout.POSITION, layout.PLACE, layout.NEAR))
+SEEN, SEEN_STOP, MOVED_TO = map(tl.constexpr, (layout.SEEN, layout.SEEN_STOP, layout.MOVED_TO))
 WEIGH, MIX, BACKWARD = map(tl.constexpr, range(3))
 NONE = tl.constexpr(2**62)  # In place of a pair's span. It is sorted last.
 

@@ -1,6 +1,7 @@
 """A translation memory: pairs of token ids, and a BM25 index of their sources' bigrams."""
 
 import logging
+import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from importlib import metadata
@@ -98,16 +99,15 @@ def read_memory(
 
 def _corpora(path: Path, langs: tuple[str, str], cache_dir: Path) -> list[Corpus]:
     """What `dataset.train` would mean by this name. One side's file stands for both."""
+    if str(path) == os.devnull:
+        return []
     if path.exists() and not (path.is_file() or path.is_dir()):
         raise UserError(f"The memory {path} is a pipe or a device. Save it as a file.")
     entry: str | dict[str, str] = str(path)
     names = [own.name for own in path.parent.iterdir()] if path.is_file() else []
     for group in group_files(names, langs):
-        if (
-            group.is_whole
-            and "file" not in group.files
-            and path.name in chain(*group.files.values())
-        ):
+        has_sides = group.is_whole and "file" not in group.files
+        if has_sides and path.name in chain(*group.files.values()):
             entry = {role: str(path.with_name(name)) for role, name in group.entry(langs).items()}
     config = DatasetConfig("memory", None, *langs, train=entry, dev=[], test=[])
     return find_sources(config, cache_dir).corpora["train"]

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 
 import numpy as np
 import pytest
@@ -97,6 +98,13 @@ def test_a_memory_may_have_any_format_and_script(name, tmp_path):
     memory = read_memory(tmp_path / name, ("zh", "en"), [encode] * 2, "characters")
     assert read(Recall(before=0, memory=memory), "她在北京工作", "好") == [["1"], ["2"]]
     assert memory.pairs.target[1].tolist() == ids("He works in Beijing")
+
+
+@pytest.mark.parametrize("name", ["a.tsv", "a.tmx", os.devnull])
+def test_a_memory_may_be_empty(name, tmp_path):
+    (tmp_path / "a.tsv").write_text("en\tde\n")
+    (tmp_path / "a.tmx").write_text("<tmx><header/><body/></tmx>")
+    assert not read_memory(tmp_path / name, ("en", "de"), [encode] * 2, "any").search(ids("abc"))
 
 
 def test_the_index_is_kept_until_a_file_changes_or_it_is_damaged(tmp_path, monkeypatch):

@@ -49,7 +49,8 @@ def tmx_rows(path: Path, layout: Layout) -> Iterator[Row]:
             texts.append(_sentence(versions[names[found[0]]] if found else None, lang, where))
         yield unit.sourceline, tuple(texts), None
     seen = sorted(set(chain.from_iterable(matches)))
-    if missing := [lang for lang in layout.langs if not best_matches(seen, lang, None)]:
+    missing = [lang for lang in layout.langs if not best_matches(seen, lang, None)]
+    if missing and matches:
         raise UserError(
             f"{path} has no text in {missing[0]}. Its languages: {', '.join(seen) or '-'}."
         )
@@ -182,7 +183,7 @@ def _units(path: Path, *tags: str) -> Iterator[Element]:
         raise UserError(
             f"{path}, line {error.lineno}: not valid XML ({reason}). {remedy}."
         ) from None
-    if is_empty:
+    if is_empty and element.tag != "tmx":  # That is the root. A new memory has no units yet.
         raise UserError(f"{path} has no <{'> or <'.join(tags)}> elements. Check its format.")
 
 

@@ -120,7 +120,8 @@ class Locator:
             )
         path = self.root / Path(name).expanduser()
         neighbours = _walk(path.parent, 1, self.cache_dir)[:50]
-        hint = suggest(base, neighbours) if neighbours else "Check dataset.path."
+        remedy = "Check dataset.path." if self.config.path else "Check its folder."
+        hint = suggest(base, neighbours) if neighbours else remedy
         raise UserError(f"There is no file {path}. {self.config.instructions or hint}")
 
     def _fetched(self, url: str, name: str, checksum: str | None) -> Path:

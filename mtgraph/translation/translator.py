@@ -16,7 +16,7 @@ from mtgraph.config.model import DECODING_LIMITS
 from mtgraph.data.annotations import Annotation
 from mtgraph.data.formats.readers import Text, read_side
 from mtgraph.data.recall import Match
-from mtgraph.data.translation_memory import Memory, read_memory
+from mtgraph.data.translation_memory import Ids, Memory, read_memory
 from mtgraph.data.windows import Window
 from mtgraph.decoding.engine import Engine, search_precision
 from mtgraph.decoding.options import Options
@@ -242,7 +242,7 @@ class Translator:
                         f"the model has positions for {room}. Split the line on both sides."
                     )
         arcs = self.source_annotations([line for line, _ in pairs.values()])
-        windows = self._windows(documents, source, target, arcs)
+        windows = self.windows(documents, source, target, arcs)
         of_ids = self.engine.score(windows, self.model.decoding.batch_tokens)
         of_spelling = starmap(self.alphabet.spelling_score, pairs.values())
         scores = map(sum, zip(of_ids, of_spelling, strict=True))
@@ -275,7 +275,7 @@ class Translator:
         ]
         documents = [[s.ids for s, _ in chain(*own)] for own in grouped(by_line, sizes)]
         source, target = ([pair[side].ids for pair in chain(*by_line)] for side in (0, 1))
-        windows = self._windows(documents, source, target, arcs or None)
+        windows = self.windows(documents, source, target, arcs or None)
         with self.engine.inference():
             tokens, framing = self.model.decoding.batch_tokens, self.model.subwords.framing
             weights = alignment.read(self.networks, windows, tokens, framing)
@@ -307,14 +307,14 @@ class Translator:
         own["batch_tokens"] = self.batch_tokens or min(usual, DECODING_LIMITS["batch_tokens"])
         return Options(**own | {key: value for key, value in options.items() if value is not None})
 
-    def _windows(
+    def windows(
         self,
-        documents: Sequence[Sequence[Any]],
-        source: list[np.ndarray],
-        target: list[np.ndarray],
+        documents: Sequence[Sequence[Ids]],
+        source: Sequence[Ids],
+        target: Sequence[Ids],
         arcs: list[Annotation] | None,
     ) -> list[Window]:
-        """source, target, arcs: of each sentence, through all documents."""
+        """As the model reads them. source, target, arcs: of each sentence, through all documents."""
         engine, windows = self.engine, []
         for read, own, _ in engine.readings(documents, list(map(len, target))):
             every = [*read, *(Match(0, False, n) for n in own)]

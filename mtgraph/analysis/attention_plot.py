@@ -101,11 +101,11 @@ def _first_window(translator: Translator, document: list[str], options: dict[str
     if not first:
         raise UserError("The first lines have no words, so they were copied. Draw a sentence.")
     sources, targets = [sentence.ids for sentence, _ in first], [ids for _, ids in first]
-    stop = translator.engine.windows([sources], list(map(len, targets)))[0][2]
-    stop = min(
-        stop, window_ranges(np.array(list(map(len, sources))), np.zeros(1), MAX_TOKENS)[0, 2]
+    window = translator.windows([sources], sources, targets, None)[0]
+    stop = window_ranges(np.array(list(map(len, window.source))), np.zeros(1), MAX_TOKENS)[0, 2]
+    source, target = (
+        [ids[:MAX_TOKENS] for ids in s[:stop]] for s in (window.source, window.target)
     )
-    source, target = ([np.array(ids[:MAX_TOKENS]) for ids in s[:stop]] for s in (sources, targets))
     arcs = [sentence.annotation for sentence, _ in first[:stop]]
     shown = [replace(one, offsets=one.offsets[:MAX_TOKENS]) for one in arcs if one]
     return Window(source, target, annotations=shown or None)

@@ -13,6 +13,8 @@ from pathlib import Path
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 GLIBC_DEFAULTS = {M_TRIM_THRESHOLD: 128 * 1024, M_MMAP_MAX: 65536}
+# What Python, torch and the kernels take at the least, before any model.
+PROCESS_BYTES = 200 * 2**20
 
 
 def reuse_freed_memory() -> None:

@@ -252,7 +252,8 @@ def _write_ids(path: Path, pieces: Sequence[str]) -> None:
 def write_weights(folder: Path, weights: Weights) -> None:
     """In one file, or if they are large in shards with an index, as transformers does."""
     sizes = [weight.shape.numel() * weight.dtype.itemsize for weight in weights.values()]
-    names, cuts, places = list(weights), budget_cuts(sizes, SHARD_BYTES), {}
+    names, cuts = list(weights), budget_cuts(sizes, SHARD_BYTES)
+    places: dict[str, str] = {}
     for number, (start, stop) in enumerate(pairwise(cuts), 1):
         file = f"model-{number:05d}-of-{len(cuts) - 1:05d}.safetensors" if cuts[2:] else WEIGHTS[0]
         write_tensors(folder / file, {name: weights[name] for name in names[start:stop]})

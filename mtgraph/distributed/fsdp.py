@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -61,9 +61,10 @@ class Fsdp(Sharding):
         device, stacks = self.world.device, [network.decoder_layers, network.encoder_layers]
         _check_weights(network)
         mesh = DeviceMesh.from_group(self.shards.tensor_group, device.type)
-        self.root: Any = Root(network)
+        self.root = cast(Any, Root(network))
         network.has_fixed_weights, threads.storages_resize = False, True
-        for unit in [*network.encoder_layers, *network.decoder_layers, self.root]:
+        units: list[Any] = [*network.encoder_layers, *network.decoder_layers, self.root]
+        for unit in units:
             for weight in unit.parameters():
                 if weight.is_meta:
                     empty(weight, device)
@@ -79,13 +80,13 @@ class Fsdp(Sharding):
             stack.register_forward_hook(self._after_pass)
         with torch.no_grad():
             self.run(lambda: None)  # FSDP settles where the rows lie at its first call.
-            self.locals = {
+            self.locals: dict[Any, Any] = {
                 weight: nn.Parameter(weight.to_local(), weight.requires_grad)
                 for weight in self.root.parameters()
             }
 
     def local(self, weight: T) -> T:
-        return self.locals.get(weight, weight)  # type: ignore[return-value]
+        return self.locals.get(weight, weight)
 
     def rows(self, weight: Tensor | None) -> Rows:
         if not isinstance(weight, DTensor):

@@ -16,7 +16,6 @@ from mtgraph.errors import UserError
 from mtgraph.model.batch import Batch
 from mtgraph.model.log_probs import chunk_rows
 from mtgraph.model.transformer import Transformer
-from mtgraph.training.launch import PROCESS_BYTES
 from mtgraph.training.objective import is_sequence_level
 from mtgraph.training.precision import Precision
 
@@ -160,7 +159,7 @@ def why_no_sharding(config: RunConfig) -> tuple[str, str] | None:
 def capacity_of(device: str, node: int) -> float:
     if device == "cuda":
         return GPU_SHARE * torch.cuda.get_device_properties().total_memory
-    return min(memory.machine_limit() / node, memory.process_limit()) - PROCESS_BYTES
+    return min(memory.machine_limit() / node, memory.process_limit()) - memory.PROCESS_BYTES
 
 
 def hardware_of(world: World, precision: Precision) -> Hardware:

@@ -11,9 +11,6 @@ from mtgraph.distributed.supervisor import supervise
 from mtgraph.errors import UserError
 from mtgraph.runs.folder import count_starts, note_failure
 
-# What Python, torch and the kernels take at the least, before any model.
-PROCESS_BYTES = 200 * 2**20
-
 
 def launch(config: RunConfig, job: Job) -> float | None:
     """Train or go on training, then score the test set. Returns what `run_rank` does."""
@@ -74,7 +71,7 @@ def _check_memory(config: RunConfig, processes: int, in_all: int) -> None:
     # The weights, their gradient and a moment, unless they may be frozen or go to a GPU.
     is_light = config.finetune.lora_rank or config.finetune.freeze or torch.cuda.device_count()
     shards = 1 if config.trainer.sharding == "none" else in_all
-    each = PROCESS_BYTES + on_host * (2 if is_light else 12) / shards
+    each = memory.PROCESS_BYTES + on_host * (2 if is_light else 12) / shards
     for needed, limit in (each, memory.process_limit()), (each * processes, memory.machine_limit()):
         if needed > limit:
             keys = "trainer.nproc, " * (processes > 1) + "model.dim, model.ff_dim or the layers"

@@ -110,7 +110,7 @@ class Lamb(Adam):
         updates = torch._foreach_div(means, (1 - config.beta1**count).float())
         torch._foreach_div_(updates, deviations)
         torch._foreach_add_(updates, weights, alpha=group["weight_decay"])
-        weight_norms, update_norms = self.sharding.norms(weights), self.sharding.norms(updates)
+        weight_norms, update_norms = map(self.sharding.norms, (weights, list(updates)))
         trust = torch.where((weight_norms > 0) & (update_norms > 0), weight_norms / update_norms, 1)
         torch._foreach_addcmul_(weights, updates, list(trust * (1 - self.skips)), -group["lr"])
 

@@ -215,7 +215,8 @@ def _with_loader(config: RunConfig, start: Start, world: World) -> tuple[Start, 
         # The plan counts a window's own sentence alone.
         sizes = [-(-size // (1 + recall.matches + recall.before // 2)) for size in sizes]
     drawn = trainer.min_context, trainer.sentence_share
-    plan = BatchPlan(data.train, dataset.context, *sizes, config.seed, dataset.overlap, *drawn)
+    step, micro = sizes
+    plan = BatchPlan(data.train, dataset.context, step, micro, config.seed, dataset.overlap, *drawn)
     sampler = SubwordSampler(data.subwords.source, rate) if rate else None
     loader = Loader(data.train, plan, start.network, data.subwords.framing, world, trainer, sampler)
     return start._replace(data=data), loader

@@ -3,7 +3,7 @@
     python scripts/benchmark_sharding.py [--processes 4] [OVERRIDES]
 
 One run of a random model of 505M parameters is started sharded, resumed sharded, and resumed in one
-plain process. Each time it takes a step, saves, and scores a dev and a test line. That needs 12 GiB
+plain process. Each time it takes a step, saves, and scores a dev and a test line. That needs 13 GiB
 of memory and 14 GiB of disk, but no quiet machine.
 """
 

@@ -19,7 +19,6 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 
-from mtgraph import memory
 from mtgraph.distributed.all_reduce import GradientBuffer
 from mtgraph.distributed.sharding import Sharding
 from mtgraph.distributed.world import LINGER_SECONDS, Agreement, World
@@ -54,7 +53,6 @@ class Fsdp(Sharding):
     def __init__(self, world: World, size: int) -> None:
         super().__init__(world, size)
         self.agreement, self.is_in_pass = Agreement(self.shards), False
-        memory.return_freed_memory()  # Or the gaps between freed layers add up to a whole model.
         atexit.register(time.sleep, LINGER_SECONDS)  # FSDP holds its group past `World.leave`.
 
     def place(self, network: Transformer) -> None:

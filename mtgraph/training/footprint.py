@@ -21,6 +21,7 @@ from mtgraph.training.precision import Precision
 
 log = logging.getLogger(__name__)
 GIB = 2**30
+LARGE_BYTES = 4 * GIB  # From here on, a CPU's memory counts for more than its page faults.
 GPU_SHARE = 0.9  # The rest goes to CUDA, NCCL and the gaps between tensors.
 # Tensors of a weight's size in an update. LAMB and Muon hold two of theirs only for a moment.
 OPTIMIZER_TENSORS = {"noam": 2, "lamb": 4, "muon": 4}
@@ -142,6 +143,8 @@ def choose_sharding(planner: Planner) -> int:
         log.info(f"A whole copy would need {whole:,.1f} GiB, so trainer.sharding is fsdp.")
     if size > 1 or not fits:
         log.log(logging.INFO if fits else logging.WARNING, verdict)
+    if planner.hardware.device == "cpu" and (size > 1 or sum(least[:-1]) > LARGE_BYTES):
+        memory.return_freed_memory()  # Or the gaps between freed tensors add up to a whole model.
     trainer.sharding, trainer.shard_size = ("fsdp", size) if size > 1 else ("none", None)
     return size
 

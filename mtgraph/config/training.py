@@ -8,7 +8,7 @@ from mtgraph.errors import suggest
 
 BACKENDS = ("auto", "dgl", "torch", "sdpa", "numba", "triton", "tiles")
 MAX_PROCESSES, MAX_NODES, MAX_LORA_RANK = 1024, 10_000, 4096
-METRICS = ("bleu", "chrf", "chrf++", "ter", "comet")
+METRICS = ("bleu", "chrf", "chrf++", "bleu+chrf", "ter", "comet")
 
 
 def metric_problem(name: str) -> str | None:

@@ -6,6 +6,10 @@ What the layers of a stack share (the graph, and a back end's index of it) is ma
 
 On a GPU in half precision, dense SDPA is torch's FlashAttention, and the last lines hold bpt
 against our targets for an H100. To rehearse on a CPU: --lengths 32 64 --tokens 64 --seconds 0
+
+With `--graph routed` all is causal, and our time includes the choice of spans. FlexAttention cannot
+choose, so it gets its best case: the first span and a window, of as many keys as `routed` reads.
+A CPU has no backward pass for it, and so times only the forward passes.
 """
 
 import argparse
@@ -15,19 +19,21 @@ import platform
 import re
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from statistics import median
 
 import torch
 from measuring import matmul_flops, ratios, spread
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
-from mtgraph.attention import attend, backends_used, planned
+from mtgraph.attention import attend, backends_used, dispatch, planned
 from mtgraph.graphs.batching import pack
 from mtgraph.graphs.dgl_import import HAS_DGL
 from mtgraph.graphs.edges import Blocks, Edges
+from mtgraph.graphs.routes import SPAN, Routes
 from mtgraph.graphs.topology import Topology
 from mtgraph.kernels.plans import ROWS
 from mtgraph.memory import reuse_freed_memory
@@ -39,9 +45,11 @@ DEFAULTS = {
 }
 TARGETS = {2048: 1, 8192: 4}  # From this length, bpt is to be this many times as fast on an H100.
 GPU_CALLS = 5  # In a row, so that the host runs ahead of the GPU as it does in training.
-OURS, DENSE, CUDNN = "bpt", "dense SDPA", "dense cuDNN"
+DENSE, CUDNN = "dense SDPA", "dense cuDNN"
+CAUSAL, FLEX = "causal SDPA", "window FlexAttention"
+SENTENCE = 32  # Tokens. `routed` reads the own sentence in full.
 GRAPHS = {  # The topology and the back end.
-    OURS: ("bpt", "auto"),
+    "bpt": ("bpt", "auto"),
     "bpt, DGL": ("bpt", "dgl"),
     "bpt, plain torch": ("bpt", "torch"),
     "bpt, tiles": ("bpt", "tiles"),
@@ -65,6 +73,41 @@ def sdpa_choice(case: str, device: torch.device, dtype: torch.dtype) -> SDPBacke
         return SDPBackend.CUDNN_ATTENTION
     has_flash = device.type == "cpu" or dtype != torch.float32
     return SDPBackend.FLASH_ATTENTION if has_flash else SDPBackend.EFFICIENT_ATTENTION
+
+
+@cache
+def compiled_flex() -> Callable:
+    return torch.compile(flex_attention, dynamic=False)
+
+
+def causal_call(
+    case: str, length: int, tokens: int, device: torch.device, dtype: torch.dtype
+) -> Call:
+    routing, count = (
+        Topology({"_target_": "mtgraph.graphs.routed"}).routing,
+        max(1, tokens // length),
+    )
+    shape = (count * length, HEADS, SIZE) if case == "routed" else (count, HEADS, length, SIZE)
+    grad, *inputs = torch.randn(4, *shape, device=device, dtype=dtype).unbind()
+    is_cpu, window = device.type == "cpu", routing.near + routing.count * SPAN
+    if case == "routed":
+        sentences = [min(SENTENCE, length - start) for start in range(0, length, SENTENCE)]
+        routes = Routes.of_windows(routing, [sentences] * count, causal=True).to(device)
+        forward = partial(attend, edges=routes)
+    elif case == CAUSAL:
+        only = sdpa_kernel(sdpa_choice(case, device, dtype))
+        forward = partial(only(scaled_dot_product_attention), is_causal=True)
+    else:
+
+        def reads(_batch: object, _head: object, q: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
+            return (k <= q) & ((k < SPAN) | (q - k < window))
+
+        mask = create_block_mask(reads, None, None, length, length, device)
+        forward = partial(flex_attention if is_cpu else compiled_flex(), block_mask=mask)
+    if is_cpu:
+        return partial(torch.no_grad()(forward), *inputs)
+    inputs = [x.detach().requires_grad_() for x in inputs]
+    return lambda: torch.autograd.grad(forward(*inputs), inputs, grad)
 
 
 def make_call(
@@ -166,10 +209,10 @@ def print_plans(lengths: list[int], tokens: int) -> None:
         print("|", " | ".join([str(length), *shares, *costs]), "|")
 
 
-def print_speedups(speedups: dict[int, float], rival: str, has_targets: bool) -> None:
+def print_speedups(times: Figures, ours: str, case: str, rival: str, has_targets: bool) -> None:
     print()
-    for length, speedup in speedups.items():
-        line = f"At {length:,} tokens, bpt is {speedup:.2f} times as fast as {rival}."
+    for length, speedup in ((n, own[case] / own[ours]) for n, own in times.items()):
+        line = f"At {length:,} tokens, {ours} is {speedup:.2f} times as fast as {rival}."
         target = max((times for start, times in TARGETS.items() if length >= start), default=0)
         if target and has_targets:
             verdict = "met" if speedup >= target else "missed"
@@ -187,6 +230,7 @@ def default_cases(device: torch.device, dtype: torch.dtype) -> list[str]:
 def read_flags() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--graph", choices=["bpt", "routed"], default="bpt")
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"],
                         help="float32, or bfloat16 on a GPU")  # fmt: skip
     parser.add_argument("--lengths", type=int, nargs="+", default=[16, 32, 128, 512, 2048, 8192])
@@ -209,12 +253,16 @@ def main() -> None:
         print_plans(flags.lengths, flags.tokens)
         return
     device, dtype = torch.device(flags.device), getattr(torch, flags.dtype)
-    cases = [OURS, *(flags.against or default_cases(device, dtype))]
+    ours, make = flags.graph, causal_call if flags.graph == "routed" else make_call
+    rivals = [CAUSAL, FLEX] if ours == "routed" else flags.against or default_cases(device, dtype)
+    cases = [ours, *rivals]
 
     def calls(length: int, tokens: int = flags.tokens) -> dict[str, Call]:
-        return {case: make_call(case, length, tokens, device, dtype) for case in cases}
+        return {case: make(case, length, tokens, device, dtype) for case in cases}
 
     def backend_of(case: str, call: Call) -> str:
+        if case == FLEX:
+            return "flex"
         with backends_used() as names:
             call()
         return ", ".join(names) or sdpa_choice(case, device, dtype).name.lower()
@@ -223,7 +271,9 @@ def main() -> None:
         print(f"{torch.cuda.get_device_name()}, {flags.dtype}, {flags.tokens:,} tokens a batch")
     else:
         matmul_flops()
-    for case, call in calls(64, 64).items():  # Compiles the kernels.
+    for case, call in (
+        calls(64, 64) if ours == "bpt" else calls(flags.lengths[0])
+    ).items():  # Compiles.
         try:
             call()
         except RuntimeError as error:
@@ -234,22 +284,24 @@ def main() -> None:
     memory = {n: {c: peak_mib(f, device) for c, f in calls(n).items()} for n in flags.lengths}
     reuse_freed_memory()  # As in training.
     times: Figures = {}
-    print("| Length | Case | Back end | ms | Times that of bpt | Peak MiB |\n|" + " --- |" * 6)
+    print(f"| Length | Case | Back end | ms | Times that of {ours} | Peak MiB |\n|" + " --- |" * 6)
     for length in flags.lengths:
         own = calls(length)
         taken = take_turns(own, device, flags.seconds)
         times[length] = {case: median(values) for case, values in taken.items()}
         for case, values in taken.items():
-            ratio = "" if case == OURS else ratios(values, taken[OURS])
+            ratio = "" if case == ours else ratios(values, taken[ours])
             names = length, case, backend_of(case, own[case])
             row = *names, spread(values), ratio, f"{memory[length][case]:.0f}"
             print("|", " | ".join(map(str, row)), "|", flush=True)
-    if DENSE in cases:
-        is_flash = device.type == "cuda" and dtype != torch.float32
-        speedups = {length: own[DENSE] / own[OURS] for length, own in times.items()}
-        print_speedups(speedups, "FlashAttention" if is_flash else DENSE, is_flash)
+    for case in (case for case in cases if case in (DENSE, CAUSAL, FLEX)):
+        is_flash = device.type == "cuda" and dtype != torch.float32 and case != FLEX
+        rival = "FlashAttention" if is_flash else case
+        print_speedups(times, ours, case, rival, has_targets=is_flash and ours == "bpt")
     if flags.plot:
         plot(times, memory, flags.tokens, flags.plot)
+    if dispatch.failures:
+        raise SystemExit(f"A kernel failed its trial, so another was timed: {dispatch.failures}")
 
 
 if __name__ == "__main__":

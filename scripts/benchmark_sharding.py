@@ -47,10 +47,11 @@ def main() -> None:
     flags, peaks = parser.parse_args(), []
     logging.disable()
     with tempfile.TemporaryDirectory() as folder:
+        (corpus := Path(folder, "corpus")).mkdir()
         for name, text in toy.generate().items():
             lines = text.splitlines(keepends=True)[: 200 if name.startswith("train") else 1]
-            Path(folder, name).write_text("".join(lines), "utf-8")
-        places = [f"dataset.path={folder}", f"run_dir={folder}/run", f"cache_dir={folder}/cache"]
+            (corpus / name).write_text("".join(lines), "utf-8")
+        places = [f"dataset.path={corpus}", f"run_dir={folder}/run", f"cache_dir={folder}/cache"]
         ways = {"sharded": flags.processes, "resumed": flags.processes, "plain": 1}
         for step, (way, count) in enumerate(ways.items(), 1):
             own = [f"trainer.max_steps={step}", "trainer.sharding=fsdp"]

@@ -20,6 +20,7 @@ from mtgraph.data.translation_memory import CANDIDATES, Ids, Memory, as_key, big
 from mtgraph.data.windows import Window
 
 SURPLUS_WEIGHT = 0.25  # What a match has too much counts less than what it lacks.
+UNTAUGHT_THRESHOLD = 0.3  # On other graphs, whose models have not learnt to ignore a weak match.
 MENTIONS = 8  # A bigram finds only this many of its last sentences, which keeps the time linear.
 
 
@@ -48,9 +49,9 @@ class Recall:
 
     @classmethod
     def of(cls, graph: Mapping[str, Any], memory: Memory | None = None) -> "Recall":
-        """Any other graph reads a memory by the default settings."""
-        keys = ("matches", "threshold", "before") if graph["_target_"] == RECALL else ()
-        return cls(**{key: graph[key] for key in keys}, memory=memory)
+        if graph["_target_"] != RECALL:
+            return cls(threshold=UNTAUGHT_THRESHOLD, memory=memory)
+        return cls(graph["matches"], graph["threshold"], graph["before"], memory)
 
     def of_document(
         self, sources: Sequence[Ids], reach: int | None = None
@@ -82,8 +83,7 @@ class Recall:
         """
         own = bigrams(source)
         pool = {Match(similarity(own, other), False, n): other for n, other in earlier.items()}
-        for n in self.memory.search(source) if self.memory else ():
-            ids = self.memory.pairs.source[n]
+        for n, ids in self.memory.search(source).items() if self.memory else ():
             match = Match(similarity(own, other := bigrams(ids)), True, n)
             is_itself = is_in_memory and as_key(ids) == as_key(source)
             if match.similarity >= self.threshold and not is_itself:
@@ -111,6 +111,7 @@ class RecalledSplit(Split):
         self._whole, self.recall = whole, recall
 
     def windows(self, spans: np.ndarray) -> list[Window]:
+        assert self.recall.memory
         pairs, starts, windows = self.recall.memory.pairs, self.document_starts, []
         for line, alone in zip(spans[:, 1].tolist(), self._whole.windows(spans), strict=True):
             opening = int(starts[starts.searchsorted(line, "right") - 1])
@@ -128,7 +129,7 @@ def with_recall(
     data: PreparedData, recall: Recall, directions: Sequence[Direction], cache_dir: Path
 ) -> tuple[PreparedData, dict[Direction, Memory]]:
     """The data with recalled windows, and each direction's memory, which is its training set."""
-    memories, train, dev = {}, {}, {}
+    memories, train, dev = {}, dict[Direction, Split](), dict[Direction, Split]()
     for direction, own in (data.by_direction or {directions[0]: data}).items():
         memories[direction] = memory = indexed(own.train, own.fingerprint, cache_dir.expanduser())
         train[direction] = RecalledSplit(own.train, replace(recall, memory=memory))

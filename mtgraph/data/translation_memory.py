@@ -55,8 +55,8 @@ class Memory:
     def without(self, references: Iterable[Ids]) -> "Memory":
         return replace(self, held_out=self.held_out.union(map(as_key, references)))
 
-    def search(self, source: Ids) -> list[int]:
-        """The pairs whose sources share most with this one, by their place in `pairs`."""
+    def search(self, source: Ids) -> dict[int, np.ndarray]:
+        """The sources that share most with this one, by their place in `pairs`."""
         searcher, schema = self.index.searcher(), self.index.schema
         counted = sorted((searcher.doc_freq("bigrams", own), own) for own in bigrams(source))
         terms = [
@@ -65,7 +65,8 @@ class Memory:
         ]
         hits = searcher.search(tantivy.Query.boolean_query(terms), CANDIDATES, count=False).hits
         found = searcher.fast_field_values("pair", [address for _, address in hits])
-        return [n for n in found if as_key(self.pairs.target[n]) not in self.held_out]
+        allowed = (n for n in found if as_key(self.pairs.target[n]) not in self.held_out)
+        return {n: self.pairs.source[n] for n in allowed}
 
 
 def read_memory(

@@ -322,9 +322,9 @@ class Translator:
                 engine.remembered(m) if m.is_remembered else (source[m.number], target[m.number])
                 for m in every
             ]
-            ids = ([np.asarray(pair[side], np.int64) for pair in pairs] for side in (0, 1))
+            ones, others = ([np.asarray(pair[side], np.int64) for pair in pairs] for side in (0, 1))
             annotations = arcs and [arcs[m.number] for m in every]
-            windows.append(Window(*ids, context=len(read), annotations=annotations))
+            windows.append(Window(ones, others, len(read), annotations=annotations))
         return windows
 
 

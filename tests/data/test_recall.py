@@ -117,7 +117,7 @@ def test_the_index_is_kept_until_a_file_changes_or_it_is_damaged(tmp_path, monke
     key = load().key
     assert load(encoder=None).key == key
     next(tmp_path.glob("cache/memories/*/index*/*.idx")).unlink()
-    assert load(encoder=None).search(ids("好")) == [2]
+    assert list(load(encoder=None).search(ids("好"))) == [2]
     (tmp_path / "tm.en").write_text("a\nb\nc\n")
     assert load().key != key and load().pairs.target[2].tolist() == ids("c")
     (tmp_path / "tm.en").write_text("a\nb\n")

@@ -314,7 +314,7 @@ class Translator:
         target: Sequence[Ids],
         arcs: list[Annotation] | None,
     ) -> list[Window]:
-        """As the model reads them. source, target, arcs: of each sentence, through all documents."""
+        """What the model reads. source, target, arcs: of each sentence, through all documents."""
         engine, windows = self.engine, []
         for read, own, _ in engine.readings(documents, list(map(len, target))):
             every = [*read, *(Match(0, False, n) for n in own)]

@@ -80,6 +80,7 @@ def test_a_sentence_model_is_told_how_to_learn_it(memory):
         Translator(saved_model()).translate(LINES, memory=memory)
 
 
+@pytest.mark.slow
 def test_a_run_learns_with_its_corpus_as_the_memory(cache, tmp_path, capfd):
     run, corpus = tmp_path / "run", cache / "corpus"
     results = train(run, cache, "experiment=memory", max_steps=2)

@@ -1,0 +1,46 @@
+import json
+
+import pytest
+import sacrebleu
+from command_line import call
+
+import mtgraph
+
+
+@pytest.mark.parametrize(("metric", "sign"), [("chrf", 1), ("ter", -1)])
+def test_the_best_and_the_worst_sample_are_kept(toy_run, tmp_path, capfd, metric, sign):
+    lines = {}
+    for name in ("src", "ref"):
+        lines[name] = (toy_run / f"test.{name}").read_text("utf-8").splitlines()[:12]
+        (tmp_path / name).write_text("\n".join(lines[name]), "utf-8")
+    files = (
+        "--source",
+        tmp_path / "src",
+        "--reference",
+        tmp_path / "ref",
+        "-o",
+        tmp_path / "p.jsonl",
+    )
+    said = call(capfd, "prefer", toy_run, *files, "--metric", metric, "--temperature", 1.5).err
+    made = [json.loads(line) for line in (tmp_path / "p.jsonl").read_bytes().splitlines()]
+    options = {"sample": True, "n_best": 8, "top_k": 10, "temperature": 1.5}
+    drawn = mtgraph.load(toy_run).candidates([[line] for line in lines["src"]], **options)
+    score, expected = getattr(sacrebleu, f"sentence_{metric}"), []
+    for source, reference, (samples,) in zip(*lines.values(), drawn, strict=True):
+        scores = [sign * score(sample.text, [reference]).score for sample in samples]
+        expected += [(source, max(scores), min(scores))] * (max(scores) > min(scores))
+    assert len(expected) > 3 and f"{12 - len(expected)} sources are left out" in said
+    assert expected == [
+        (r["source"], *(sign * score(r[k], [r["reference"]]).score for k in ("chosen", "rejected")))
+        for r in made
+    ]
+
+
+def test_without_references_the_samples_judge_each_other(toy_run, tmp_path, capfd):
+    (tmp_path / "src").write_text("The dog finds a lamp.\n\n")
+    words = "prefer", toy_run, "-i", tmp_path / "src", "-o", tmp_path / "p.jsonl"
+    assert "score alike" in call(capfd, *words, "--top-k", 1, expect=1).err
+    assert [path.name for path in tmp_path.iterdir()] == ["src"]
+    call(capfd, *words, "--temperature", 2, "--samples", 32)
+    made = json.loads((tmp_path / "p.jsonl").read_bytes())
+    assert made["chosen_score"] > made["rejected_score"] and "reference" not in made

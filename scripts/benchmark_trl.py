@@ -65,6 +65,7 @@ def their_trainer(flags: argparse.Namespace, rows: list[dict], loss: str, ours: 
     """It gets our prompts, and is spared its default recomputation of activations."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(flags.model)
     model = transformers.AutoModelForCausalLM.from_pretrained(flags.model, dtype=torch.float32)
+    model.get_input_embeddings().padding_idx = None  # Or the end token's row gets less gradient.
     subwords = ours.data.subwords
     sources = subwords.source.encode([row["source"] for row in rows])
     prompts = [tokenizer.decode(prompt_of(ids, True, subwords.framing)) for ids in sources]
@@ -125,7 +126,7 @@ def compare(flags: argparse.Namespace, rows: list[dict], loss: str) -> bool:
     for step, (own, other) in enumerate(zip(turns.figures, expected, strict=True), 1):
         print(f"{loss} step {step}: loss {own[0]:.6f} and TRL's {other[0]:.6f}, ", end="")
         print(f"gradient norm {own[1]:.5f} and {other[1]:.5f}")
-    return torch.tensor(turns.figures).allclose(torch.tensor(expected), rtol=1e-3)
+    return torch.tensor(turns.figures).allclose(torch.tensor(expected), rtol=2e-4)
 
 
 def main() -> None:
@@ -136,7 +137,7 @@ def main() -> None:
     add("--losses", nargs="+", choices=("mrt", "dpo", "cpo"), default=["mrt"])
     add("--precision", choices=("fp32", "bf16"), default="fp32")
     add("--clock", choices=("perf_counter", "process_time"), default="perf_counter")
-    for name, default in {"sentences": 4, "samples": 8, "length": 16, "steps": 4}.items():
+    for name, default in {"sentences": 4, "samples": 8, "length": 16, "steps": 3}.items():
         add(f"--{name}", type=int, default=default)
     flags = parser.parse_args()
     german, english = (read_side(flags.data / f"val.{n}.gz", n).lines for n in ("de", "en"))

@@ -50,6 +50,7 @@ def main(arguments: list[str]) -> None:
     metric = metric_named(
         flags.metric, languages[1], [*chain(*text.references)], None, flags.device
     )
+    translator = translator.without_references(text.references)
     rule = model_flags.document_rule(flags, bool(model.context) and not flags.no_context)
     mark_documents(text, rule, flags.source, flags.runs)
     rows: Any = zip(text.sources, *text.references, strict=True)
@@ -115,7 +116,7 @@ def _parser() -> argparse.ArgumentParser:
         help="what the samples are scored against (default: each other)",
     )
     add("-o", "--output", type=model_flags.output_file, required=True, help="in JSON Lines")
-    add("--metric", default="chrf", metavar="NAME", help="any of `evaluate` (default: chrf)")
+    add("--metric", default="bleu+chrf", metavar="NAME", help="default: bleu+chrf")
     add("--samples", type=model_flags.beam_size, default=8, metavar="N", help="default: 8")
     add("--temperature", type=float, metavar="T", help="below 1 is more cautious")
     likeliest = "draw from the K likeliest tokens (default: 10)"

@@ -7,7 +7,7 @@ from sacrebleu.metrics import CHRF, TER
 from mtgraph.config.training import metric_problem
 from mtgraph.errors import UserError
 from mtgraph.metrics.comet import Comet
-from mtgraph.metrics.metric import Metric, OwnFunction, SacreMetric
+from mtgraph.metrics.metric import BleuAndChrf, Metric, OwnFunction, SacreMetric
 from mtgraph.metrics.tokenization import bleu_metric, default_tokenizer, script_tokenizer
 
 DEFAULT_METRICS = ("bleu", "chrf")
@@ -23,9 +23,10 @@ def metric_named(
     """`references` show the script where the language's code names none. `tokenize` is BLEU's."""
     if problem := metric_problem(name):
         raise UserError(f"{name} is not a metric. {problem}")
-    if name == "bleu":
+    if name in ("bleu", "bleu+chrf"):
         tokenize = tokenize or default_tokenizer(target_lang, references)
-        return SacreMetric(name, "BLEU", bleu_metric(tokenize))
+        bleu = SacreMetric("bleu", "BLEU", bleu_metric(tokenize))
+        return bleu if name == "bleu" else BleuAndChrf(bleu, SacreMetric("chrf", "chrF", CHRF()))
     if name in ("chrf", "chrf++"):
         return SacreMetric(name, name.replace("f", "F"), CHRF(word_order=name.count("+")))
     if name == "ter":

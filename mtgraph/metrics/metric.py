@@ -24,6 +24,7 @@ class Metric(ABC):
     name: str
     title: str
     sign = 1
+    unit = 1  # 100 if it is in percent.
     style = ".2f"
 
     @abstractmethod
@@ -59,6 +60,8 @@ class Metric(ABC):
 class SacreMetric(Metric):
     """One of sacreBLEU's, through the two methods that its own significance tests call."""
 
+    unit = 100
+
     def __init__(self, name: str, title: str, scorer: Any, sign: int = 1) -> None:
         self.name, self.title, self.scorer, self.sign = name, title, scorer, sign
 
@@ -81,6 +84,33 @@ class SacreMetric(Metric):
         lenient = copy(self.scorer)
         lenient.effective_order = True
         return np.array([lenient._compute_score_from_stats(s).score for s in statistics.tolist()])
+
+
+class BleuAndChrf(Metric):
+    """Their mean. As a reward, BLEU alone shortens translations, and chrF lengthens them."""
+
+    name, title, unit = "bleu+chrf", "BLEU+chrF", 100
+
+    def __init__(self, bleu: SacreMetric, chrf: SacreMetric) -> None:
+        self.bleu, self.chrf, self.cut = bleu, chrf, 2 + 2 * bleu.scorer.max_ngram_order
+
+    def statistics(self, sources: Lines, hypotheses: Lines, references: Streams) -> np.ndarray:
+        both = self.bleu, self.chrf
+        return np.hstack([own.statistics(sources, hypotheses, references) for own in both])
+
+    def of_sums(self, sums: Any) -> float:
+        return (self.bleu.of_sums(sums[: self.cut]) + self.chrf.of_sums(sums[self.cut :])) / 2
+
+    def sentence_scores(self, statistics: np.ndarray) -> np.ndarray:
+        bleu, chrf = np.hsplit(statistics, [self.cut])
+        return (self.bleu.sentence_scores(bleu) + self.chrf.sentence_scores(chrf)) / 2
+
+    def signature(self, references: int) -> str:
+        return f"{self.bleu.signature(references)} {self.chrf.signature(references)}"
+
+    @property
+    def fingerprint(self) -> Any:
+        return self.bleu.fingerprint, self.chrf.fingerprint
 
 
 class SentenceMean(Metric):

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import cache, cached_property
-from itertools import chain, groupby, islice
+from itertools import accumulate, chain, groupby, islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +18,13 @@ from mtgraph.config.run import RunConfig
 from mtgraph.data.preferences import stored_preferences
 from mtgraph.data.prepare import PreparedData
 from mtgraph.data.sampler import evaluation_batches
-from mtgraph.data.windows import NO_LIMIT, Window
-from mtgraph.decoding.engine import Engine, SearchFunction, Sentence
+from mtgraph.data.windows import Window
+from mtgraph.decoding.engine import Engine, Reading, SearchFunction, Sentence
 from mtgraph.decoding.options import Options
 from mtgraph.decoding.search import Hypothesis, Task
 from mtgraph.errors import UserError
 from mtgraph.metrics import metric_named
-from mtgraph.metrics.metric import Metric, SacreMetric
+from mtgraph.metrics.metric import Metric
 from mtgraph.model.folder import list_checkpoints
 from mtgraph.model.tensor_files import read_tensors, write_tensors
 from mtgraph.runs.progress import Figures, StepSums
@@ -124,8 +124,7 @@ class Sentences:
             hypotheses = [text for n in own for text in translations[n]]
             with torch.autocast(self._device.type, enabled=False):
                 statistics = scorer.statistics(sources, hypotheses, [references])
-            unit = 100 if isinstance(scorer, SacreMetric) else 1
-            scores.append(scorer.sign * scorer.sentence_scores(statistics) / unit)
+            scores.append(scorer.sign * scorer.sentence_scores(statistics) / scorer.unit)
         rewards = torch.from_numpy(np.concatenate(scores)).float().view(len(self), count)
         if not rewards.isfinite().all():
             source = self.sources[int(rewards.isfinite().all(1).int().argmin())]
@@ -199,10 +198,7 @@ class Sentences:
         for framing in dict.fromkeys(framings):
             numbers = [n for n, own in enumerate(framings) if own == framing]
             windows = [self._windows[n] for n in numbers]
-            # With so much context, each of these documents is one window again.
-            engine = Engine(
-                [self._objective.network], framing, self._objective.vocabulary, NO_LIMIT
-            )
+            engine = Engine([self._objective.network], framing, self._objective.vocabulary)
             drawn = iter(_draw(engine, windows, options))
             for number, window in zip(numbers, windows, strict=True):
                 found[number] = list(islice(drawn, len(window.source)))[window.context :]
@@ -358,4 +354,6 @@ def _draw(engine: Engine, windows: list[Window], options: Options) -> list[list[
         ]
         for window in windows
     ]
-    return [[h.ids for h in own] for own in engine.generate(documents, options, policy)]
+    spans = pairwise(accumulate(map(len, documents), initial=0))
+    found = engine.generate(documents, options, policy, [Reading([], range(*s)) for s in spans])
+    return [[hypothesis.ids for hypothesis in own] for own in found]

@@ -5,9 +5,10 @@ import sacrebleu
 from command_line import call
 
 import mtgraph
+from mtgraph.metrics import metric_named
 
 
-@pytest.mark.parametrize(("metric", "sign"), [("chrf", 1), ("ter", -1)])
+@pytest.mark.parametrize(("metric", "sign"), [("bleu+chrf", 1), ("ter", -1)])
 def test_the_best_and_the_worst_sample_are_kept(toy_run, tmp_path, capfd, metric, sign):
     lines = {}
     for name in ("src", "ref"):
@@ -25,14 +26,17 @@ def test_the_best_and_the_worst_sample_are_kept(toy_run, tmp_path, capfd, metric
     made = [json.loads(line) for line in (tmp_path / "p.jsonl").read_bytes().splitlines()]
     options = {"sample": True, "n_best": 8, "top_k": 10, "temperature": 1.5}
     drawn = mtgraph.load(toy_run).candidates([[line] for line in lines["src"]], **options)
-    score, expected = getattr(sacrebleu, f"sentence_{metric}"), []
+    scorers, expected = [getattr(sacrebleu, f"sentence_{name}") for name in metric.split("+")], []
+
+    def score(text, reference):
+        return sign * sum(scorer(text, [reference]).score for scorer in scorers)
+
     for source, reference, (samples,) in zip(*lines.values(), drawn, strict=True):
-        scores = [sign * score(sample.text, [reference]).score for sample in samples]
+        scores = [score(sample.text, reference) for sample in samples]
         expected += [(source, max(scores), min(scores))] * (max(scores) > min(scores))
     assert len(expected) > 3 and f"{12 - len(expected)} sources are left out" in said
     assert expected == [
-        (r["source"], *(sign * score(r[k], [r["reference"]]).score for k in ("chosen", "rejected")))
-        for r in made
+        (r["source"], *(score(r[k], r["reference"]) for k in ("chosen", "rejected"))) for r in made
     ]
 
 
@@ -44,3 +48,14 @@ def test_without_references_the_samples_judge_each_other(toy_run, tmp_path, capf
     call(capfd, *words, "--temperature", 2, "--samples", 32)
     made = json.loads((tmp_path / "p.jsonl").read_bytes())
     assert made["chosen_score"] > made["rejected_score"] and "reference" not in made
+
+
+def test_a_corpus_has_the_mean_of_its_bleu_and_chrf():
+    lines, references = (
+        ["the dog sleeps in a house", "it rains"],
+        [["the dog sleeps in it", "rain"]],
+    )
+    metric = metric_named("bleu+chrf", "en")
+    both = sacrebleu.corpus_bleu(lines, references), sacrebleu.corpus_chrf(lines, references)
+    found = metric.score(metric.statistics(lines, lines, references))
+    assert found == pytest.approx(sum(own.score for own in both) / 2)

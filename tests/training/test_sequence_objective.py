@@ -24,11 +24,12 @@ from small_runs import (
     train,
     trainer_for,
     wait_for,
-    weights,
 )
 
+import mtgraph
 from mtgraph.cli.hydra.compose import composed_config, inherit
 from mtgraph.cli.hydra.overrides import split_arguments
+from mtgraph.decoding.engine import Engine
 from mtgraph.errors import UserError
 from mtgraph.training.sequence_objective import Sentences
 
@@ -145,21 +146,19 @@ def test_preferences_equal_their_definition(tmp_path, cache, data, keys):
     assert_same(trainer, loss, gradient, expected + nll * (not is_dpo))
 
 
-@pytest.mark.parametrize("keys", [(), DOCUMENTS, DECODER_ONLY + DOCUMENTS])
+@pytest.mark.parametrize("keys", [(), ("graph=recall",), DOCUMENTS, DECODER_ONLY + DOCUMENTS])
 def test_samples_are_of_the_model_that_scores_them(tmp_path, cache, data, keys, monkeypatch):
-    from mtgraph.decoding.engine import Engine
-
     more = "decoding.length_penalty=0", "decoding.max_length_extra=4"
     trainer = trainer_for(tmp_path, cache, *typed(*data, *MRT, *more, *keys))
     trainer.state.network.eval()
-    bounds = np.array([[0, 1, 4], [6, 6, 8]] if keys else [[0, 0, 1], [6, 6, 7]])
+    bounds = np.array([[0, 1, 4], [6, 6, 8]] if keys[1:] else [[0, 0, 1], [6, 6, 7]])
     batch, searches, generate = Sentences(trainer.loss, bounds, 1), [], Engine.generate
     monkeypatch.setattr(
         Engine, "generate", lambda *a: searches.append(generate(*a)) or searches[-1]
     )
     drawn = batch.sample(2)
     scores = [[h.score for found in searches for h in found[n]] for n in range(len(searches[0]))]
-    expected = torch.tensor(scores[bool(keys) :])
+    expected = torch.tensor([own for own in scores if any(own)])  # A context has no score.
     torch.testing.assert_close(batch.log_probs(drawn), expected, atol=1e-3, rtol=1e-4)
     assert all(first != second for first, second in drawn)
     assert Sentences(trainer.loss, bounds[:1], 1).sample(2)[0] == drawn[0]
@@ -258,13 +257,18 @@ def test_a_kill_and_two_processes_give_the_same_model(tmp_path, cache):
     process.kill()
     end(process)
     assert 2 <= saved_steps(killed)[-1] < 12
-    shutil.copytree(killed, tmp_path / "two")
+    for sharding in ("none", "fsdp"):
+        shutil.copytree(killed, tmp_path / sharding)
     train(killed, cache, *typed(*keys))
     assert outcome(killed) == outcome(whole)
-    code, messages = end(start(tmp_path / "two", cache, *keys, "trainer.nproc=2"))
-    assert code == 0, messages
-    for own, expected in zip(rows(tmp_path / "two"), rows(whole), strict=True):
-        for key in ("loss", "reward", "length_ratio", "nll", "best_sample"):
-            assert own[key] == pytest.approx(expected[key], rel=1e-4)
-    found, expected = (weights(checkpoint(run, 12)) for run in (tmp_path / "two", whole))
-    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+    for two in (tmp_path / "none", tmp_path / "fsdp"):
+        more = "trainer.nproc=2", f"trainer.sharding={two.name}"
+        code, messages = end(start(two, cache, *keys, *more))
+        assert code == 0, messages
+        for own, expected in zip(rows(two), rows(whole), strict=True):
+            for key in ("loss", "reward", "length_ratio", "nll", "best_sample"):
+                assert own[key] == pytest.approx(expected[key], rel=1e-4)
+        found, expected = (
+            mtgraph.load(checkpoint(run, 12)).networks[0].state_dict() for run in (two, whole)
+        )
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)

@@ -16,7 +16,7 @@ from mtgraph.cli import outputs, parts
 from mtgraph.errors import UserError
 from mtgraph.evaluation.documents import LINES, mark_documents
 from mtgraph.evaluation.kept import ModelFiles
-from mtgraph.evaluation.test_sets import read_test_set
+from mtgraph.evaluation.test_sets import TestSet, read_test_set
 from mtgraph.metrics import metric_named
 from mtgraph.metrics.metric import Metric
 from mtgraph.translation.mbr import score_pairs
@@ -46,7 +46,11 @@ def main(arguments: list[str]) -> None:
         translator.annotation_files(flags.source, flags.annotations),
     )
     languages = model.source_lang, model.target_lang
-    text = read_test_set(flags.source, flags.reference, languages, None, annotations)
+    if flags.reference:
+        text = read_test_set(flags.source, flags.reference, languages, None, annotations)
+    else:
+        alone = translator.read(flags.source, *annotations)
+        text = TestSet(alone.lines, [], [], alone.document_starts)
     metric = metric_named(
         flags.metric, languages[1], [*chain(*text.references)], None, flags.device
     )
@@ -64,7 +68,10 @@ def main(arguments: list[str]) -> None:
                 write(parts.lines_of(path))
     parts.remove(paths)
     if not made:
-        raise UserError("Each source's samples score alike. Raise --samples or --temperature.")
+        raise UserError(
+            f"{flags.source} has no source whose samples do not score alike. Give more sources, "
+            "or raise --samples or --temperature."
+        )
     left_out = sum(map(bool, map(str.strip, text.sources))) - made
     log.info(f"{made:,} preferences. {left_out:,} sources are left out: their samples score alike.")
 

@@ -263,7 +263,7 @@ def test_a_kill_and_two_processes_give_the_same_model(tmp_path, cache):
     assert outcome(killed) == outcome(whole)
     for two in (tmp_path / "none", tmp_path / "fsdp"):
         more = "trainer.nproc=2", f"trainer.sharding={two.name}"
-        code, messages = end(start(two, cache, *keys, *more))
+        code, messages = end(start(two, cache, *keys, *more), timeout=280)
         assert code == 0, messages
         for own, expected in zip(rows(two), rows(whole), strict=True):
             for key in ("loss", "reward", "length_ratio", "nll", "best_sample"):

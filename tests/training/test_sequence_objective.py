@@ -266,7 +266,8 @@ def test_a_kill_and_two_processes_give_the_same_model(tmp_path, cache):
         code, messages = end(start(two, cache, *keys, *more), timeout=280)
         assert code == 0, messages
         for own, expected in zip(rows(two), rows(whole), strict=True):
-            for key in ("loss", "reward", "length_ratio", "nll", "best_sample"):
+            assert own["best_sample"] == expected["best_sample"]
+            for key in ("loss", "reward", "length_ratio", "nll"):
                 assert own[key] == pytest.approx(expected[key], rel=1e-4)
         found, expected = (
             mtgraph.load(checkpoint(run, 12)).networks[0].state_dict() for run in (two, whole)

@@ -54,7 +54,8 @@ def attend(
 @torch.library.custom_op("mtgraph::attend_backward", mutates_args=())
 def _gradients(graph: Tensor, grad: Tensor, like: list[Tensor]) -> list[Tensor]:
     """like: only tells the compiler the results' shapes."""
-    found = torch.autograd.grad(*_load(graph), grad, retain_graph=True, materialize_grads=True)
+    result, leaves = _load(graph)
+    found = torch.autograd.grad(result, leaves, grad, retain_graph=True, materialize_grads=True)
     return [x.contiguous() for x in found]
 
 

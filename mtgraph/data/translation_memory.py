@@ -64,7 +64,7 @@ class Memory:
             for own in [own for count, own in counted if count][:QUERY_BIGRAMS]
         ]
         hits = searcher.search(tantivy.Query.boolean_query(terms), CANDIDATES, count=False).hits
-        found = searcher.fast_field_values("pair", [address for _, address in hits])
+        found: list = searcher.fast_field_values("pair", [address for _, address in hits])
         allowed = (n for n in found if as_key(self.pairs.target[n]) not in self.held_out)
         return {n: self.pairs.source[n] for n in allowed}
 

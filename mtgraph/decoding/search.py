@@ -311,7 +311,7 @@ class Search:
         """Whether sentences that are done stay in a GPU's batch, whose steps are then replayed."""
         is_few = self.device.type == "cuda" and self.in_use.size <= self.few_lanes
         has_steps = (self.lengths < self.limits[self.sentences]).all()
-        return is_few and has_steps and goes_on.any() and self.admitted == len(self.tasks)
+        return bool(is_few and has_steps and goes_on.any()) and self.admitted == len(self.tasks)
 
     def _collect(
         self, parents: np.ndarray, tokens: np.ndarray, totals: np.ndarray, lengths: np.ndarray

@@ -24,4 +24,4 @@ def _public(function: Callable[..., EdgeList]) -> Callable[..., Any]:
 
 
 bpt, dense, recall = _public(builtin.bpt), _public(builtin.dense), _public(builtin.recall)
-routed, window, strided = map(_public, (builtin.routed, builtin.window, builtin.strided))
+routed, window, strided = _public(builtin.routed), _public(builtin.window), _public(builtin.strided)

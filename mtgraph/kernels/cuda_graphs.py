@@ -75,9 +75,10 @@ class Graph:
         record = map_tensors(record, torch.clone)
         self.inputs, self.graph = tensors_in(record), torch.cuda.CUDAGraph()
         stream, first = _pools.get(torch.cuda.current_stream()) or (torch.cuda.Stream(), None)
+        pool = first.pool() if first else None
         with torch.cuda.stream(stream):
             # Other threads, such as the loader's and NCCL's, may go on using CUDA.
-            self.graph.capture_begin(pool=first and first.pool(), capture_error_mode="thread_local")
+            self.graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             collects = gc.isenabled()
             gc.disable()  # Collecting an old graph would spoil the capture.
             try:

@@ -149,7 +149,7 @@ def _plan_edges(edges: Edges) -> Plan | None:
         if len(columns) * ROWS > min(2**31, MAX_CELLS_AN_EDGE * len(ends) + SPARE_CELLS):
             return None
         tilings.append(_tiling(rows, starts[:-1], starts[1:], int32(columns), int32(cells)))
-    pooling = edges.pools and _plan_pooling(edges.pools, shape[1])
+    pooling = _plan_pooling(edges.pools, shape[1]) if edges.pools else None
     return Plan(tilings[0], tilings[1], pooling=pooling)
 
 

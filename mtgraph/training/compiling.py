@@ -88,7 +88,7 @@ class CompiledLayers:
         edges = tokens = Handle.of(graph.edges, graph.nodes, device)
         if has_spans := graph.nodes > graph.tokens:
             tokens = Handle.of(graph.token_edges, graph.tokens, device)
-        cross = context.cross_edges and Handle.of(context.cross_edges, 1, device)
+        cross: Any = context.cross_edges and Handle.of(context.cross_edges, 1, device)
         for rows in states, edges.tensor, tokens.tensor, context.source, context.placement[1]:
             if rows is not None:
                 torch._dynamo.maybe_mark_dynamic(rows, 0)

@@ -175,7 +175,7 @@ def test_a_graph_from_outside_the_package_trains_and_translates(tmp_path, capfd,
     monkeypatch.chdir(tmp_path)
     (tmp_path / "sentence_graph.py").write_text(SENTENCE_GRAPH_CODE)
     (tmp_path / "names.py").write_text(blocks(PAGES["own-graph.md"], "python")[1], "utf-8")
-    script = "".join([blocks(PAGES["graphs.md"])[0], *blocks(PAGES["own-graph.md"])])
+    script = "".join([blocks(PAGES["graphs.md"], "sh")[0], *blocks(PAGES["own-graph.md"])])
     quick = script.replace(
         "max_steps=20", "max_steps=2 decoding.beam=1 decoding.max_length_ratio=0"
     )

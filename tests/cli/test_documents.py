@@ -25,11 +25,11 @@ def read_together(tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("MTGRAPH_CACHE", str(tmp_path / "cache"))
     Path("model").mkdir()
     save_model(Path("model"), saved_model(context=99, beam=1))
-    candidates, seen = Translator.candidates, []
+    translations, seen = Translator.translations, []
 
     def watched(self, documents, *numbers, **options):
         seen.extend(filter(None, map("".join, documents)))
-        return candidates(self, documents, *numbers, **options)
+        return translations(self, documents, *numbers, **options)
 
     def run(command, text, flags):
         seen.clear()
@@ -50,7 +50,7 @@ def read_together(tmp_path, monkeypatch, capfd):
         assert is_said == any(len(own) > 1 for own in seen)
         return " ".join(seen)
 
-    monkeypatch.setattr(Translator, "candidates", watched)
+    monkeypatch.setattr(Translator, "translations", watched)
     return run
 
 

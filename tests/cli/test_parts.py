@@ -22,7 +22,7 @@ def job(toy_run, tmp_path, monkeypatch, capfd):
     monkeypatch.setattr(parts, "PART_LINES", 3)
     lines = (toy_run / "test.src").read_text("utf-8").splitlines()[:10]
     (tmp_path / "in").write_text("\n".join([*lines[:4], "", *lines[4:]]), "utf-8")
-    candidates = Translator.candidates
+    translations = Translator.translations
 
     def translate(*flags, stop_at=None, model=toy_run):
         decoded = []
@@ -31,9 +31,9 @@ def job(toy_run, tmp_path, monkeypatch, capfd):
             if numbers[0] == stop_at:
                 raise KeyboardInterrupt
             decoded.append(numbers[0])
-            return candidates(self, group, numbers, **options)
+            return translations(self, group, numbers, **options)
 
-        monkeypatch.setattr(Translator, "candidates", watched)
+        monkeypatch.setattr(Translator, "translations", watched)
         arguments = ["translate", model, "-i", "in", "-o", "out", "--n-best", 1, *flags]
         translate.printed = call(capfd, *arguments, expect=130 if stop_at else 0)
         return decoded

@@ -93,7 +93,7 @@ def test_a_router_is_inherited_only_by_name(tune, tmp_path):
     )
     named = "graph=routed", "graph.router._target_=nearest.spans"
     run = tune(*named, "graph.router.first=2", "graph.budget=64", "decoding.beam=1")
-    tune(f"init_from={run}", "--cfg", "job", expect=1)
+    tune(f"init_from={run}", name="next", expect=1)
     assert "graph.router._target_=nearest.spans" in tune.messages
     tune(f"init_from={run}", *named, "--cfg", "job")
     graph = yaml.safe_load(tune.output)["graph"]

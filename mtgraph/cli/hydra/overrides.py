@@ -118,8 +118,16 @@ def quote(text: str) -> str:
 
 
 def as_override(key: str, value: Any) -> str:
-    text = quote(value) if isinstance(value, str) else "null" if value is None else repr(value)
-    return f"++{key}={text}"
+    return f"++{key}={_written(value)}"
+
+
+def _written(value: Any) -> str:
+    """In Hydra's grammar, whose keys have no quotes."""
+    if isinstance(value, dict):
+        return f"{{{','.join(f'{key}:{_written(own)}' for key, own in value.items())}}}"
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(_written, value))}]"
+    return quote(value) if isinstance(value, str) else "null" if value is None else repr(value)
 
 
 def _rewrite(override: str, sweep: bool, may_be_own_optimizer: bool) -> str:

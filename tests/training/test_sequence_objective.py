@@ -249,7 +249,8 @@ def test_dpo_resumes_with_the_scores_of_its_start(tmp_path, cache, data):
 
 
 @pytest.mark.slow
-def test_a_kill_and_two_processes_give_the_same_model(tmp_path, cache):
+def test_a_kill_and_two_processes_give_the_same_model(tmp_path, cache, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # As in this process, or sums would round otherwise.
     keys = *QUICK, *MRT, "loss.cross_entropy=0.1", "trainer.max_steps=12", "trainer.save_every=2"
     train(whole := tmp_path / "whole", cache, *typed(*keys))
     process = start(killed := tmp_path / "killed", cache, *keys)

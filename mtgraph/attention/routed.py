@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from mtgraph.attention import dispatch
 from mtgraph.attention.routing import choose
 from mtgraph.attention.scatter import widened
-from mtgraph.attention.trial import TF32_TOLERANCE, Call
+from mtgraph.attention.trial import Call
 from mtgraph.graphs.edges import Edges
 from mtgraph.graphs.routes import (
     MOVED_TO,
@@ -27,7 +27,7 @@ from mtgraph.graphs.routes import (
     Routing,
 )
 from mtgraph.kernels.dropout_mask import DropoutMask
-from mtgraph.kernels.triton.trial import TOLERANCE, compare, error_of, is_interpreted
+from mtgraph.kernels.triton.trial import compare, error_of, is_interpreted
 
 KERNELS = {"numba": "mtgraph.kernels.cpu.routed", "tiles": "mtgraph.kernels.triton.routed"}
 LISTED_NUMBERS = 2**24  # Of the keys that are gathered at once, where edges are listed.
@@ -183,5 +183,4 @@ def _check(call: Call, moves: bool) -> None:
         found = out, *torch.autograd.grad(out, leaves, grad.to(out.dtype))
         return [x.detach().cpu().double() for x in found if x.numel()]
 
-    tolerance = max(TF32_TOLERANCE * call.tf32, *(TOLERANCE[dtype] for dtype in call.dtypes))
-    compare(results("tiles", call.device), results("numba", torch.device("cpu")), tolerance)
+    compare(results("tiles", call.device), results("numba", torch.device("cpu")), call.tolerance)

@@ -14,6 +14,7 @@ from torch import Tensor
 from mtgraph.attention import scatter
 from mtgraph.graphs.batching import pack
 from mtgraph.graphs.edges import Blocks, Edges, bounds
+from mtgraph.graphs.routes import Routes
 from mtgraph.graphs.topology import BUILT_IN, Topology
 from mtgraph.kernels.dropout_mask import DropoutMask
 from mtgraph.kernels.plans import planned
@@ -58,7 +59,7 @@ class Call(NamedTuple):
         queries: Tensor,
         keys: Tensor,
         values: Tensor,
-        edges: object,
+        edges: Edges | Blocks | Routes,
         relative: Tensor | None,
         bias: Tensor | None,
         dropout: float,
@@ -89,6 +90,10 @@ class Call(NamedTuple):
         own = [self.dtype] * 2
         return [*own, *(self.key_value_dtypes or own), *own]
 
+    @property
+    def tolerance(self) -> float:
+        return max(TF32_TOLERANCE * self.tf32, *(TOLERANCE[dtype] for dtype in self.dtypes))
+
 
 def check(backend: Backend, call: Call, tiled: bool) -> None:
     """Raises unless the output and gradients on a small graph match those of a CPU in float64."""
@@ -101,8 +106,7 @@ def check(backend: Backend, call: Call, tiled: bool) -> None:
     edges = blocks if call.complete else listed
     ours = runner(backend, planned(edges) if tiled else edges, call, inputs)()
     exact = call._replace(device=torch.device("cpu"), dtype=torch.float64, key_value_dtypes=None)
-    tolerance = max(TF32_TOLERANCE * call.tf32, *(TOLERANCE[dtype] for dtype in call.dtypes))
-    compare(ours, runner(scatter.attend, listed, exact, inputs)(), tolerance)
+    compare(ours, runner(scatter.attend, listed, exact, inputs)(), call.tolerance)
 
 
 def race(backends: list[Backend], call: Call) -> list[float]:

@@ -25,6 +25,11 @@ class Window:
     annotations: list[Annotation] | None = field(default=None, kw_only=True)  # of each source
     framing: Framing | None = field(default=None, kw_only=True)
 
+    @property
+    def cost(self) -> int:
+        """What it takes of a batch that is scored: about the mean of its two sides' tokens."""
+        return sum(map(len, self.source + self.target)) // 2 + 1
+
 
 def blank_separated(lines: Iterable[str]) -> Iterator[list[str]]:
     """The documents of plain text: its lines up to and including each blank one."""

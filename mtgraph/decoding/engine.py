@@ -115,7 +115,7 @@ class Engine:
         if self.networks[0].slides:
             config = self.networks[0].config
             windows = [part for w in windows for part in within_reach(w, self.framing, config)]
-        costs = [sum(map(len, window.source + window.target)) // 2 + 1 for window in windows]
+        costs = [window.cost for window in windows]
         with self.inference():
             return list(chain(*in_batches(self._score, windows, costs, batch_tokens)))
 
@@ -297,16 +297,15 @@ class Engine:
         def search(tasks: Sequence[Task], options: Options) -> list[list[Hypothesis]]:
             return Search(decoders, self.vocabulary, tasks, options).run()
 
+        def translation(match: Match) -> list[int]:
+            if match.is_remembered:
+                return self.remembered(match)[1]
+            # Without target context it may be untranslated, and is not read.
+            return found[match.number][0].ids if found[match.number] else []
+
         def commit(done: dict[int, Match]) -> None:
-            """done: by window. Without target context one may be untranslated, and is not read."""
-            chosen = [
-                self.remembered(m)[1]
-                if m.is_remembered
-                else found[m.number][0].ids
-                if found[m.number]
-                else []
-                for m in done.values()
-            ]
+            """done: by window."""
+            chosen = list(map(translation, done.values()))
             for decoder in decoders:
                 decoder.commit(list(done), chosen)
 

@@ -142,7 +142,7 @@ def read(
         sums = (np.sum(own, axis=0) for own in each)
         return [[next(sums) for _ in window.source[window.context :]] for window in batch]
 
-    costs = [sum(map(len, window.source + window.target)) // 2 + 1 for window in windows]
+    costs = [window.cost for window in windows]
     return [own for window in in_batches(of_batch, windows, costs, tokens) for own in window]
 
 

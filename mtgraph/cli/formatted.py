@@ -34,7 +34,7 @@ NOT_KEPT = {
     "reStructuredText": ".rst",
     "SubStation Alpha": ".ass .ssa",
 }
-FOR_LINES = "n_best", "score", "align", "attention", "prefix", "prefixes", "annotations", "shard"
+FOR_LINES = "n_best score align attention retrieved prefix prefixes annotations shard".split()  # noqa: SIM905
 
 
 def add_flag(parser: argparse.ArgumentParser) -> None:
@@ -61,11 +61,10 @@ def translate(flags: argparse.Namespace, options: dict[str, Any]) -> None:
     from mtgraph.formatted import document  # Here, as `--help` should be quick.
 
     format = format_of(flags)
-    for name in [name for name in FOR_LINES if getattr(flags, name)] + ["nproc"] * (
-        flags.nproc > 1
-    ):
+    unfit = [name for name in FOR_LINES if getattr(flags, name)] + ["nproc"] * (flags.nproc > 1)
+    if unfit:
         raise UserError(
-            f"--{name.replace('_', '-')} works on lines, not on {format}. Leave it out, or add "
+            f"--{unfit[0].replace('_', '-')} works on lines, not on {format}. Leave it out, or add "
             "--format lines."
         )
     is_piped = str(flags.input or "-") == "-"

@@ -2,26 +2,23 @@
 
 import logging
 import math
-import sys
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
-from functools import partial
-from itertools import accumulate, chain, pairwise
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import chain, pairwise
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from mtgraph.config.model import RECALL
-from mtgraph.data.annotations import Annotation
-from mtgraph.data.recall import Match, Recall
+from mtgraph.data.recall import Match
 from mtgraph.data.sampler import budget_cuts
-from mtgraph.data.translation_memory import Ids, Memory
-from mtgraph.data.windows import Window, sliding_ranges, window_ranges
+from mtgraph.data.translation_memory import Memory
+from mtgraph.data.windows import Window
 from mtgraph.decoding.decoder import Decoder
 from mtgraph.decoding.options import Options
+from mtgraph.decoding.planner import Planner, Reading, Sentence
 from mtgraph.decoding.search import Hypothesis, NaNError, Search, Task, Vocabulary
 from mtgraph.errors import UserError, suggest
 from mtgraph.graphs.edges import bounds
@@ -34,7 +31,6 @@ log = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-WindowBounds = tuple[int, int, int]  # Its first, start and stop sentence, as in `window_ranges`.
 # Searches for the sentences in hand. It may be called again, with other forced tokens or options.
 SearchFunction = Callable[[Sequence[Task], Options], list[list[Hypothesis]]]
 # Gives the hypotheses of the sentences in hand, which are also given by their numbers in the call.
@@ -47,45 +43,26 @@ PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float
 WAITING_BATCHES = 16
 
 
-class Sentence(NamedTuple):
-    """What is searched as one: a line's ids, or those of a part of a long line.
-
-    forced: as in a `Task`.
-    """
-
-    ids: list[int]
-    forced: Sequence[int] = ()
-    annotation: Annotation | None = None
-
-
-class Reading(NamedTuple):
-    """A window: the pairs that are only read, and then its own sentences.
-
-    Sentences are numbered through all documents. is_chosen: whether a `Recall` made it.
-    """
-
-    read: list[Match]
-    own: range
-    is_chosen: bool = False
-
-
 @dataclass(frozen=True)
 class Engine:
     """One network, or several that work by the mean of their probabilities.
 
-    context, overlap: how documents are cut into windows, as by the keys of `dataset`.
-    precision: of the search on a GPU.
-    earlier: if given, a sentence reads just this many before it, and none after it.
+    precision: of the search on a GPU. The fields after it are the `planner`'s.
     """
 
     networks: Sequence[Transformer]
     framing: Framing
     vocabulary: Vocabulary
+    precision: str = "fp32"
     context: int = 0
     overlap: float = 0.0
-    precision: str = "fp32"
     earlier: int | None = None
     memory: Memory | None = None
+
+    @cached_property
+    def planner(self) -> Planner:
+        settings = self.context, self.overlap, self.earlier, self.memory
+        return Planner(self.networks, self.framing, *settings)
 
     def generate(
         self,
@@ -94,14 +71,14 @@ class Engine:
         policy: Policy | None = None,
         readings: Sequence[Reading] = (),
     ) -> list[list[Hypothesis]]:
-        """The hypotheses of each sentence, through all documents. readings: their `plan`."""
-        sentences, precision = list(chain(*documents)), self.precision
+        """The hypotheses of each sentence, through all documents. readings: their plan."""
+        sentences, precision, planner = list(chain(*documents)), self.precision, self.planner
         found: list[list[Hypothesis]] = [[] for _ in sentences]
         policy = policy or (lambda search, tasks, _: search(tasks, options))
         translate = partial(self._translate, sentences, found, options, policy)
         with self.inference():
-            for wave in self._waves(readings or self.plan(documents, options)):
-                costs = [self._cost(self._sentences(r, sentences), options) for r in wave]
+            for wave in planner.waves(readings or planner.plan(documents, options)):
+                costs = [self._cost(planner.sentences(r, sentences), options) for r in wave]
                 for batch in cost_batches(costs, WAITING_BATCHES * options.batch_tokens):
                     precision = _safely(translate, [wave[index] for index in batch], precision)
         return found
@@ -118,100 +95,6 @@ class Engine:
         costs = [window.cost for window in windows]
         with self.inference():
             return list(chain(*in_batches(self._score, windows, costs, batch_tokens)))
-
-    @property
-    def has_table(self) -> bool:
-        return any(network.config.absolute_positions == "learned" for network in self.networks)
-
-    @property
-    def room(self) -> tuple[int, int]:
-        """The most source and target tokens of a window that a learned table has positions for."""
-        configs, framing = [network.config for network in self.networks], self.framing
-        tables = [c.max_positions for c in configs if c.absolute_positions == "learned"]
-        rows = min(tables, default=sys.maxsize)
-        source = rows - len(framing.source_prefix) - len(framing.source_suffix)
-        return source, rows - len(framing.target_prefix) - 1
-
-    def step_limit(self, sentence: Sentence, options: Options) -> int:
-        """The most steps that its translation may take, the end included."""
-        usual = options.step_limit(len(sentence.ids)) + len(sentence.forced)
-        return min(usual, self.room[1] + 1)
-
-    def plan(self, documents: Sequence[Sequence[Sentence]], options: Options) -> list[Reading]:
-        """The `readings` of documents that are yet to be translated."""
-        longest = [self.step_limit(sentence, options) - 1 for sentence in chain(*documents)]
-        return self.readings([[s.ids for s in own] for own in documents], longest)
-
-    def readings(
-        self, documents: Sequence[Sequence[Ids]], target_lengths: Sequence[int]
-    ) -> list[Reading]:
-        """The `windows`, but chosen ones on `recall`, and in a document that matches the memory."""
-        graph, sources = self.networks[0].topology.config, list(chain(*documents))
-        always, recall = graph["_target_"] == RECALL, Recall.of(graph, self.memory)
-        chosen: dict[int, Reading] = {}
-        openings = accumulate(map(len, documents), initial=0)
-        for document, opening in zip(documents if always or self.memory else (), openings):  # noqa: B905
-            found = list(recall.of_document(document, self.earlier if self.context else 0))
-            if not (always or any(match.is_remembered for match in chain(*found))):
-                continue
-            for n, own in enumerate(found, opening):
-                read = [
-                    m if m.is_remembered else m._replace(number=opening + m.number) for m in own
-                ]
-                lengths = [
-                    tuple(map(len, self.remembered(m)))
-                    if m.is_remembered
-                    else (len(sources[m.number]), target_lengths[m.number])
-                    for m in [*read, Match(1, False, n)]
-                ]
-                while read and not self._fits(*zip(*lengths, strict=True)):
-                    del read[0], lengths[0]
-                chosen[n] = Reading(read, range(n, n + 1), True)
-        cut = (replace(self, context=0) if always else self).windows(documents, target_lengths)
-        plain = [
-            Reading([Match(0, False, n) for n in range(first, start)], range(start, stop))
-            for first, start, stop in cut
-            if start not in chosen
-        ]
-        return sorted([*plain, *chosen.values()], key=lambda reading: reading.own.start)
-
-    def remembered(self, match: Match) -> tuple[list[int], list[int]]:
-        """The source and target of a match in the memory."""
-        assert self.memory
-        pairs = self.memory.pairs
-        return pairs.source[match.number].tolist(), pairs.target[match.number].tolist()
-
-    def windows(
-        self, documents: Sequence[Sequence[Sized]], target_lengths: Sequence[int]
-    ) -> list[WindowBounds]:
-        """With the sentences numbered through all documents. No window outgrows the `room`."""
-        lengths = [len(ids) for document in documents for ids in document]
-        starts = np.cumsum([0, *(len(document) for document in documents if document)])[:-1]
-        config, room = self.networks[0].config, self.room
-        cut = np.array(lengths), starts, self.context, self.overlap
-        if self.earlier is None:
-            spans = window_ranges(*cut)
-        else:
-            spans = sliding_ranges(
-                *cut, self.earlier, not (config.encoder_layers or self.has_table)
-            )
-
-        def fits(first: int, stop: int) -> bool:
-            return self._fits(lengths[first:stop], target_lengths[first:stop])
-
-        found = []
-        for first, start, last in spans.tolist():
-            while start < last:
-                first = next((n for n in range(first, start + 1) if fits(n, start + 1)), -1)
-                if first < 0:
-                    raise UserError(
-                        f"A sentence is too long for this model, which has positions for {room[0]} "
-                        f"source and {room[1]} target tokens. Split it."
-                    )
-                stop = next(n for n in range(last, start, -1) if fits(first, n))
-                found.append((first, start, stop))
-                first, start = stop - bool(self.overlap), stop
-        return found
 
     @contextmanager
     def inference(self) -> Iterator[None]:
@@ -241,37 +124,6 @@ class Engine:
             for weight in frozen:
                 weight.requires_grad_(False)
 
-    def _fits(self, source: Sequence[int], target: Sequence[int]) -> bool:
-        """Whether a window of sentences of these lengths has `room`."""
-        config, framing, room, others = (
-            self.networks[0].config,
-            self.framing,
-            self.room,
-            len(source) - 1,
-        )
-        # The special tokens that each further sentence of a window brings, on either side.
-        more = len(framing.source_prefix + framing.source_suffix), len(framing.target_prefix) + 1
-        more = (0, 1) if config.running_text else more
-        written = sum(target) + others * more[1] if config.target_context else max(target)
-        return sum(source) + others * more[0] <= room[0] and written <= room[1]
-
-    def _waves(self, readings: Sequence[Reading]) -> list[list[Reading]]:
-        """A window that reads the translations of another comes a wave later."""
-        waves, wave_of = defaultdict(list), dict[int, int]()
-        for reading in readings:
-            awaited = [wave_of[m.number] + 1 for m in reading.read if not m.is_remembered]
-            wave = max(awaited, default=0) * self.networks[0].config.target_context
-            wave_of |= dict.fromkeys(reading.own, wave)
-            waves[wave].append(reading)
-        return list(waves.values())
-
-    def _sentences(self, reading: Reading, sentences: list[Sentence]) -> list[Sentence]:
-        read = (
-            Sentence(self.remembered(m)[0]) if m.is_remembered else sentences[m.number]
-            for m in reading.read
-        )
-        return [*read, *sentences[reading.own.start : reading.own.stop]]
-
     def _cost(self, window: list[Sentence], options: Options) -> int:
         """Against WAITING_BATCHES times the budget. The factor cancels for all that cannot wait."""
         can_wait = len(window) == 1 and not self.networks[0].config.encoder_layers
@@ -286,7 +138,7 @@ class Engine:
         windows: list[Reading],
     ) -> None:
         """Fill `found`: the first own sentences of all windows together, then the second ones."""
-        parts = [self._sentences(window, sentences) for window in windows]
+        parts = [self.planner.sentences(window, sentences) for window in windows]
         ids = [[sentence.ids for sentence in own] for own in parts]
         annotations: Any = parts[0][0].annotation and [[s.annotation for s in own] for own in parts]
         decoders = [
@@ -299,7 +151,7 @@ class Engine:
 
         def translation(match: Match) -> list[int]:
             if match.is_remembered:
-                return self.remembered(match)[1]
+                return self.planner.remembered(match)[1]
             # Without target context it may be untranslated, and is not read.
             return found[match.number][0].ids if found[match.number] else []
 
@@ -315,7 +167,7 @@ class Engine:
             numbers, tasks = current[active].tolist(), []
             for window, number in zip(active.tolist(), numbers, strict=True):
                 sentence = sentences[number]
-                limit = self.step_limit(sentence, options)
+                limit = self.planner.step_limit(sentence, options)
                 tasks.append(Task(window, sentence.ids, limit, sentence.forced[:limit]))
             for number, hypotheses in zip(numbers, policy(search, tasks, numbers), strict=True):
                 found[number] = hypotheses

@@ -107,7 +107,7 @@ def _mute(penalties: Tensor, _: Attention, inputs: tuple[Any, ...]) -> tuple[Any
 def _types(network: Transformer) -> list[tuple[str, str]]:
     topology, config = network.topology, network.config
     names: list[str] = []
-    for part, stop in zip(topology.parts, topology._type_bounds[1:], strict=True):
+    for part, stop in zip(topology.parts, topology.type_bounds[1:], strict=True):
         prefix = f"{part.key.removeprefix('graph.')}." * topology.is_union
         own = _names(part, stop - len(names)) or map(str, range(len(names), stop))
         names += [prefix + name for name in own]

@@ -74,14 +74,14 @@ class Topology:
 
     @property
     def type_count(self) -> int:
-        return self._type_bounds[-1]
+        return self.type_bounds[-1]
 
     def types_shared_with(self, config: Mapping[str, Any]) -> int:
         """How many of the first types mean the same in the graph of another stored `config`."""
         both = [list(part_configs(each).values()) for each in (self.config, config)]
         own, others = json.loads(json.dumps(both))  # As they are stored, with lists for tuples.
         same = [one == other for one, other in zip(own, others, strict=False)]
-        return self._type_bounds[[*same, False].index(False)]
+        return self.type_bounds[[*same, False].index(False)]
 
     def read(
         self,
@@ -146,7 +146,7 @@ class Topology:
         """The edges between tokens that built-in graphs find in `text`, as `Part.links`."""
         found = [
             links + [[0], [0], [first_type]]  # noqa: RUF005 (this is an array)
-            for part, first_type in zip(self.parts, self._type_bounds, strict=False)
+            for part, first_type in zip(self.parts, self.type_bounds, strict=False)
             if (links := part.links(text)) is not None
         ]
         return np.concatenate(found, axis=1, dtype=np.int32) if found else None
@@ -186,7 +186,7 @@ class Topology:
             self._check_types(graph, causal)
 
     @cached_property
-    def _type_bounds(self) -> list[int]:
+    def type_bounds(self) -> list[int]:
         """The first type of each part, and the number of all."""
         type_bounds = [0, *accumulate(map(self._count_types, self.parts))]
         if type_bounds[-1] > MAX_TYPES:
@@ -229,14 +229,14 @@ class Topology:
         if not self.is_union:
             return self._build_part(self.parts[0], length, causal, starts, text, sequence)
         graphs = []
-        for part, count in zip(self.parts, np.diff(self._type_bounds).tolist(), strict=True):
+        for part, count in zip(self.parts, np.diff(self.type_bounds).tolist(), strict=True):
             if sequence is not None and part.is_built_in:
                 graphs.append(self._cached_part(part, length))
             else:
                 graphs.append(self._build_part(part, length, causal, starts, text, sequence))
             with self._naming_the_graph(length, causal, part):
                 _check_types(graphs[-1].edata["type"].numpy(), count)
-        return union(graphs, length, self._type_bounds)
+        return union(graphs, length, self.type_bounds)
 
     def _build_part(self, part: Part, length: int, causal: bool, *more: Any) -> EdgeList:
         with self._naming_the_graph(length, causal, part):

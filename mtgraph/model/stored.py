@@ -5,14 +5,13 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from mtgraph import __version__, migrations, storage
 from mtgraph.config.model import DecodingConfig, ModelConfig
-from mtgraph.data.translation_memory import Memory
 from mtgraph.errors import UserError
 from mtgraph.graphs.parts import outside_functions
 from mtgraph.graphs.topology import Topology
@@ -45,6 +44,9 @@ from mtgraph.model.weights import (
 )
 from mtgraph.redaction import redacted, restored
 from mtgraph.tokenizers.subwords import Subwords
+
+if TYPE_CHECKING:
+    from mtgraph.data.translation_memory import Memory
 
 # What a TranslationModel knows of its training, under the same names as in its description.
 FACTS = ("sentence_tokens", "origin", "reads_letterless", "annotations", "parser", "pairs", "seed")
@@ -83,7 +85,7 @@ class TranslationModel:
     is_directed: bool = False
     seed: int | None = None
     constants: dict[str, Tensor] = field(default_factory=dict)
-    memories: dict[tuple[str, str], Memory] = field(default_factory=dict)
+    memories: dict[tuple[str, str], "Memory"] = field(default_factory=dict)
 
     def directed(self, source_lang: str, target_lang: str) -> "TranslationModel":
         """The same network, with the tags of these languages."""

@@ -19,8 +19,9 @@ from mtgraph.data.preferences import stored_preferences
 from mtgraph.data.prepare import PreparedData
 from mtgraph.data.sampler import evaluation_batches
 from mtgraph.data.windows import Window
-from mtgraph.decoding.engine import Engine, Reading, SearchFunction, Sentence
+from mtgraph.decoding.engine import Engine, SearchFunction
 from mtgraph.decoding.options import Options
+from mtgraph.decoding.planner import Reading, Sentence
 from mtgraph.decoding.search import Hypothesis, Task
 from mtgraph.errors import UserError
 from mtgraph.metrics import metric_named

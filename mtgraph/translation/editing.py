@@ -16,8 +16,9 @@ from typing import NamedTuple
 import numpy as np
 
 from mtgraph.data.windows import Window
-from mtgraph.decoding.engine import Engine, Sentence
+from mtgraph.decoding.engine import Engine
 from mtgraph.decoding.options import Options
+from mtgraph.decoding.planner import Sentence
 from mtgraph.decoding.search import FREE
 from mtgraph.tokenizers.prompted import PromptedTokenizer
 from mtgraph.translation.characters import in_known_characters, is_in_word
@@ -313,7 +314,7 @@ class Editor:
             starts = target.offsets(draft.text, ids)[:, 0]
             tokens = [starts.searchsorted(word).tolist() for word in words]
             forced = [*ids[: starts.searchsorted(terms[-1][1]) + 2], self.engine.framing.end]
-            if len(forced) <= self.engine.room[1]:
+            if len(forced) <= self.engine.planner.room[1]:
                 for _, stop in tokens:
                     forced[stop - 1] = FREE
                 cases.append((n, words, tokens, len(forced) - 1))
@@ -391,7 +392,7 @@ class Editor:
             )
             tokens = slice(int(first), int(stop))
             ids[tokens], origins[tokens] = new, [tokens.start] * len(new)
-        room = self.engine.room[0]
+        room = self.engine.planner.room[0]
         return Sentence(
             ids[:room], (), arcs and replace(arcs, offsets=arcs.offsets[origins[:room]])
         )
@@ -402,7 +403,7 @@ class Editor:
             return []
         targets, room = (
             self.alphabet.target.encode([text for _, text in pairs]),
-            self.engine.room[1],
+            self.engine.planner.room[1],
         )
         windows = [
             Window(

@@ -24,8 +24,9 @@ from mtgraph.accelerate import FastCache
 from mtgraph.data.windows import Window
 from mtgraph.decoding import engine
 from mtgraph.decoding.decoder import Decoder
-from mtgraph.decoding.engine import Engine, Sentence, in_batches
+from mtgraph.decoding.engine import Engine, in_batches
 from mtgraph.decoding.options import Options
+from mtgraph.decoding.planner import Sentence
 from mtgraph.decoding.search import STRETCH, Search
 from mtgraph.errors import UserError
 from mtgraph.tokenizers.protocol import Framing

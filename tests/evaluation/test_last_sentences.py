@@ -9,8 +9,9 @@ import torch
 from small_models import LIKE_LLAMA, PROMPTED, VOCABULARY, network, shaken, windows
 
 from mtgraph.data.windows import Window, sliding_ranges
-from mtgraph.decoding.engine import Engine, Sentence
+from mtgraph.decoding.engine import Engine
 from mtgraph.decoding.options import Options
+from mtgraph.decoding.planner import Sentence
 from mtgraph.tokenizers.protocol import Framing
 
 KINDS = {
@@ -24,7 +25,9 @@ KINDS = {
 def test_a_sentence_is_translated_and_scored_after_the_last_two_alone(kind):
     settings, framing = KINDS[kind]
     vocabulary = mock.Mock(forbidden=torch.arange(VOCABULARY) == 2)
-    engine = Engine([shaken(network("dense", **settings))], framing, vocabulary, 999, earlier=2)
+    engine = Engine(
+        [shaken(network("dense", **settings))], framing, vocabulary, context=999, earlier=2
+    )
     documents = [w.source for w in windows([(3, 0), (1, 0), (2, 0), (4, 0), (2, 0)], [(2, 0)] * 2)]
     options = Options(beam=1, length_penalty=0, min_length=2, max_length_extra=2)
     found = engine.generate([[Sentence(s.tolist()) for s in d] for d in documents], options)
@@ -35,7 +38,7 @@ def test_a_sentence_is_translated_and_scored_after_the_last_two_alone(kind):
 
     expected = scores([(first, n, n + 1) for n, first in enumerate([0, 0, 0, 1, 2, 5, 5])])
     assert [own[0].score for own in found] == pytest.approx(expected, abs=1e-4)
-    assert scores(engine.windows(documents, [3] * 7)) == pytest.approx(expected, abs=1e-4)
+    assert scores(engine.planner.windows(documents, [3] * 7)) == pytest.approx(expected, abs=1e-4)
     assert scores([(0, 4, 5)]) != pytest.approx(expected[4:5], abs=1e-3)
 
 

@@ -203,7 +203,12 @@ def test_emphasis_and_links_land_on_their_words_with_a_real_model(toy_run, tmp_p
 
 @pytest.mark.parametrize(
     ("name", "flags", "message"),
-    [("a.PDF", [], "is PDF"), ("a.docx", [], "is Word"), ("a.md", ["--align"], "works on lines")],
+    [
+        ("a.PDF", [], "is PDF"),
+        ("a.docx", [], "is Word"),
+        ("a.md", ["--align"], "works on lines"),
+        ("a.srt", ["--retrieved"], "works on lines"),
+    ],
 )
 def test_what_cannot_be_kept_is_refused(tmp_path, capfd, name, flags, message):
     (tmp_path / name).write_text("A dog.")

@@ -10,8 +10,9 @@ from small_models import LIKE_LLAMA, PROMPTED, VOCABULARY, network, shaken
 from stand_in import counting, on_gpu, on_stand_in
 
 from mtgraph.decoding.decoder import Decoder
-from mtgraph.decoding.engine import Engine, Sentence
+from mtgraph.decoding.engine import Engine
 from mtgraph.decoding.options import Options
+from mtgraph.decoding.planner import Sentence
 from mtgraph.kernels import cuda_graphs
 from mtgraph.kernels.torch_settings import float32_matmuls
 from mtgraph.kernels.triton.trial import is_interpreted

@@ -8,8 +8,9 @@ from small_models import LIKE_GEMMA, LIKE_LLAMA, PROMPTED, VOCABULARY, network, 
 from stand_in import on_gpu
 
 from mtgraph.attention import backends_used, dispatch
-from mtgraph.decoding.engine import Engine, Sentence
+from mtgraph.decoding.engine import Engine
 from mtgraph.decoding.options import Options
+from mtgraph.decoding.planner import Sentence
 from mtgraph.kernels.torch_settings import float32_matmuls
 from mtgraph.kernels.triton import trial
 

@@ -15,8 +15,8 @@ from mtgraph.cli.hydra.overrides import split_arguments
 from mtgraph.config.run import Job
 from mtgraph.convert.importing import import_model
 from mtgraph.data.synthetic import toy
-from mtgraph.decoding.engine import Sentence
 from mtgraph.decoding.options import Options
+from mtgraph.decoding.planner import Sentence
 from mtgraph.errors import UserError
 from mtgraph.model.stored import load_model, save_model
 from mtgraph.tokenizers.templates import INSTRUCTION

@@ -73,7 +73,7 @@ def losses(engine, routed, window, starts):
         table = routes.table.copy()
         table[:, NEAR] = first // SPAN
         fixed = Routes(
-            replace(routes.routing, rates=None, chunk=2**30),
+            replace(routes.routing, rates=None),
             *(routes.texts, table, torch.from_numpy(table), routes.slots),
             reads_chosen=False,
         )

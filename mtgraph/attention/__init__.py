@@ -61,10 +61,7 @@ def attend(
         eager = torch.compiler.disable(attend)
         return eager(queries, keys, values, edges, relative, dropout, backend, bias, scale, cap)
     check_shapes(queries, keys, values, edges, relative, bias)
-    if (
-        not isinstance(edges, Routes)
-        and (edges.types if isinstance(edges, Edges) else edges.max_distance) is None
-    ):
+    if not edges.has_types:
         relative = bias = None
     if cap and not (relative is None and bias is None):
         raise ValueError("A cap goes with neither `relative` nor `bias`.")
@@ -96,13 +93,8 @@ def check_shapes(
     bias: Tensor | None,
 ) -> None:
     """The kernels do not check shapes, and would read outside their tensors."""
-    if isinstance(edges, Routes):
-        rows, key_rows = len(edges.table), len(keys)
-    else:
-        rows = len(edges.offsets) - 1 if isinstance(edges, Edges) else edges.query_bounds[-1]
-        key_rows = len(keys) if edges.key_bounds is None else edges.key_bounds.flat[-1]
-    if isinstance(edges, Edges) and edges.pools:
-        key_rows -= len(edges.pools.offsets) - 1
+    rows, key_rows = edges.shape
+    key_rows = len(keys) if key_rows is None else key_rows
     if not (
         queries.ndim == 3
         and len(queries) == rows

@@ -67,6 +67,8 @@ def attend(
     terms, chosen = terms_of(queries, routes, relative, bias), choose(queries, keys, routes)
     call, moves = call._replace(bias=terms.shape[2] > 0), routes.routing.rates is not None
     name = dispatch.used(_backend(backend, call, moves))
+    if values.requires_grad and keys.is_contiguous():
+        values = values.contiguous()  # A view would keep the unrotated queries and keys alive.
     inputs, mask = (queries, keys, values, terms, routes, chosen), DropoutMask.draw(dropout)
     if name in KERNELS:
         return import_module(KERNELS[name]).attend(*inputs, mask, cap)
@@ -166,7 +168,7 @@ def _passes(call: Call, moves: bool) -> bool:
 
 def _check(call: Call, moves: bool) -> None:
     routing, random = Routing(0, 1, 2), torch.Generator().manual_seed(0)
-    routing = routing.moving(np.geomspace(1, 0.01, call.size // 2), 0) if moves else routing
+    routing = routing.moving(np.geomspace(1, 0.01, call.size // 2), 96) if moves else routing
     routes, shared = Routes.of_windows(routing, [[50, 20], [3]], True), call.heads // call.group
     shapes = [(heads, call.size) for heads in (call.heads, call.heads, shared, shared)]
     inputs = [

@@ -1,6 +1,9 @@
 """Who attends to whom in a batch, as plain tensors. This is all that attention sees of a graph.
 
 A batch falls into blocks (sequences, or sentence pairs) with no edge between two of them.
+
+`Edges`, `Blocks` and `Routes` each tell whether they have types, and their `shape`: the number of
+queries, and of the keys that attention is given, which is None if they are rows of a cache.
 """
 
 from dataclasses import dataclass, field, replace
@@ -42,6 +45,16 @@ class Edges(Movable):
     pools: "Edges | None" = None
     plan: Any = field(default=None, init=False)
 
+    @property
+    def shape(self) -> tuple[int, int | None]:
+        spans = len(self.pools.offsets) - 1 if self.pools else 0
+        keys = None if self.key_bounds is None else self.key_bounds.flat[-1] - spans
+        return len(self.offsets) - 1, keys
+
+    @property
+    def has_types(self) -> bool:
+        return self.types is not None
+
     def destinations(self) -> Tensor:
         """The query that each edge leads to, int64 [edges]."""
         return torch.repeat_interleave(self.offsets.diff().long(), output_size=len(self.sources))
@@ -74,6 +87,14 @@ class Blocks(Movable):
     max_distance: int | None = None
     device: torch.device = torch.device("cpu")  # noqa: RUF009 (a device is immutable)
     plan: Any = field(default=None, init=False)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.query_bounds[-1], self.key_bounds[-1]
+
+    @property
+    def has_types(self) -> bool:
+        return self.max_distance is not None
 
     @cached_property
     def listed(self) -> Edges:

@@ -3,7 +3,7 @@
 The host lays out what is near. The choice depends on the states, so each layer makes its own.
 
 RoPE knows only the distances that it was trained on. So the text is cut into chunks, and a chosen
-span that is more than FARTHEST chunks back is moved near, by whole chunks, to lie that many back.
+span that is too many chunks back is moved near, by whole chunks, to lie as far back as is allowed.
 """
 
 from collections.abc import Sequence
@@ -20,7 +20,9 @@ from mtgraph.graphs.upload import Movable
 from mtgraph.targets import Target
 
 SPAN = 16  # Tokens. Span s of a text has the positions from SPAN * s.
-CHUNKS, FARTHEST = 8, 2  # A model's trained length has this many chunks.
+# Shares of a model's trained length: a chunk, the farthest that a chosen span lies, and the least
+# that is near for a query past that length. Spans that lie closer draw too much attention.
+CHUNK, FARTHEST, LATE_NEAR = 1 / 32, 3 / 8, 1 / 16
 # The columns of `Routes.reads`, where each STOP is one past the last: a query's position, the place
 # of its text's first token, the positions that it may see, the spans that are near, and the chunk
 # to which chosen spans of earlier ones are moved.
@@ -31,7 +33,7 @@ POSITION, PLACE, SEEN, SEEN_STOP, NEAR, NEAR_STOP, MOVED_TO = range(7)
 class Routing:
     """The settings of `routed`. count: the spans that a head chooses. router: a user's, if any.
 
-    rates: [D / 2], RoPE's, if chosen spans are moved. chunk: in tokens, a multiple of SPAN.
+    rates: [D / 2], RoPE's, if chosen spans are moved to lie within the `trained` length.
     """
 
     near: int
@@ -39,14 +41,19 @@ class Routing:
     max_distance: int
     router: Target | None = None
     rates: np.ndarray | None = None
-    chunk: int = MAX_TOKENS
+    trained: int = 32 * MAX_TOKENS
+
+    @property
+    def chunk(self) -> int:
+        """In tokens, a multiple of SPAN."""
+        return max(1, int(self.trained * CHUNK) // SPAN) * SPAN
 
     def reads_all(self, tokens: int, sentences: int) -> bool:
         """Whether such a text leaves no query a choice, so that its graph is `dense`."""
         return sentences == 1 or tokens <= self.near + self.count * SPAN
 
     def moving(self, rates: np.ndarray, trained_length: int) -> "Routing":
-        return replace(self, rates=rates, chunk=max(1, trained_length // CHUNKS // SPAN) * SPAN)
+        return replace(self, rates=rates, trained=trained_length)
 
 
 @dataclass(frozen=True)
@@ -80,7 +87,7 @@ class Routes(Movable):
     penalties: Tensor | None = None
     reads_first: bool = True
     reads_chosen: bool = True
-    pools = None  # As `Edges` has them.
+    pools, has_types = None, True  # As `Edges` has them.
 
     @staticmethod
     def of(
@@ -97,11 +104,13 @@ class Routes(Movable):
         """
         check_tokens(int(stops.max()))
         spans, (first, last) = -(-stops // SPAN), sentences
-        near = np.minimum(first, positions - routing.near).clip(0) // SPAN
-        near_stop = np.minimum(-(-np.maximum(last, positions + 1 + routing.near) // SPAN), spans)
+        late = int(routing.trained * LATE_NEAR) * (positions >= routing.trained)
+        reach = np.maximum(routing.near, late)
+        near = np.minimum(first, positions - reach).clip(0) // SPAN
+        near_stop = np.minimum(-(-np.maximum(last, positions + 1 + reach) // SPAN), spans)
         has_choice = spans - (near_stop - near) > routing.count
         near, near_stop = near * has_choice, np.where(has_choice, near_stop, spans)
-        moved_to = positions // routing.chunk - FARTHEST
+        moved_to = positions // routing.chunk - int(routing.trained * FARTHEST) // routing.chunk
         columns = positions, places, 0 * stops, stops, near, near_stop, moved_to
         table = np.stack(columns, 1, dtype=np.int32)
         return Routes(routing, texts, table, torch.from_numpy(table), slots)
@@ -126,6 +135,10 @@ class Routes(Movable):
         table[:, SEEN_STOP] = stop = np.minimum(positions + reach, table[:, SEEN_STOP])
         table[:, NEAR], table[:, NEAR_STOP] = first // SPAN, -(-stop // SPAN)
         return replace(self, texts=(), table=table, reads=torch.from_numpy(table))
+
+    @property
+    def shape(self) -> tuple[int, None]:
+        return len(self.table), None
 
     @cached_property
     def near_width(self) -> int:

@@ -11,13 +11,17 @@ from attention import cases
 from small_models import LIKE_GEMMA, LIKE_LLAMA, LIKE_T5, PROMPTED, network, shaken, windows
 
 from mtgraph.attention import attend, backends_used, routing
+from mtgraph.data.windows import NO_LIMIT
 from mtgraph.decoding.decoder import Decoder
 from mtgraph.decoding.engine import Engine
+from mtgraph.decoding.planner import Planner
 from mtgraph.errors import UserError
-from mtgraph.graphs.routes import SPAN, Routes, Routing
+from mtgraph.graphs.limits import MAX_TOKENS
+from mtgraph.graphs.routes import NEAR, POSITION, SPAN, Routes, Routing
 from mtgraph.graphs.topology import BUILT_IN, Topology
 from mtgraph.kernels.cpu.routed import best
 from mtgraph.model.positions import Rotate
+from mtgraph.model.prompts import prompt_of
 from mtgraph.tokenizers.protocol import Framing
 
 _PAGE = (Path(__file__).parents[2] / "docs" / "own-router.md").read_text("utf-8")
@@ -94,7 +98,7 @@ def test_dropout_drops_its_share_and_backward_drops_the_same():
 
 
 def test_a_query_finds_its_one_key_far_past_the_trained_length():
-    """And it reads that key as if it lay two chunks of 32 back."""
+    """And it reads that key as if it lay six chunks of 16 back."""
     routes = Routes.of_windows(Routing(3, 1, 5).moving(RATES, 256), [[10] * 300], True)
 
     def turned(x, positions):
@@ -102,10 +106,16 @@ def test_a_query_finds_its_one_key_far_past_the_trained_length():
         return Rotate()(x, torch.stack([angles.cos(), angles.sin()], 1))
 
     q, k, v = (x.detach() for x in tensors(3000, 1, 1)[:3])
-    needle, near = 5 * 32 + 7, (2999 // 32 - 2) * 32 + 7
+    needle, near = 5 * 32 + 7, (2999 // 16 - 6) * 16 + 7
     k[needle] = 6 * turned(q[-1:], [2999 - near])[0]
     out = attend(turned(q, range(3000)), turned(k, range(3000)), v, routes)
     torch.testing.assert_close(out[-1], v[needle], atol=1e-3, rtol=0)
+
+
+def test_past_the_trained_length_a_sixteenth_of_it_is_near():
+    table = Routes.of_windows(Routing(32, 1, 5).moving(RATES, 2048), [[1] * 3000], True).table
+    reach = table[:, POSITION] - SPAN * table[:, NEAR]
+    assert (reach[2032], reach[2048], reach[2992]) == (32, 128, 128)
 
 
 def test_the_fast_choice_is_top_k_and_gives_ties_to_the_later_span():
@@ -168,6 +178,14 @@ def test_a_document_past_the_trained_length_is_one_window_unless_the_budget_is_t
     whole = model(model.batch(examples()[:1], PROMPTED)).sum().item()
     assert sum(scores) == pytest.approx(whole, abs=1e-3)
     assert score(ROUTED | {"budget": 512})[1] == pytest.approx(score("dense")[1], abs=1e-4)
+
+
+def test_a_book_over_the_limit_is_cut_into_windows_before_any_is_translated():
+    model, book = network(ROUTED, **GEMMA), [range(20)] * 30_000
+    cut = Planner([model], PROMPTED, NO_LIMIT).windows([book], [30] * len(book))
+    size = 50 + len(prompt_of([], False, PROMPTED))
+    assert [(first, start) for first, start, _ in cut] == [(0, 0), (cut[0][2],) * 2]
+    assert MAX_TOKENS - 2 * size < cut[0][2] * size <= MAX_TOKENS and cut[1][2] == len(book)
 
 
 def router(function, monkeypatch):

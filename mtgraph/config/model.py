@@ -32,6 +32,7 @@ WITHOUT_SPANS = {"dense", "window", "strided", "dependency", "repeats", "recall"
 # These have the edge types of `dense`, and differ only in what they choose to read.
 COMPLETE = [f"mtgraph.graphs.{name}" for name in ("dense", "recall", "routed")]
 RECALL = "mtgraph.graphs.recall"
+MATCHES, THRESHOLD, BEFORE = 2, 0.15, 1  # Its defaults.
 
 
 @dataclass
@@ -69,6 +70,10 @@ class ModelConfig:
     spans: str = "auto"
     # A window has its start and end tokens once, as ordinary text does, not for each sentence.
     running_text: bool = False
+    # In running text with T5's buckets, a sparse graph reads the spans of other sentences under a
+    # learnt bias that starts at -3. With this their tokens too, so that a sentence model is hardly
+    # disturbed at first.
+    gate_context: bool = False
     # With false, only the source has context. A mistake then cannot spread, but the model cannot
     # see which word it chose before.
     target_context: bool = True

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mtgraph.config.directions import Direction
-from mtgraph.config.model import RECALL
+from mtgraph.config.model import BEFORE, MATCHES, RECALL, THRESHOLD
 from mtgraph.data.joined import JoinedSplit
 from mtgraph.data.prepare import PreparedData
 from mtgraph.data.store import Split
@@ -42,9 +42,9 @@ def similarity(own: set[str], other: set[str]) -> float:
 class Recall:
     """The settings of `graph=recall`, and the memory if there is one."""
 
-    matches: int = 2
-    threshold: float = 0.15
-    before: int = 1
+    matches: int = MATCHES
+    threshold: float = THRESHOLD
+    before: int = BEFORE
     memory: Memory | None = None
 
     @classmethod

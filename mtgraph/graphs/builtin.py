@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from mtgraph.data.recall import Recall
+from mtgraph.config.model import BEFORE, MATCHES, THRESHOLD
 from mtgraph.errors import UserError
 from mtgraph.graphs.edge_list import EdgeList
 from mtgraph.graphs.edges import bounds, distance_types, ranges
@@ -67,9 +67,9 @@ def dense(length: int, causal: bool, max_distance: int = 16) -> EdgeList:
 def recall(
     length: int,
     causal: bool,
-    matches: int = Recall.matches,
-    threshold: float = Recall.threshold,
-    before: int = Recall.before,
+    matches: int = MATCHES,
+    threshold: float = THRESHOLD,
+    before: int = BEFORE,
     max_distance: int = 128,
 ) -> EdgeList:
     """`dense`, on the windows that `data/recall.py` chooses by these settings."""

@@ -88,11 +88,16 @@ def translate(
     # Only one of the languages may put a space between sentences.
     old, new = (" " * (not is_unspaced(lang)) for lang in (model.source_lang, model.target_lang))
 
+    def spaced(gap: str, sentence: Sentence) -> str:
+        if old or sentence.joint is None:
+            return new if gap == old else gap
+        return gap[: sentence.joint] + new + gap[sentence.joint :]
+
     def text_of(document: Document, plain: list[str]) -> str:
         if not document.sentences:
             return "".join(document.between) or "\n".join(plain)
         first, *inner, last = document.between
-        after = [*(new if gap == old else gap for gap in inner), last]
+        after = [*map(spaced, inner, document.sentences[1:]), last]
         return first + "".join(next(written) + gap for gap in after)
 
     return list(map(Translated, map(text_of, documents, texts), found))

@@ -1,12 +1,14 @@
 """HTML as tokens. Python's parser tells where each tag is, so no byte of one changes."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from html import escape, unescape
 from html.parser import HTMLParser
 from itertools import accumulate
 
-from mtgraph.formatted.tokens import Kind, Token, joined, words, writer
+from mtgraph.errors import UserError
+from mtgraph.formatted.tokens import GAPS, Kind, Token, joined, words, writer
 
 # Any other element is part of its sentence.
 BLOCKS = re.compile(
@@ -18,20 +20,26 @@ BLOCKS = re.compile(
 )
 EMPTY = re.compile("area|base|br|col|embed|hr|img|input|link|meta|source|track|wbr")
 VERBATIM = re.compile("code|kbd|math|pre|samp|script|style|svg|textarea|tt|var")
-# Their end tags may be left out.
-SELF_ENDING = re.compile("d[dt]|li|option|p|t[dhr]")
+ITEMS = re.compile("!?(d[dlt]|li|[ou]l|option|select|t[dhr]|table)")  # And what holds them.
+WORD_TOKENS = 16  # A footnote's mark may have this many, with its tags.
 # Marks the name of an element that is not to be translated.
 AS_IS = "!"
-OTHER_ENCODING = re.compile(r"<(meta|\?xml)[^<>]*(charset|encoding)=[\"']?(?!utf-?8)\w", re.I)
+ENCODING = re.compile(r"(<(?:meta|\?xml)[^<>]*(?:charset|encoding)=[\"']?)([\w-]+)", re.I)
 
 
 def read(source: str) -> Iterator[Token]:
-    return with_code_joined(tags_and_words(source))
+    """A page that does not declare UTF-8 stays ASCII if it is, and else is made to declare it."""
+    declared = [name.lower() for _, name in ENCODING.findall(source)]
+    encoding, is_page = "utf-8", declared or re.search("<html", source, re.I)
+    if is_page and set(declared) != {"utf-8"}:
+        if source.isascii():
+            encoding = "ascii"
+        else:
+            source = ENCODING.sub(r"\1utf-8", source)
+    return with_code_joined(tags_and_words(source, encoding))
 
 
-def tags_and_words(source: str) -> Iterator[Token]:
-    """In a page that names another encoding than UTF-8, new text is written in ASCII."""
-    encoding = "ascii" if OTHER_ENCODING.search(source) else "utf-8"
+def tags_and_words(source: str, encoding: str = "utf-8") -> Iterator[Token]:
     write = writer(lambda s: escape(s, False).encode(encoding, "xmlcharrefreplace").decode())
     events = _Events(source).found
     stops = [*(start for start, _, _ in events[1:]), len(source)]
@@ -40,29 +48,48 @@ def tags_and_words(source: str) -> Iterator[Token]:
         yield from words(raw, write, unescape) if kind == "text" else [Token(kind, raw, name)]
 
 
-def with_code_joined(tokens: Iterable[Token]) -> Iterator[Token]:
+def with_code_joined(given: Iterable[Token]) -> Iterator[Token]:
     """Each element that is not to be translated becomes one token."""
-    held: list[Token] = []
-    name, depth = "", 0
-    for token in tokens:
-        tag = token.text if token.kind in ("open", "close", "kept") else ""
-        step = 0 if tag.lstrip(AS_IS) != name else -1 if token.raw.startswith("</") else 1
-        if held and (
-            (token.kind == "kept" and held[0].kind == "open")
-            or (step > 0 and SELF_ENDING.fullmatch(name))
-        ):  # It was never closed.
-            yield Token("kept", joined(held))
-            held = []
-        if held:
-            held.append(token)
-            if not (depth := depth + step):
-                yield Token("code" if held[0].kind == "open" else "kept", joined(held))
-                held = []
-        elif tag.startswith(AS_IS):
-            held, name, depth = [token], tag.lstrip(AS_IS), 1
+    tokens, n = list(given), 0
+    stops = _stops(tokens)
+    while n < len(tokens):
+        token, stop = tokens[n], stops.get(n, 0)
+        if token.kind in ("open", "kept") and token.text.startswith(AS_IS):
+            kind: Kind = "code" if stop and token.kind == "open" else "kept"
+            stop = stop or _implied_stop(tokens, n)
+            token = Token(kind, joined(tokens[n:stop]))
+        elif token.text in ("sub", "sup") and _is_one_word(tokens, n, stop):
+            token = Token("object", joined(tokens[n:stop]))  # 10<sup>6</sup> must not read as 106.
         else:
-            yield token
-    yield Token("kept", joined(held))
+            stop = n + 1
+        yield token
+        n = stop
+
+
+def _stops(tokens: list[Token]) -> dict[int, int]:
+    """For each start tag that has an end tag, the place after that."""
+    stops, opened = {}, defaultdict[str, list[int]](list)
+    for n, token in enumerate(tokens):
+        if token.text and token.kind in ("open", "close", "kept"):
+            own = opened[token.text.lstrip(AS_IS)]
+            if token.kind != "close" and not token.raw.startswith("</"):
+                own.append(n)
+            elif own:
+                stops[own.pop()] = n + 1
+    return stops
+
+
+def _implied_stop(tokens: list[Token], start: int) -> int:
+    """An element without an end tag ends at the next block, or an item at the next item."""
+    is_item = ITEMS.fullmatch(tokens[start].text)
+    for n in range(start + 1, len(tokens)):
+        if tokens[n].kind == "kept" and (not is_item or ITEMS.fullmatch(tokens[n].text)):
+            return n
+    return len(tokens)
+
+
+def _is_one_word(tokens: list[Token], start: int, stop: int) -> bool:
+    return 0 < stop - start <= WORD_TOKENS and all(t.kind not in GAPS for t in tokens[start:stop])
 
 
 class _Events(HTMLParser):
@@ -72,7 +99,10 @@ class _Events(HTMLParser):
         super().__init__()
         self.found: list[tuple[int, Kind, str]] = [(0, "text", "")]
         self._lines = [0, *accumulate(len(line) + 1 for line in source.split("\n"))]
-        self.feed(source)
+        try:
+            self.feed(source)
+        except AssertionError:  # How the parser refuses a stray <![.
+            raise UserError("a tag that starts with <![ is not HTML. Write &lt;![.") from None
         # What is left is text, or a tag that never ends, on which `close` may take quadratic time.
         self._add("kept" if source.startswith("<", self._offset()) else "text")
 

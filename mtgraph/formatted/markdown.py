@@ -12,18 +12,15 @@ from mtgraph.formatted.tokens import GAPS, Kind, Token, runs, words
 from mtgraph.translation.characters import is_in_word
 from mtgraph.translation.literals import PLACEHOLDER
 
-EXTENSIONS = (
-    *("TABLES", "FOOTNOTES", "STRIKETHROUGH", "TASKLISTS", "GFM", "MATH", "HEADING_ATTRIBUTES"),
-    *("YAML_STYLE_METADATA_BLOCKS", "PLUSES_DELIMITED_METADATA_BLOCKS"),
-)
+EXTENSIONS = "TABLES FOOTNOTES STRIKETHROUGH TASKLISTS GFM MATH HEADING_ATTRIBUTES".split()  # noqa: SIM905
+# The library would find it anywhere, and so take the text between two rules for it.
+FRONT_MATTER = re.compile(r"(?s)(---|\+\+\+)[ \t\r]*\n(?![ \t\r]*\n).*?\n(\1|\.{3})[ \t\r]*(\n|\Z)")
 OPENINGS = {"Emphasis": ".", "Strong": "..", "Strikethrough": "~~?", "Link": "."}
 # Each of these is one token, whatever it holds.
 WHOLE: dict[str, Kind] = {
     **dict.fromkeys(["Code", "InlineMath", "Autolink", "Email"], "code"),
     **dict.fromkeys(["Image", "FootnoteReference"], "object"),
-    **dict.fromkeys(
-        ["CodeBlock", "MetadataBlock", "DisplayMath", "Rule", "TaskListMarker"], "kept"
-    ),
+    **dict.fromkeys(["CodeBlock", "DisplayMath", "Rule", "TaskListMarker"], "kept"),
     "SoftBreak": "wrap",
     "HardBreak": "break",
 }
@@ -35,7 +32,9 @@ EDGE = Token("kept", "")
 
 
 def read(source: str) -> Iterator[Token]:
-    return html.with_code_joined(_tokens(source.encode()))
+    front = match[0] if (match := FRONT_MATTER.match(source)) else ""
+    yield Token("kept", front)
+    yield from html.with_code_joined(_tokens(source[len(front) :].encode()))
 
 
 def _tokens(source: bytes) -> Iterator[Token]:
@@ -93,12 +92,24 @@ def _events(source: bytes) -> list[tuple[str, Any, int, int]]:
             name = name if hidden or name in OPENINGS else "Block"
         elif name == "End" and _named(details)[0] not in OPENINGS:
             name = "Block"
+        elif name == "InlineMath" and source[stop : stop + 1].isdigit():  # US$5 and US$10
+            name = "Plain"
+        elif name == "Text" and found and _is_in_address(source, *found[-1][2:], stop):
+            name, start = "Plain", found.pop()[2]
         elif name == "Text" and details.encode() == source[start:stop]:
             name = "Plain"
             if found and found[-1][0] == name and found[-1][3] == start:
                 start = found.pop()[2]
         found.append((name, details, start, stop))
     return found
+
+
+def _is_in_address(source: bytes, start: int, border: int, stop: int) -> bool:
+    """Whether the text up to `border` ends in a bare address, which goes on with an escape."""
+    is_escape = source.startswith((b"&amp;", b"\\_"), border, stop)
+    return is_escape and bool(
+        re.search(rb"://[^\s`>)]*$", source[max(start, border - 500) : border])
+    )
 
 
 def _named(event: Any) -> tuple[str, Any]:
@@ -108,9 +119,9 @@ def _named(event: Any) -> tuple[str, Any]:
 def _plain(raw: str) -> Iterator[Token]:
     """A bare address or a template's field is code, since an escape would break it."""
     done = 0
-    for match in PLACEHOLDER.finditer(raw):
+    for match in PLACEHOLDER.finditer(raw.replace("\\_", "__")):
         yield from words(raw[done : match.start()], write)
-        yield Token("code", match[0])
+        yield Token("code", raw[match.start() : match.end()])
         done = match.end()
     yield from words(raw[done:], write)
 
@@ -127,6 +138,12 @@ def write(tokens: Sequence[Token]) -> str:
         if part.kind in ("close", "code") and parts[n + 1].kind in ("open", "code"):
             is_run = part.raw[-1] in "*_~`$" and parts[n + 1].raw[0] == part.raw[-1]
             texts[n] += " " * is_run  # Two delimiters would read as one.
+        if (
+            part.kind == "code"
+            and parts[n + 1].kind == "text"
+            and re.match(r"\w+://|www\.", part.raw)
+        ):
+            texts[n] += " " * bool(re.match(r"\S*\w", texts[n + 1]))  # Or the word would join it.
     return "".join(texts)
 
 

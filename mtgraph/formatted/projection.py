@@ -65,7 +65,8 @@ def project(
         for n in range(len(sentence.spans)):
             _place(words, sentence, n)
         write = next(token.write for token in sentence.tokens if token.write)
-        yield write(list(_tokens(words, sentence, _breaks(words, sentence, is_spaced))))
+        tokens = _tokens(words, sentence, _breaks(words, sentence, is_spaced))
+        yield write(list(tokens)).join(sentence.edges)
 
 
 def _with_literals(sentence: Sentence, text: str) -> str:

@@ -6,14 +6,18 @@ from collections.abc import Iterator
 from mtgraph.formatted.tokens import Token, words, writer
 
 # What ends a paragraph: a blank line, a heading's underline, or the next item of a list.
+ITEM = r"[ \t>]*(?:[-*+•]|\d{1,2}[.)])[ \t]"
 BORDER = re.compile(
-    r"((?:\A|\n)(?:[ \t\r>]*\n|[-=*_~]{3,}\r?(?:\n|\Z))+(?:{item})?|(?:\A|\n){item})".replace(
-        "{item}", r"[ \t>]*(?:[-*+•]|\d{1,2}[.)])[ \t]"
-    )
+    rf"((?:\A|\n)(?:[ \t\r>]*\n|[-=*_~]{{3,}}\r?(?:\n|\Z))+(?:{ITEM}|[ \t>]*)"
+    rf"|(?:\A|\n){ITEM}|\A[ \t>]+)"
 )
 
 
 def read(source: str) -> Iterator[Token]:
-    write = writer(str)
+    write, depth = writer(str), 0
     for n, part in enumerate(BORDER.split(source)):
-        yield from [Token("kept", part)] if n % 2 else words(part, write)
+        for token in [Token("kept", part)] if n % 2 else words(part, write):
+            before = depth
+            if token.kind in ("kept", "wrap"):  # A quotation's start or end is a border too.
+                depth = token.raw.rpartition("\n")[2].count(">")
+            yield token if depth == before else Token("kept", token.raw)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import count, pairwise
+from itertools import count, pairwise, takewhile
 
 from mtgraph.formatted.tokens import GAPS, Token, joined
 from mtgraph.translation import pieces
@@ -32,6 +32,8 @@ class Sentence:
     """text: what the model reads, with {0}, {1} and so on for the tokens in `literals`.
 
     breaks: the lines' ends, by their place in the text.
+    edges: the gaps inside its first and last tags, which go before and after its translation.
+    joint: if only tags part it from the sentence before, where among them a space would go.
     """
 
     tokens: list[Token]
@@ -39,6 +41,8 @@ class Sentence:
     spans: list[Span] = field(default_factory=list)
     literals: dict[str, Token] = field(default_factory=dict)
     breaks: dict[int, Token] = field(default_factory=dict)
+    edges: tuple[str, str] = "", ""
+    joint: int | None = None
 
 
 def split(given: Iterable[Token], is_spaced: bool) -> tuple[list[Sentence], list[str]]:
@@ -60,8 +64,10 @@ def split(given: Iterable[Token], is_spaced: bool) -> tuple[list[Sentence], list
         start = min([first, *(n for n in own if n >= done and _has_no_word(tokens, n, first))])
         stop = max([last, *(n for n in own if _has_no_word(tokens, last + 1, n))]) + 1
         if any(token.kind == "text" and has_letters(token.text) for token in tokens[start:stop]):
-            between.append(joined(tokens[done:start]))
+            between.append(joined(parting := tokens[done:start]))
             found.append(_sentence(tokens[start:stop], is_spaced))
+            if all(token.kind in ("open", "close", "object") for token in parting):
+                found[-1].joint = len(joined([*takewhile(lambda t: t.kind != "open", parting)]))
             done = stop
     return found, [*between, joined(tokens[done:])]
 
@@ -113,6 +119,7 @@ def _bounds(tokens: list[Token]) -> Iterator[tuple[int, int]]:
             or ("break" in kinds and not goes_on)
             or length > (LONG if "cue" in kinds else LONGEST)
             or {t.kind for t in between if t.text == "a"} == {"close", "open"}  # A row of links.
+            or (kinds == {"close", "open"} and spelt[n][:1].isupper())  # Or of other elements.
             or spelt[before] in MENU_SIGNS
             or spelt[n] in MENU_SIGNS
         ):
@@ -129,7 +136,7 @@ def _sentence(tokens: list[Token], is_spaced: bool) -> Sentence:
         depth += (token.kind == "open") - (token.kind == "close")
         lowest = min(lowest, depth)
     balanced = [*[Token("open", "")] * -lowest, *tokens, *[Token("close", "")] * (depth - lowest)]
-    current, gap = -1, []
+    current, gap, leading = -1, [], ""
     for token in balanced:
         if token.kind == "open":
             found.spans.append(Span(token, current, len(found.text)))
@@ -140,6 +147,8 @@ def _sentence(tokens: list[Token], is_spaced: bool) -> Sentence:
         elif token.kind in GAPS:
             gap.append(token)
         else:
+            if not found.text:
+                leading, gap = _as_edge(gap), []
             kind = max((own.kind for own in gap), key=GAPS.index, default=None)
             if kind and kind != "space":
                 found.breaks[len(found.text)] = Token(kind, joined(gap))
@@ -148,4 +157,10 @@ def _sentence(tokens: list[Token], is_spaced: bool) -> Sentence:
                 found.literals[name := next(names)] = token
             found.text += token.text if token.kind == "text" else name
             gap = []
+    found.edges = leading, _as_edge(gap)
     return found
+
+
+def _as_edge(gap: list[Token]) -> str:
+    """A wrapped line's end, next to another, would end the paragraph."""
+    return joined(gap) if any(token.kind in ("break", "cue") for token in gap) else " " * bool(gap)

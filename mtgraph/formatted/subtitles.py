@@ -13,7 +13,8 @@ from mtgraph.translation.pieces import CLOSERS, SENTENCE_ENDS, WIDE_SENTENCE_END
 
 SILENCE = 3  # No sentence goes on after this many seconds.
 MARKUP = re.compile(
-    r"(?P<object></?v\b[^<>]*>|\{\\[^{}]*\}|(?<![^>}])[-–—](?!-)|[♪♫])|(?P<wrap><\d[\d:.]*>)"
+    r"(?P<object></?v\b[^<>]*>|\{\\[^{}]*\}|(?:^[ \t]*|(?<=[>}]))[-–—](?!-)|[♪♫])"
+    r"|(?P<wrap><\d[\d:.]*>)"
     r"|(?P<open><[A-Za-z][^<>]*>)|(?P<close></[A-Za-z][^<>]*>)"
 )
 LAST_WORD = re.compile(rf"([{SENTENCE_ENDS}{WIDE_SENTENCE_ENDS}][{re.escape(CLOSERS)}]*|[\])])$")
@@ -63,7 +64,7 @@ def _lines(rows: list[str], name: str) -> Iterator[Line]:
     """The library reads the cues, but does not say where they are, and skips a damaged one."""
     webvtt = require("webvtt", "formats")
     filled = [(n, row) for n, row in enumerate(rows) if row.strip()]
-    bare = dropwhile(not_, map(str.strip, rows))
+    bare = dropwhile(not_, (row.strip() for n, row in enumerate(rows) if not _is_padding(rows, n)))
     try:
         cues = webvtt.from_buffer(bare, format=name).captions if filled else []
     except (webvtt.errors.MalformedFileError, webvtt.errors.MalformedCaptionError) as error:
@@ -82,6 +83,12 @@ def _lines(rows: list[str], name: str) -> Iterator[Line]:
             raise UserError(
                 f"the cue on line {number + 1} cannot be read. Check its number and times."
             )
+
+
+def _is_padding(rows: list[str], n: int) -> bool:
+    """A line of spaces before a cue's text, as YouTube writes it."""
+    after = "".join(rows[n + 1 : n + 3])
+    return rows[n].isspace() and "-->" in rows[n - 1] and "-->" not in after and n > 0
 
 
 def _framed(rows: list[tuple[int, str]], cue: Any, name: str) -> Iterator[Line]:

@@ -58,9 +58,27 @@ class Request(NamedTuple):
     def texts(self) -> list[str]:
         return [self.q] if isinstance(self.q, str) else self.q
 
+
+class Task(NamedTuple):
+    """A request that has been read, so that only the model's work is left."""
+
+    request: Request
+    translator: Translator
+    documents: list[Document]
+    glossary: Glossary | None
+
+    @staticmethod
+    def of(request: Request, translator: Translator) -> "Task":
+        translator = translator.for_languages(request.source, request.target)
+        source, target = translator.model.source_lang, translator.model.target_lang
+        documents = [document.read(text, request.format, source, "q") for text in request.texts]
+        entries = json.loads(request.glossary)
+        return Task(request, translator, documents, entries and Glossary(entries, source, target))
+
     @property
-    def key(self) -> tuple[str | None, ...]:
-        return self.source, self.target, self.glossary
+    def key(self) -> tuple[str, ...]:
+        model = self.translator.model
+        return model.source_lang, model.target_lang, self.request.glossary
 
 
 def languages(translator: Translator) -> list[dict[str, Any]]:
@@ -71,20 +89,17 @@ def languages(translator: Translator) -> list[dict[str, Any]]:
     return [{"code": c, "name": english_name(c), "targets": own} for c, own in targets.items()]
 
 
-def answers(translator: Translator, in_context: bool, requests: Sequence[Request]) -> list[dict]:
-    """For requests with the same key. Each text is a document."""
-    translator = translator.for_languages(requests[0].source, requests[0].target)
-    source, target = translator.model.source_lang, translator.model.target_lang
-    documents = [document.read(text, r.format, source, "q") for r in requests for text in r.texts]
-    entries = json.loads(requests[0].glossary)
-    glossary = entries and Glossary(entries, source, target)
-    found = document.translate(translator, documents, in_context, glossary=glossary)
-    pairs = grouped(list(zip(documents, found, strict=True)), [len(r.texts) for r in requests])
-    return [_answer(*own, source) for own in zip(requests, pairs, strict=True)]
+def answers(in_context: bool, tasks: Sequence[Task]) -> list[dict]:
+    """For tasks with the same key."""
+    documents = [own for task in tasks for own in task.documents]
+    found = document.translate(tasks[0].translator, documents, in_context, tasks[0].glossary)
+    return list(map(_answer, tasks, grouped(found, [len(task.documents) for task in tasks])))
 
 
-def _answer(request: Request, pairs: list[tuple[Document, Translated]], lang: str) -> dict:
+def _answer(task: Task, translated: list[Translated]) -> dict:
     """Each field is a list if q was one."""
+    request, pairs = task.request, list(zip(task.documents, translated, strict=True))
+    lang = task.translator.model.source_lang
     fields: dict[str, list] = {"translatedText": [found.text for _, found in pairs]}
     if request.source is None:  # Nothing is detected: it is the language that the model reads.
         fields["detectedLanguage"] = [{"language": lang, "confidence": 0} for _ in pairs]

@@ -20,6 +20,7 @@ from mtgraph.translation.translator import Translator
 log = logging.getLogger(__name__)
 
 MAX_BYTES, MAX_CHARACTERS, MAX_WAITING = 2**20, 100_000, 256
+UPLOAD_SECONDS = 30  # Or a client that stalls would hold up the server's end for good.
 POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
     "connect-src 'self'; img-src data:; frame-ancestors 'none'"
@@ -28,7 +29,7 @@ POLICY = (
 
 def application(translator: Translator, key: str = "", in_context: bool = True) -> web.Application:
     """key: what each request to /translate must give. Without one, only localhost is served."""
-    batcher = Batcher(partial(api.answers, translator, in_context))
+    batcher = Batcher(partial(api.answers, in_context))
     offered = api.languages(translator)
     text = files("mtgraph.serving").joinpath("page.html").read_text("utf-8")
 
@@ -53,9 +54,10 @@ def application(translator: Translator, key: str = "", in_context: bool = True) 
         size = sum(len(own) or 1 for own in asked.texts)
         if size > MAX_CHARACTERS:
             return _refusal(413, f"q has over {MAX_CHARACTERS:,} characters. Send it in parts.")
+        task = await asyncio.to_thread(api.Task.of, asked, translator)
         if len(batcher.waiting) >= MAX_WAITING:
             return _refusal(429, f"{MAX_WAITING} requests are waiting. Try again later.")
-        return web.json_response(await batcher.result(Job(asked.key, size, asked)))
+        return web.json_response(await batcher.result(Job(task.key, size, task)))
 
     async def working(_: web.Application) -> AsyncIterator[None]:
         task = asyncio.create_task(batcher.run())
@@ -82,7 +84,10 @@ async def _fields(request: web.Request) -> Mapping[str, Any]:
     """LibreTranslate's clients send JSON, a form or a query."""
     try:
         is_json = request.content_type == "application/json"
-        return {**request.query, **await (request.json() if is_json else request.post())}
+        body = request.json() if is_json else request.post()
+        return {**request.query, **await asyncio.wait_for(body, UPLOAD_SECONDS)}
+    except asyncio.TimeoutError:
+        raise web.HTTPRequestTimeout(text=f"Send a request within {UPLOAD_SECONDS} s.") from None
     except (ValueError, TypeError, LookupError, RecursionError, web.RequestPayloadError):
         raise UserError("Send a JSON object or a form, in UTF-8.") from None
 

@@ -154,6 +154,21 @@ def test_what_a_model_writes_stays_text_and_the_structure_stays(format, seeds=ra
         ("html", "<a>Home</a> | <a>News</a> <a>Help</a>", ["Home", "News", "Help"]),
         ("html", "<p>A dog<br>runs<br>Main Street", ["A dog runs", "Main Street"]),
         ("html", "<p translate=no>A<p>By <i class=notranslate>B</i><p><kbd>C<p>D", ["By {0}", "D"]),
+        ("markdown", "Intro.\n\n---\n## Install\nRun.\n\n---\n", ["Intro.", "Install", "Run."]),
+        ("markdown", "Use <style> so.\n\n# Next\n\n<style>a</style>", ["Use", "Next"]),
+        ("markdown", "Pay US$5 here and US$10 for $x$.", ["Pay US$5 here and US$10 for {0}."]),
+        ("markdown", "See http://a.de/Köln?b=1&amp;c=my\\_page now", ["See {0} now"]),
+        (
+            "html",
+            "Of 10<sup>6</sup> cells.<sup>[1]</sup> <sub>A note",
+            ["Of 10{0} cells.", "A note"],
+        ),
+        ("html", "<span>Home</span><span>About</span>", ["Home", "About"]),
+        ("html", "<p translate=no>A<h1>B</h1><code><div>import os</div></code>", ["B"]),
+        ("html", "<ul><li translate=no><p>A</p><li>B<li translate=no>C</ul>D", ["B", "D"]),
+        ("vtt", "WEBVTT\n\n00:01.000 --> 00:02.000\n \nthe dog runs\n", ["the dog runs"]),
+        ("srt", "1\n00:00:01,000 --> 00:00:02,000\n - Are you\n - Yes\n", ["Are you", "Yes"]),
+        ("prose", "> A dog\n> runs\nI agree\n\n> No", ["A dog runs", "I agree", "No"]),
         (
             "prose",
             "Title\n=====\nA dog\nruns.\n- One\n- Two",
@@ -163,6 +178,31 @@ def test_what_a_model_writes_stays_text_and_the_structure_stays(format, seeds=ra
 )
 def test_the_model_reads_whole_sentences_without_markup(format, text, read):
     assert document.read(text, format, "en", "text").lines == read
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Read <b>this. </b>Next", r"</b>.* NEXT"),
+        ("Some <b>bold<br></b>Next", r"</b>.*<br>NEXT"),
+        ("<b><br>Note:</b> read this", r"^<br>[^<]*<b>"),
+    ],
+)
+def test_a_gap_inside_a_sentences_outer_tags_stays_at_its_edge(text, expected):
+    assert re.search(expected, translated(text, "html", Rewriting(str.upper)))
+
+
+def test_a_word_does_not_join_a_bare_address():
+    found = translated("The http://a.de page", "markdown", Rewriting(lambda _: "Die {0}-Seite"))
+    assert found == "Die http://a.de -Seite"
+
+
+def test_sentences_from_chinese_get_a_space_between_their_tags():
+    translator = Rewriting(lambda _: "Hi.", source_lang="zh")
+    assert (
+        translated("<b>你好。</b><i>世界。</i>好。", "html", translator)
+        == "<b>Hi.</b> <i>Hi.</i> Hi."
+    )
 
 
 def cues(*texts):
@@ -187,9 +227,18 @@ def test_a_damaged_cue_is_named():
         document.read(cues("A", "B").replace("02,000", "2"), "srt", "en", "a.srt")
 
 
-def test_a_page_in_another_encoding_gets_character_references():
-    page = '<meta charset="iso-8859-1"><p>Door'
-    assert translated(page, "html", Rewriting(lambda _: "Tür")) == page[:-4] + "T&#252;r"
+@pytest.mark.parametrize(
+    ("head", "expected"),
+    [
+        ('<meta charset="iso-8859-1">', '<meta charset="iso-8859-1">T&#252;r'),
+        ("<html>", "<html>T&#252;r"),
+        ("<html><meta charset=UTF-8>", "<html><meta charset=UTF-8>Tür"),
+        ("<?xml encoding='latin1'?><p id=é>", "<?xml encoding='utf-8'?><p id=é>Tür"),
+        ("<p>", "<p>Tür"),
+    ],
+)
+def test_a_page_shows_right_in_the_encoding_that_it_declares(head, expected):
+    assert translated(head + "Door", "html", Rewriting(lambda _: "Tür")) == expected
 
 
 def test_emphasis_and_links_land_on_their_words_with_a_real_model(toy_run, tmp_path, capfd):

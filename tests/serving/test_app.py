@@ -125,6 +125,17 @@ async def test_a_bad_request_is_refused_and_harms_no_other(_):
 
 
 @in_loop
+async def test_an_upload_that_stalls_is_refused(monkeypatch):
+    monkeypatch.setattr(app, "UPLOAD_SECONDS", 0.01)
+    async with serving(Rewriting()) as (client, _):
+        reader, writer = await asyncio.open_connection(client.host, client.port)
+        writer.write(b"POST /translate HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n")
+        writer.write(b"Content-Type: application/json\r\n\r\n{")
+        assert b" 408 " in await reader.readline()
+        writer.close()
+
+
+@in_loop
 async def test_waiting_requests_share_a_batch_and_one_that_leaves_frees_its_place(monkeypatch):
     batchers, batcher, translator = [], app.Batcher, Held()
     monkeypatch.setattr(app, "Batcher", lambda work: batchers.append(batcher(work)) or batchers[0])
@@ -141,6 +152,7 @@ async def test_waiting_requests_share_a_batch_and_one_that_leaves_frees_its_plac
             tasks[q] = asyncio.create_task(post(q=q))
             await until(count)
         assert (await post(q="refused"))[0] == 429
+        assert (await post(q="a", format="srt"))[0] == (await post(q="a", target="fr"))[0] == 400
         tasks.pop("b").cancel()
         await until(2)
         tasks["d"] = asyncio.create_task(post(q="d"))

@@ -79,15 +79,15 @@ def _plan_memory(flags: argparse.Namespace) -> None:
         capacity = GPU_SHARE * GIB * (flags.gpu_memory or USUAL_GPU_GIB)
     autocasts = device == "cuda" and config.trainer.precision != "fp32"
     processes = node * config.cluster.nodes
-    planner = dry_run(config, Hardware(device, autocasts, capacity, processes, node))
-    chosen, rows = planner.choose(), []
+    estimator = dry_run(config, Hardware(device, autocasts, capacity, processes, node))
+    chosen, rows = estimator.choose(), []
     for size in sorted({1, node, processes, chosen}):
-        parts = planner.footprint(size)
+        parts = estimator.footprint(size)
         name = f"fsdp over {size}" if size > 1 else "none"
         rows.append([name, *(part / GIB for part in (*parts, sum(parts)))])
     print(f"GiB for each of {processes} × {device}, calculated for a training step:\n")
     print(tabulate(rows, ["sharding", *Footprint._fields, "total"], floatfmt=",.2f"), end="\n\n")
-    fits, verdict = planner.verdict(chosen)
+    fits, verdict = estimator.verdict(chosen)
     if not fits:
         raise UserError(verdict)
     print(verdict)

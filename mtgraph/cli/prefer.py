@@ -99,8 +99,6 @@ def _records(
             )
         else:
             scores = score_pairs(metric, source, texts).mean(1)
-        if not np.isfinite(scores).all():
-            raise UserError(f"The metric {metric.name} gave no finite score for {source[:80]!r}.")
         worst, *_, best = np.argsort(metric.sign * scores, kind="stable").tolist()
         if not np.isclose(scores[best], scores[worst], rtol=1e-9, atol=0):
             record = {"source": source, "chosen": texts[best], "rejected": texts[worst]}

@@ -186,8 +186,6 @@ class Planner:
             prompts = len(framing.opening) + len(source) * len(prompt_of([], False, framing))
             if prompts + sum(source) + sum(target) > MAX_TOKENS and not self.networks[0].slides:
                 return False
-        # The special tokens that each further sentence of a window brings, on either side.
-        more = len(framing.source_prefix + framing.source_suffix), len(framing.target_prefix) + 1
-        more = (0, 1) if config.running_text else more
+        more = framing.between(config.running_text)
         written = sum(target) + others * more[1] if config.target_context else max(target)
         return sum(source) + others * more[0] <= self.room[0] and written <= self.room[1]

@@ -129,6 +129,9 @@ class SentenceMean(Metric):
                 lines.append(line)
                 texts.append(text)
         scores = self.measure([sources[n] for n in lines], [hypotheses[n] for n in lines], texts)
+        if not (is_finite := np.isfinite(scores)).all():
+            source = sources[lines[is_finite.argmin()]]
+            raise UserError(f"The metric {self.name} gave no finite score for {source[:80]!r}.")
         best = np.full(len(hypotheses), -np.inf)
         np.maximum.at(best, lines, self.sign * np.array(scores))
         return np.stack([self.sign * best, np.ones_like(best)], 1)

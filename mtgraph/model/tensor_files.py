@@ -6,9 +6,11 @@ rows of each. That is how `torch.distributed.checkpoint` lays out safetensors, s
 
 import json
 import os
+import resource
 import weakref
 import zlib
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -136,6 +138,10 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 def open_tensors(path: Path, check: bool = True) -> dict[str, LazyTensor]:
     """As they are now, even if a live run replaces them. `check` reads them once, for their sum."""
     head = _File(path)
+    if "shards" in head.metadata:  # All stay open, and an average may need thousands.
+        with suppress(ValueError, OSError):
+            most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     try:
         shards = [_File(shard) for shard in shards_of(path, head.metadata)]
     except (storage.DamagedError, ValueError):

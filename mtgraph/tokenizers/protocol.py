@@ -65,6 +65,11 @@ class Framing:
     stops: tuple[tuple[int, tuple[int, ...]], ...] = ()
     merges: tuple[tuple[int, tuple[int, ...]], ...] = ()
 
+    def between(self, running_text: bool) -> tuple[int, int]:
+        """The special tokens that each further sentence of a window brings to either side."""
+        own = len(self.source_prefix + self.source_suffix), len(self.target_prefix) + 1
+        return (0, 1) if running_text else own
+
     def closed(self, target: Sequence[int] | np.ndarray) -> tuple[Sequence[int] | np.ndarray, int]:
         """A whole translation as the model would write it: its ids, and the token that ends it."""
         for size in range(min(len(target) - 1, self._longest_merge), 0, -1):

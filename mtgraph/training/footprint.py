@@ -51,7 +51,7 @@ class Hardware(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Planner:
+class Estimator:
     """network: may be on the meta device. micro_batches: those of a step."""
 
     config: RunConfig
@@ -132,18 +132,18 @@ class Planner:
         return float(passes * kept + max(loss, layer.max()))
 
 
-def choose_sharding(planner: Planner) -> int:
+def choose_sharding(estimator: Estimator) -> int:
     """The processes that share a copy. The config then says what `auto` came to."""
-    size, trainer = planner.choose(), planner.config.trainer
-    (fits, verdict), least = planner.verdict(size), planner.footprint(size)
-    if least.weights + least.gradients + least.optimizer / 2 > planner.hardware.capacity:
+    size, trainer = estimator.choose(), estimator.config.trainer
+    (fits, verdict), least = estimator.verdict(size), estimator.footprint(size)
+    if least.weights + least.gradients + least.optimizer / 2 > estimator.hardware.capacity:
         raise UserError(verdict)  # Short of this, the estimate may be too careful.
     if size > 1 and trainer.sharding == "auto":
-        whole = sum(planner.footprint(1)) / GIB
+        whole = sum(estimator.footprint(1)) / GIB
         log.info(f"A whole copy would need {whole:,.1f} GiB, so trainer.sharding is fsdp.")
     if size > 1 or not fits:
         log.log(logging.INFO if fits else logging.WARNING, verdict)
-    if planner.hardware.device == "cpu" and (size > 1 or sum(least[:-1]) > LARGE_BYTES):
+    if estimator.hardware.device == "cpu" and (size > 1 or sum(least[:-1]) > LARGE_BYTES):
         memory.return_freed_memory()  # Or the gaps between freed tensors add up to a whole model.
     trainer.sharding, trainer.shard_size = ("fsdp", size) if size > 1 else ("none", None)
     return size

@@ -39,6 +39,9 @@ class Objective:
     def begin(self, shard: Shard) -> None:
         """Before each step, on every rank."""
 
+    def forget(self) -> None:
+        """The step starts again, so what it has logged does not count."""
+
     def __call__(self, micro_batch: MicroBatch, step: int) -> Loss:
         batch, trainer = micro_batch.pinned.upload(), self.config.trainer
         settings = trainer.label_smoothing, trainer.context_weight

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import cache, cached_property
-from itertools import accumulate, chain, groupby, islice, pairwise
+from itertools import accumulate, chain, groupby, islice, pairwise, repeat
 from pathlib import Path
 from typing import Any
 
@@ -47,9 +47,13 @@ NO_PREFERENCES = (
 
 
 class Encoded(str):
-    """A text that knows its tokens, so that a sample is scored as it was drawn."""
+    """A text that knows its tokens, so that a sample is scored as it was drawn.
+
+    is_cut: the limit ended it. Its end is not scored, or a penalty would teach loops not to end.
+    """
 
     ids: Ids
+    is_cut = False
 
 
 class Sentences:
@@ -97,17 +101,18 @@ class Sentences:
         searches = count if config.dataset.context and config.model.target_context else 1
         seeds = np.random.SeedSequence([config.seed, self.step]).generate_state(searches).tolist()
         drawn = [self._draw(replace(options, n_best=count // searches, seed=n)) for n in seeds]
-        return [self._texts(list(chain(*own))) for own in zip(*drawn, strict=True)]
+        samples = [list(chain(*own)) for own in zip(*drawn, strict=True)]
+        return [self._texts([h.ids for h in own], [h.is_cut for h in own]) for own in samples]
 
     def log_probs(self, translations: Translations) -> Tensor:
         """[sentences, translations], each of all its tokens and its end, with the gradient."""
-        return self._score(self._ids(translations))
+        return self._score(self._ids(translations), self._are_cut(translations))
 
     def lengths(self, translations: Translations) -> Tensor:
         """[sentences, translations], the tokens that `log_probs` adds up."""
         closed = self._subwords.framing.closed
         sizes = [[len(closed(ids)[0]) + 1 for ids in own] for own in self._ids(translations)]
-        return torch.tensor(sizes, device=self._device)
+        return torch.tensor(sizes, device=self._device) - self._are_cut(translations)
 
     def rewards(self, translations: Translations, metric: str) -> Tensor:
         """[sentences, translations], against the references. More is better, and 100 BLEU is 1.
@@ -127,9 +132,6 @@ class Sentences:
                 statistics = scorer.statistics(sources, hypotheses, [references])
             scores.append(scorer.sign * scorer.sentence_scores(statistics) / scorer.unit)
         rewards = torch.from_numpy(np.concatenate(scores)).float().view(len(self), count)
-        if not rewards.isfinite().all():
-            source = self.sources[int(rewards.isfinite().all(1).int().argmin())]
-            raise UserError(f"The metric {metric} gave no finite score for {source[:80]!r}.")
         self.log(reward=rewards)
         characters = sum(map(len, chain(*translations))), count * sum(map(len, self.references))
         self.figures |= {
@@ -147,11 +149,15 @@ class Sentences:
             numbers = torch.as_tensor(value).detach()
             self.figures[name] = numbers.double().sum(), numbers.numel()
 
-    def _texts(self, ids: list[list[int]]) -> list[str]:
+    def _texts(self, ids: list[list[int]], are_cut: Sequence[bool] = ()) -> list[str]:
         texts = list(map(Encoded, self._subwords.target.decode(ids)))
-        for text, own in zip(texts, ids, strict=True):
-            text.ids = tuple(own)
+        for text, own, is_cut in zip(texts, ids, are_cut or repeat(False), strict=False):
+            text.ids, text.is_cut = tuple(own), is_cut
         return list(texts)
+
+    def _are_cut(self, translations: Translations) -> Tensor:
+        flags = [[isinstance(t, Encoded) and t.is_cut for t in own] for own in translations]
+        return torch.tensor(flags, dtype=torch.long, device=self._device)
 
     def _ids(self, translations: Translations) -> list[list[Ids]]:
         counts = {0 if isinstance(own, str) else len(own) for own in translations}
@@ -171,7 +177,7 @@ class Sentences:
         rest = iter(items)
         return ((w, list(islice(rest, len(w.source) - w.context))) for w in self._windows)
 
-    def _score(self, ids: list[list[Ids]]) -> Tensor:
+    def _score(self, ids: list[list[Ids]], are_cut: Tensor) -> Tensor:
         """One pass over a copy of each window for each of its distinct translations."""
         copies, rows, count = [], [], 0
         for window, own in self._by_window(ids):
@@ -188,13 +194,14 @@ class Sentences:
         network.encoder_layers.training = network.decoder_layers.training = True
         of_tokens, sizes = network(batch.to(self._device)), torch.from_numpy(batch.label_counts)
         network.encoder_layers.training = network.decoder_layers.training = False
-        is_token = (torch.arange(int(sizes.max())) < sizes[:, None]).to(self._device)
-        sums = of_tokens.new_zeros(is_token.shape).masked_scatter(is_token, of_tokens).sum(1)
-        return sums[torch.tensor(rows)]
+        left = (sizes[:, None] - torch.arange(int(sizes.max()))).to(self._device)
+        padded = of_tokens.new_zeros(left.shape).masked_scatter(left > 0, of_tokens)
+        own_rows = torch.tensor(rows)
+        return padded[own_rows].where(left[own_rows] > are_cut[..., None], 0).sum(2)
 
-    def _draw(self, options: Options) -> list[list[list[int]]]:
-        """[sentences][n_best], as ids."""
-        found: dict[int, list[list[list[int]]]] = {}
+    def _draw(self, options: Options) -> list[list[Hypothesis]]:
+        """[sentences][n_best]"""
+        found: dict[int, list[list[Hypothesis]]] = {}
         framings = [window.framing or self._subwords.framing for window in self._windows]
         for framing in dict.fromkeys(framings):
             numbers = [n for n, own in enumerate(framings) if own == framing]
@@ -209,11 +216,11 @@ class Sentences:
 class _Trial(Sentences):
     """Made-up samples and scores, so that a faulty loss is refused before the run begins."""
 
-    def _draw(self, options: Options) -> list[list[list[int]]]:
+    def _draw(self, options: Options) -> list[list[Hypothesis]]:
         targets = [ids.tolist() for w in self._windows for ids in w.target[w.context :]]
-        return [[ids[: n + 1] for n in range(options.n_best)] for ids in targets]
+        return [[Hypothesis(ids[: n + 1], 0.0) for n in range(options.n_best)] for ids in targets]
 
-    def _score(self, ids: list[list[Ids]]) -> Tensor:
+    def _score(self, ids: list[list[Ids]], are_cut: Tensor) -> Tensor:
         return -1 - torch.rand(len(ids), len(ids[0]), device=self._device, requires_grad=True)
 
 
@@ -241,6 +248,7 @@ class SequenceObjective(Objective):
         self.vocabulary = ConstraintEncoder(data.subwords.target, lang, end)
         self.initial, self.mean_length, self.weight = torch.zeros(len(data.train), 2), 1.0, 1.0
         self.logged: list[dict[str, Any]] = []
+        self.logged_before = 0
         self._check()
 
     def start(self, step: int, precision: Precision) -> None:
@@ -267,6 +275,10 @@ class SequenceObjective(Objective):
         sentences, tokens = np.sum(self.world.gather([len(lines), tokens]), 0).tolist()
         # The trainer divides by the step's tokens.
         self.mean_length, self.weight = tokens / sentences, shard.global_tokens / sentences
+        self.logged_before = len(self.logged)
+
+    def forget(self) -> None:
+        del self.logged[self.logged_before :]
 
     def __call__(self, micro_batch: MicroBatch, step: int) -> Loss:
         batch = Sentences(self, micro_batch.bounds, step)
@@ -335,7 +347,7 @@ def _own_lines(bounds: np.ndarray) -> list[int]:
     return [line for _, start, stop in bounds.tolist() for line in range(start, stop)]
 
 
-def _draw(engine: Engine, windows: list[Window], options: Options) -> list[list[list[int]]]:
+def _draw(engine: Engine, windows: list[Window], options: Options) -> list[list[Hypothesis]]:
     """Samples for every sentence of the windows. One that is only context gets its reference."""
     given = [
         [Hypothesis(ids.tolist(), 0.0)] if n < window.context else None
@@ -356,5 +368,4 @@ def _draw(engine: Engine, windows: list[Window], options: Options) -> list[list[
         for window in windows
     ]
     spans = pairwise(accumulate(map(len, documents), initial=0))
-    found = engine.generate(documents, options, policy, [Reading([], range(*s)) for s in spans])
-    return [[hypothesis.ids for hypothesis in own] for own in found]
+    return engine.generate(documents, options, policy, [Reading([], range(*s)) for s in spans])

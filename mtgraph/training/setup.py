@@ -86,9 +86,9 @@ def set_up(config: RunConfig, world: World, signals: Signals, job: Job | None = 
         check_loss(config, len(data.subwords.target))
     precision = choose_precision(config, world, checkpoint)
     trainer.precision = precision.name  # So config.yaml says what `auto` came to.
-    planner = _planner(config, loader, footprint.hardware_of(world, precision))
-    size = footprint.choose_sharding(planner)
-    estimate = sum(planner.footprint(size))
+    estimator = _estimator(config, loader, footprint.hardware_of(world, precision))
+    size = footprint.choose_sharding(estimator)
+    estimate = sum(estimator.footprint(size))
     state = TrainingState(config, network, _fill(config, start, world, size))
     if checkpoint:
         state.load(checkpoint)
@@ -112,11 +112,11 @@ def set_up(config: RunConfig, world: World, signals: Signals, job: Job | None = 
     return result
 
 
-def dry_run(config: RunConfig, hardware: footprint.Hardware) -> footprint.Planner:
+def dry_run(config: RunConfig, hardware: footprint.Hardware) -> footprint.Estimator:
     """Of a new run, with no weight loaded."""
     check_parts(config)
     _, loader = _with_loader(config, _begin(config, World(), Job()), World())
-    return _planner(config, loader, hardware)
+    return _estimator(config, loader, hardware)
 
 
 def check_parts(config: RunConfig) -> None:
@@ -222,10 +222,12 @@ def _with_loader(config: RunConfig, start: Start, world: World) -> tuple[Start, 
     return start._replace(data=data), loader
 
 
-def _planner(config: RunConfig, loader: Loader, hardware: footprint.Hardware) -> footprint.Planner:
+def _estimator(
+    config: RunConfig, loader: Loader, hardware: footprint.Hardware
+) -> footprint.Estimator:
     first = next(replace(loader, world=World()).shards(0, 0))
     batches = [micro_batch.batch for micro_batch in first.micro_batches]
-    return footprint.Planner(config, loader.network, batches, hardware)
+    return footprint.Estimator(config, loader.network, batches, hardware)
 
 
 def _fill(config: RunConfig, start: Start, world: World, size: int) -> Sharding:
@@ -258,8 +260,7 @@ def _fsdp(world: World, size: int) -> Sharding:
 def _check_positions(config: RunConfig, data: PreparedData, network: Transformer) -> None:
     """The longest windows must fit a learned table, or the run would fail when it came to them."""
     dataset, framing, rows = config.dataset, data.subwords.framing, config.model.max_positions
-    more = [len(framing.source_prefix + framing.source_suffix), len(framing.target_prefix) + 1]
-    more = [0, 1] if config.model.running_text else more
+    more = framing.between(config.model.running_text)
     for split in data.train, data.dev:
         lengths = split.source.lengths, split.target.lengths
         spans = window_ranges(lengths[0], split.document_starts, dataset.context, dataset.overlap)

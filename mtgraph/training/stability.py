@@ -64,7 +64,7 @@ class Stability:
             self.steps_at_scale += 1
             if self.steps_at_scale % STEPS_BEFORE_DOUBLING_SCALE == 0:
                 self.fp16_scale *= 2
-        if config.clip_percentile:
+        if config.clip_percentile and norm:
             self.recent_norms = [*self.recent_norms, norm][-NORM_HISTORY:]
 
     def check(self, step: int, tolerated: int = MAX_FAILURES - 1) -> None:
@@ -81,7 +81,7 @@ class Stability:
 class Clipping(NamedTuple):
     """What is to become of a step's `gradient`. The other two are float32 [], on its device.
 
-    divisor: unscales and clips it. skips: 1 if it is not finite, and else 0.
+    divisor: unscales and clips it. skips: 1 if it is zero or not finite, and else 0.
     """
 
     gradient: Tensor
@@ -103,13 +103,14 @@ class Clipper:
 
     def judge(self, gradient: Tensor, norm: Tensor, scale: float) -> Clipping:
         """gradient: times the loss scale. norm: float64 [], without it."""
-        is_finite = norm.isfinite()
+        # On a zero gradient, Muon and LAMB would repeat their last update in full.
+        is_useful = norm.isfinite() & (norm > 0)
         limit = torch.full_like(norm, self.config.clip_norm or math.inf)
         if self.config.clip_percentile:
             recent = self.recent_norms
             usual = recent.nanquantile(self.config.clip_percentile / 100)
             limit = limit.minimum(usual).where(recent[-NORMS_BEFORE_PERCENTILE].isfinite(), limit)
-            self.recent_norms = torch.cat([recent[1:], norm[None]]).where(is_finite, recent)
+            self.recent_norms = torch.cat([recent[1:], norm[None]]).where(is_useful, recent)
         divisor = (norm / limit).masked_fill(norm <= limit, 1) * scale
-        divisor = divisor.masked_fill(~is_finite, math.nan)
-        return Clipping(gradient, divisor.float(), (~is_finite).float())
+        divisor = divisor.masked_fill(~is_useful, math.nan)
+        return Clipping(gradient, divisor.float(), (~is_useful).float())

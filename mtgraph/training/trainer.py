@@ -120,8 +120,8 @@ class Trainer:
         # All-reduce: every rank now has the gradient averaged over the global batch.
         self.gradients.all_reduce()
 
-        # Clip, or skip the step if its gradient is not finite. The norm goes by tensor, since one
-        # fp32 sum over a whole large model loses digits on a CPU.
+        # Clip, or skip the step if its gradient is zero or not finite. The norm goes by tensor,
+        # since one fp32 sum over a whole large model loses digits on a CPU.
         norm = self.state.sharding.norms(self.gradients.parts()).norm().double() / scale
         clipping = self.clipper.judge(self.gradients.flat, norm, scale)
 
@@ -151,6 +151,7 @@ class Trainer:
         # Memory ran out with part of a gradient added, so start again, on halves.
         loss = None  # type: ignore[assignment]  # Its graph holds the activations.
         halves = [half for whole in micro_batches for half in self.loader.halves(whole)]
+        self.loss.forget()
         return self.backward(halves, step, weight)
 
     def sync_metrics(self) -> None:

@@ -22,7 +22,11 @@ def run_all(configs, fault, me):
             Trainer.step = with_fault(fault, Trainer.step)
         capacity = TOO_FEW_BYTES if config.trainer.sharding == "auto" else 2**40
         footprint.capacity_of = lambda *_, capacity=capacity: capacity
-        run_rank(config, Job(), me, Signals(me.number == 0))
+        run_one(config, me)
+
+
+def run_one(config, me):
+    run_rank(config, Job(), me, Signals(me.number == 0))
 
 
 def with_fault(fault, step):

@@ -95,6 +95,12 @@ def test_a_run_killed_on_three_resumes_on_two_and_without_sharding(runs, run):
     assert len(list((runs.root / run).glob("model/*.safetensors"))) == {"1": 1, "2": 3}[run[0]]
 
 
+def test_two_copies_of_two_shards_train_the_same_model(runs, cache):
+    settings = SCHEDULE | CASES["encoder"][1] | {"sharding": "fsdp", "shard_size": 2}
+    supervise(partial(sharded_runs.run_one, configure(runs.root / "4", cache, **settings)), 4)
+    assert_same_run(runs.root / "4", runs.root / "1/encoder")
+
+
 def test_a_plain_run_with_frozen_weights_resumes_sharded(runs):
     assert losses(runs.root / "2/plain") == pytest.approx(losses(runs.root / "1/lora"), rel=1e-4)
 

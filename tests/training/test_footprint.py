@@ -54,13 +54,13 @@ def test_the_estimate_is_near_what_a_step_holds(tmp_path, cache, shape):
 @can_shard
 def test_auto_shards_no_further_than_it_must(tmp_path, cache):
     config = configure(tmp_path, cache, "model.dim=64", "model.decoder_layers=30")
-    planner = dry_run(config, CLUSTER)
-    assert all(weight.is_meta for weight in planner.network.parameters())
+    estimator = dry_run(config, CLUSTER)
+    assert all(weight.is_meta for weight in estimator.network.parameters())
 
     def choice(capacity):
-        return replace(planner, hardware=CLUSTER._replace(capacity=capacity)).choose()
+        return replace(estimator, hardware=CLUSTER._replace(capacity=capacity)).choose()
 
-    whole, in_node = (sum(planner.footprint(size)) for size in (1, 2))
+    whole, in_node = (sum(estimator.footprint(size)) for size in (1, 2))
     assert list(map(choice, [whole, whole - 1, in_node, in_node - 1, 1])) == [1, 2, 2, 8, 8]
     config.trainer.shard_size = 4
     assert [choice(whole), choice(in_node)] == [1, 4]

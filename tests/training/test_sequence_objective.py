@@ -81,7 +81,8 @@ def plain_log_probs(trainer, batch, translations):
             one = network.batch([replace(window, target=target)], trainer.data.subwords.framing)
             every = network.logits(network.label_states(one)).log_softmax(1)
             of_labels = every.gather(1, one.labels[:, None]).split([len(t.ids) + 1 for t in texts])
-            columns.append(torch.stack([part.sum() for part in of_labels]))
+            drawn = (part[: len(part) - t.is_cut] for part, t in zip(of_labels, texts, strict=True))
+            columns.append(torch.stack([part.sum() for part in drawn]))
         found.append(torch.stack(columns, 1))
     return torch.cat(found)
 
@@ -111,7 +112,7 @@ def test_mrt_equals_its_definition(tmp_path, cache, data, keys):
                 torch.tensor([sacrebleu.sentence_chrf(t, [reference]).score for t in texts]) / 100
             )
             if "loss.grpo=true" in keys:
-                lengths = torch.tensor([len(text.ids) + 1 for text in texts])
+                lengths = torch.tensor([len(text.ids) + (not text.is_cut) for text in texts])
                 advantages = (chrf - chrf.mean()) / (chrf.std() + 1e-4)
                 risks.append(-(advantages * log_probs / lengths).mean())
             else:
@@ -159,6 +160,10 @@ def test_samples_are_of_the_model_that_scores_them(tmp_path, cache, data, keys, 
     drawn = batch.sample(2)
     scores = [[h.score for found in searches for h in found[n]] for n in range(len(searches[0]))]
     expected = torch.tensor([own for own in scores if any(own)])  # A context has no score.
+    cut, before = [text for own in drawn for text in own if text.is_cut], batch.log_probs(drawn)
+    for text in cut:
+        text.is_cut = False  # The search scores the end that it forces.
+    assert (batch.log_probs(drawn) < before - 0.1).sum() == len(cut) > 0
     torch.testing.assert_close(batch.log_probs(drawn), expected, atol=1e-3, rtol=1e-4)
     assert all(first != second for first, second in drawn)
     assert Sentences(trainer.loss, bounds[:1], 1).sample(2)[0] == drawn[0]
@@ -195,6 +200,10 @@ def test_equal_rewards_are_counted_and_teach_nothing(tmp_path, cache, own_code, 
     trainer = trainer_for(tmp_path, cache, *keys)
     assert not first_step(trainer)[1].any()
     skipped, sentences = trainer.loss.figures()["skipped"]
+    trainer.loss.begin(shard := next(trainer.loader.shards(0, 0)))
+    trainer.loss(shard.micro_batches[0], 1)
+    trainer.loss.forget()
+    assert not trainer.loss.figures()
     assert skipped == sentences > 0 and "mine.constant" in trainer.config.targets
 
 

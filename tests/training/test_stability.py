@@ -32,6 +32,14 @@ def test_fixed_clipping_only_shortens_and_undoes_the_loss_scale():
     assert clipped(clipper(clip_norm=None), 1e6) == (pytest.approx(1e6), False)
 
 
+def test_a_zero_gradient_is_skipped_and_sets_no_limit():
+    ours, stability = clipper(clip_percentile=50), Stability()
+    for _ in range(20):
+        assert clipped(ours, 0) == (0, True)
+        stability.count(ours.config, 0)
+    assert clipped(ours, 1) == (pytest.approx(1), False) and stability == Stability()
+
+
 @pytest.mark.parametrize("ceiling", [None, 1.5])
 def test_percentile_clipping_equals_its_formula_also_after_a_resume(ceiling):
     norms = np.random.default_rng(0).lognormal(size=NORM_HISTORY + 50)

@@ -65,8 +65,10 @@ def test_each_layout_gives_source_reference_chosen_and_rejected(tmp_path, record
 
 
 @pytest.mark.parametrize(("name", "delimiter"), [("a.csv", ","), ("a.csv", ";"), ("a.tsv", "\t")])
-def test_a_table_reads_like_json(tmp_path, name, delimiter):
+@pytest.mark.parametrize("title", ["", "Our preferences\n\n"])
+def test_a_table_reads_like_json(tmp_path, name, delimiter, title):
     with (tmp_path / name).open("w", encoding="utf-8-sig", newline="") as file:
+        file.write(title)
         csv.writer(file, delimiter=delimiter).writerows([map(str.title, PLAIN), PLAIN.values(), []])
     assert read(tmp_path / name) == [(SOURCE, GOOD, GOOD, BAD)]
 

@@ -38,9 +38,10 @@ def table_rows(path: Path, layout: Layout, is_csv: bool) -> Iterator[Row]:
     records = _records(path, layout, is_csv)
     sample = list(islice(records, _WIDTH_SAMPLE))
     sample += islice(((line, cells) for line, cells in records if _filled(cells)), 1)
-    if sample and has_preference(sample[0][1]):
-        yield from record_rows(table_records(chain(sample, records), path), path, layout)
-        return
+    for n, (_, cells) in enumerate(sample[: _MAX_PREAMBLE + 1]):
+        if has_preference(cells):
+            yield from record_rows(table_records(chain(sample[n:], records), path), path, layout)
+            return
     header, body = _split_header(sample, path, layout)
     rows = [record for record in body if _filled(record[1])]
     rows = [record for record in rows if len(record[1]) > 1] or rows

@@ -168,7 +168,7 @@ def _passes(call: Call, moves: bool) -> bool:
 
 def _check(call: Call, moves: bool) -> None:
     routing, random = Routing(0, 1, 2), torch.Generator().manual_seed(0)
-    routing = routing.moving(np.geomspace(1, 0.01, call.size // 2), 96) if moves else routing
+    routing = routing.moving(np.geomspace(1, 0.01, call.size // 2), 128) if moves else routing
     routes, shared = Routes.of_windows(routing, [[50, 20], [3]], True), call.heads // call.group
     shapes = [(heads, call.size) for heads in (call.heads, call.heads, shared, shared)]
     inputs = [

@@ -21,8 +21,9 @@ from mtgraph.targets import Target
 
 SPAN = 16  # Tokens. Span s of a text has the positions from SPAN * s.
 # Shares of a model's trained length: a chunk, the farthest that a chosen span lies, and the least
-# that is near for a query past that length. Spans that lie closer draw too much attention.
-CHUNK, FARTHEST, LATE_NEAR = 1 / 32, 3 / 8, 1 / 16
+# that is near for a query past that length. Spans that lie closer draw too much attention,
+# and farther ones are used less.
+CHUNK, FARTHEST, LATE_NEAR = 1 / 8, 1 / 4, 1 / 16
 # The columns of `Routes.reads`, where each STOP is one past the last: a query's position, the place
 # of its text's first token, the positions that it may see, the spans that are near, and the chunk
 # to which chosen spans of earlier ones are moved.
@@ -41,7 +42,7 @@ class Routing:
     max_distance: int
     router: Target | None = None
     rates: np.ndarray | None = None
-    trained: int = 32 * MAX_TOKENS
+    trained: int = 8 * MAX_TOKENS
 
     @property
     def chunk(self) -> int:

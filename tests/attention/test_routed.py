@@ -98,7 +98,7 @@ def test_dropout_drops_its_share_and_backward_drops_the_same():
 
 
 def test_a_query_finds_its_one_key_far_past_the_trained_length():
-    """And it reads that key as if it lay six chunks of 16 back."""
+    """And it reads that key as if it lay two chunks of 32 back."""
     routes = Routes.of_windows(Routing(3, 1, 5).moving(RATES, 256), [[10] * 300], True)
 
     def turned(x, positions):
@@ -106,7 +106,7 @@ def test_a_query_finds_its_one_key_far_past_the_trained_length():
         return Rotate()(x, torch.stack([angles.cos(), angles.sin()], 1))
 
     q, k, v = (x.detach() for x in tensors(3000, 1, 1)[:3])
-    needle, near = 5 * 32 + 7, (2999 // 16 - 6) * 16 + 7
+    needle, near = 5 * 32 + 7, (2999 // 32 - 2) * 32 + 7
     k[needle] = 6 * turned(q[-1:], [2999 - near])[0]
     out = attend(turned(q, range(3000)), turned(k, range(3000)), v, routes)
     torch.testing.assert_close(out[-1], v[needle], atol=1e-3, rtol=0)

@@ -88,7 +88,6 @@ FORMER_VALUES: dict[str, Any] = {
     "trainer.sharding": "none",
     "trainer.shard_size": None,
     "finetune.prompt": None,
-    "model.gate_context": False,
 }
 # The same for the rest of a model's description.
 FORMER_FACTS: dict[str, Any] = {

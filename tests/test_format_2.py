@@ -38,8 +38,7 @@ def assert_as_recorded(outcomes):
     [pytest.param(c, marks=[pytest.mark.slow] * (c not in EVERYDAY)) for c in record.CASES_2],
 )
 def test_the_loss_curve_scores_and_translations_are_the_releases(folder, capfd, case):
-    its_defaults = "finetune.add_characters=false", "model.gate_context=false", "trainer.ema=false"
-    call(capfd, *record.overrides(case), *its_defaults)
+    call(capfd, *record.overrides(case), "finetune.add_characters=false")  # Its default.
     assert_as_recorded(record.outcomes_of(folder / case))
     if case == "t5_tuned":
         tuned = record.last_checkpoint(folder / case)

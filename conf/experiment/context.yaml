@@ -4,20 +4,18 @@ defaults:
   - override /graph: bpt_k32
 
 dataset:
-  context: 512
+  context: 2048
   overlap: 0.1
 
 model:
   spans: pooled
   running_text: true
-  gate_context: true
 
 trainer:
   min_context: 128
   word_masking: 0.1
   context_weight: 0.5
   sentence_phase: 0.5
-  ema: true # a batch holds few documents, so the last weights lean towards them
 
 decoding:
   batch_tokens: 8192 # few windows fit a batch, and each has one sentence in search at a time

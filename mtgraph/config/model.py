@@ -70,10 +70,6 @@ class ModelConfig:
     spans: str = "auto"
     # A window has its start and end tokens once, as ordinary text does, not for each sentence.
     running_text: bool = False
-    # In running text with T5's buckets, a sparse graph reads the spans of other sentences under a
-    # learnt bias that starts at -3. With this their tokens too, so that a sentence model is hardly
-    # disturbed at first.
-    gate_context: bool = False
     # With false, only the source has context. A mistake then cannot spread, but the model cannot
     # see which word it chose before.
     target_context: bool = True

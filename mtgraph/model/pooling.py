@@ -113,7 +113,7 @@ def _by_distance(
 ) -> Edges:
     """Make one number of each edge's type and bucket, so that one table holds both their biases.
 
-    In running text, what is gated of other sentences has a second set of buckets.
+    In running text, the spans of other sentences have a second set of buckets.
     """
     assert edges.types is not None
     offsets, sources = edges.offsets.numpy(), edges.sources.numpy()
@@ -125,8 +125,7 @@ def _by_distance(
         return replace(edges, types=int32(types))
 
     first, last = (np.repeat(end.astype(np.float32), degrees) for end in anchors.sentence.T)
-    is_gated = config.gate_context or keys.log_sizes[sources] > 0
-    types[((centres < first) | (centres > last)) & is_gated] += config.buckets
+    types[((centres < first) | (centres > last)) & (keys.log_sizes[sources] > 0)] += config.buckets
 
     # The anchors take the place of the graph's own edges from the special tokens.
     is_anchor = np.zeros(len(keys.centres), dtype=bool)

@@ -19,7 +19,7 @@ from mtgraph.graphs.topology import BUILT_IN, Topology
 # A bias that is new to a trained model must move by whole units within a few hundred small steps.
 # So it is stored divided by this.
 BIAS_GAIN = 16
-CONTEXT_BIAS = -3.0  # Where the bias on other sentences starts. They then count little.
+SPAN_BIAS = -3.0  # Where the bias on spans of other sentences starts. They then count little.
 # The distances of edge types are measured in graphs of this many tokens.
 PROBE_LENGTH, MATCH_LENGTH = 256, 1024
 
@@ -93,8 +93,8 @@ class Buckets(Positions):
         bias: Tensor = self.by_bucket
         if self.by_type is None:
             return bias.T[:, self.get_buffer("buckets")].T, None  # By head, as kernels read it.
-        if self.of_context is not None:  # Other sentences have buckets of their own.
-            bias = torch.cat([bias, bias + (CONTEXT_BIAS + BIAS_GAIN * self.of_context)])
+        if self.of_context is not None:  # The spans of other sentences have buckets of their own.
+            bias = torch.cat([bias, bias + (SPAN_BIAS + BIAS_GAIN * self.of_context)])
         return (BIAS_GAIN * self.by_type[:, None] + bias).flatten(0, 1), None
 
 

@@ -28,7 +28,7 @@ POOLED = {"spans": "pooled", "running_text": True}
         ({"positions": "both"}, Framing()),
         (LIKE_BART | {"backend": "torch"}, TAGGED),
         (LIKE_T5 | {"head_dim": 16}, Framing(source_prefix=(5, 6), start=0)),
-        (LIKE_T5 | POOLED | {"head_dim": 16, "cross_context": 1, "gate_context": True}, TAGGED),
+        (LIKE_T5 | POOLED | {"head_dim": 16, "cross_context": 1}, TAGGED),
         (POOLED | {"target_context": False}, Framing()),
         (LIKE_LLAMA, TAGGED),
         (LIKE_GEMMA, PROMPTED),

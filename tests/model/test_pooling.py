@@ -15,7 +15,7 @@ from mtgraph.graphs.sequence import live_graph
 from mtgraph.graphs.topology import Topology
 from mtgraph.model import layers
 from mtgraph.model.layers import LayerContext
-from mtgraph.model.positions import BIAS_GAIN, CONTEXT_BIAS, edge_buckets
+from mtgraph.model.positions import BIAS_GAIN, SPAN_BIAS, edge_buckets
 from mtgraph.model.transformer import Transformer
 from mtgraph.tokenizers.protocol import Framing
 
@@ -151,18 +151,7 @@ def test_in_running_text_only_other_sentences_spans_are_damped():
     assert 0 < is_damped[1].sum() < joined.log_sizes.count_nonzero()
     assert joined.log_sizes[is_damped[1]].all()
     table = model.encoder_positions(None, 0)[0]
-    assert_close(table[8:16], table[:8] + CONTEXT_BIAS)
-
-
-@pytest.mark.parametrize("side", ["source", "target"])
-def test_a_gate_on_the_context_covers_all_words_of_other_sentences(side):
-    model = network("bpt", spans="pooled", running_text=True, gate_context=True, **LIKE_T5)
-    own = getattr(model.batch(windows([(20, 20)] * 2)), side)
-    edges, border = own.graph.edges, own.sentence_bounds[1]
-    is_word = functional.pad(own.ids, (0, 500))[edges.sources] >= 4
-    crosses = (edges.sources < border) != (edges.destinations() < border)
-    assert crosses[is_word].any()
-    assert torch.equal((edges.types // 8 % 2 == 1)[is_word], crosses[is_word])
+    assert_close(table[8:16], table[:8] + SPAN_BIAS)
 
 
 @pytest.mark.parametrize("graph", ["dense", "bpt"])

@@ -56,7 +56,7 @@ SEQUENCE_STEPS, SEQUENCE_RATE_SHARE = 500, 0.1
 MOST_AVERAGED_WEIGHTS = 10**9  # A running average is a second copy, in memory and on disk.
 LIMITS = {"trainer.max_steps", "trainer.max_epochs", "trainer.max_minutes"}
 # These may differ from those of init_from, as may every dropout.
-READING = ("spans", "running_text", "gate_context", "target_context", "cross_context")
+READING = ("spans", "running_text", "target_context", "cross_context")
 CHANGEABLE = ("positions", "absolute", "relative", "encoder_layer", "decoder_layer", *READING)
 
 

@@ -34,11 +34,15 @@ DIVERGED_LOSS = 10
 
 
 def final_evaluation(trainer: Trainer, job: Job, code: str) -> dict[str, Any]:
-    """Write model/, the test files and results.json. Earlier ones stay until all are ready."""
+    """Write model/, the test files and results.json. Earlier results stay until all is ready."""
     world, progress, data, model = trainer.world, trainer.progress, trainer.data, trainer.eval_model
     steps, dev = _choose_model(trainer)
     if dev["nll"] > DIVERGED_LOSS * math.log(len(model.subwords.target)):
         raise DivergedError(progress.step, f"its best dev loss is {dev['nll']:.3g}")
+    # The test may be long, and a run that is killed in it must not keep an early model.
+    has_results = world.on_rank_zero((trainer.run_dir / files.RESULTS).exists)
+    if not has_results:
+        trainer.state.save_model(model, steps)
     test, texts = _test(trainer, data.test) if data.test else (None, {})
     weights = list(trainer.state.network.named_parameters())
     results: dict[str, Any] = {
@@ -85,7 +89,8 @@ def final_evaluation(trainer: Trainer, job: Job, code: str) -> dict[str, Any]:
         path = trainer.run_dir / files.RESULTS
         storage.write_json(path, results, files.FORMAT_VERSION, checked=True)
 
-    trainer.state.save_model(model, steps)
+    if has_results:
+        trainer.state.save_model(model, steps)
     world.on_rank_zero(write)
     return results
 

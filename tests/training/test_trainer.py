@@ -27,6 +27,7 @@ from mtgraph.distributed.world import World
 from mtgraph.errors import UserError
 from mtgraph.model.stored import load_model
 from mtgraph.model.transformer import Transformer
+from mtgraph.training import final_evaluation
 from mtgraph.training.launch import launch
 from mtgraph.training.objective import cross_entropy
 from mtgraph.training.validation import Validator
@@ -225,6 +226,16 @@ def test_checkpoint_holds_the_running_average_beside_the_raw_weights(tmp_path, c
         after, {k: v.lerp(raw[f"raw/{k}"], 10 / 12) for k, v in before.items()}
     )
     assert not torch.equal(after["target_embedding"], raw["raw/target_embedding"])
+
+
+def test_a_run_that_dies_in_its_test_has_the_chosen_model(tmp_path, cache, monkeypatch):
+    settings = {"max_steps": 3, "eval_every": 2, "save_every": 2}
+    assert train(tmp_path / "whole", cache, **settings)["model_steps"] != [2]
+    monkeypatch.setattr(final_evaluation, "_test", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        train(tmp_path / "died", cache, **settings)
+    models = (load_model(tmp_path / name).network.state_dict() for name in ("whole", "died"))
+    torch.testing.assert_close(*models, rtol=0, atol=0)
 
 
 def test_the_context_recipe_takes_both_phases_and_resumes_in_either(tmp_path, cache, messages):

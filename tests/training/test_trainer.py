@@ -229,12 +229,11 @@ def test_checkpoint_holds_the_running_average_beside_the_raw_weights(tmp_path, c
 
 
 def test_a_run_that_dies_in_its_test_has_the_chosen_model(tmp_path, cache, monkeypatch):
-    settings = {"max_steps": 3, "eval_every": 2, "save_every": 2}
-    assert train(tmp_path / "whole", cache, **settings)["model_steps"] != [2]
+    monkeypatch.setattr(final_evaluation, "_choose_model", lambda _: ([1], {"nll": 1.0}))
     monkeypatch.setattr(final_evaluation, "_test", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        train(tmp_path / "died", cache, **settings)
-    models = (load_model(tmp_path / name).network.state_dict() for name in ("whole", "died"))
+        train(tmp_path, cache, max_steps=2, eval_every=9, save_every=1)
+    models = (load_model(own).network.state_dict() for own in (tmp_path, checkpoint(tmp_path, 1)))
     torch.testing.assert_close(*models, rtol=0, atol=0)
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from mtgraph.formatted.tokens import Token, words, writer
 
-# What ends a paragraph: a blank line, a heading's underline, or the next item of a list.
 ITEM = r"[ \t>]*(?:[-*+•]|\d{1,2}[.)])[ \t]"
+# What ends a paragraph: a blank line, a heading's underline, or the next item of a list.
 BORDER = re.compile(
     rf"((?:\A|\n)(?:[ \t\r>]*\n|[-=*_~]{{3,}}\r?(?:\n|\Z))+(?:{ITEM}|[ \t>]*)"
     rf"|(?:\A|\n){ITEM}|\A[ \t>]+)"

@@ -87,8 +87,8 @@ def _lines(rows: list[str], name: str) -> Iterator[Line]:
 
 def _is_padding(rows: list[str], n: int) -> bool:
     """A line of spaces before a cue's text, as YouTube writes it."""
-    after = "".join(rows[n + 1 : n + 3])
-    return rows[n].isspace() and "-->" in rows[n - 1] and "-->" not in after and n > 0
+    follows_times = n > 0 and rows[n].isspace() and "-->" in rows[n - 1]
+    return follows_times and "-->" not in "".join(rows[n + 1 : n + 3])
 
 
 def _framed(rows: list[tuple[int, str]], cue: Any, name: str) -> Iterator[Line]:

@@ -16,13 +16,13 @@ from mtgraph.translation.translator import Translator
 
 
 class Request(NamedTuple):
-    """source, target: None leaves it to the model. glossary: as JSON, so that it is a key."""
+    """source, target: None leaves it to the model."""
 
     q: str | list[str]
     format: str
     source: str | None
     target: str | None
-    glossary: str
+    glossary: dict | None
     details: bool
 
     @staticmethod
@@ -50,7 +50,7 @@ class Request(NamedTuple):
             "lines" if format == "text" else format,
             None if source == "auto" else source or None,
             target or None,
-            json.dumps(glossary or None),
+            glossary or None,
             bool(field("details", bool, "true or false")),
         )
 
@@ -72,13 +72,13 @@ class Task(NamedTuple):
         translator = translator.for_languages(request.source, request.target)
         source, target = translator.model.source_lang, translator.model.target_lang
         documents = [document.read(text, request.format, source, "q") for text in request.texts]
-        entries = json.loads(request.glossary)
-        return Task(request, translator, documents, entries and Glossary(entries, source, target))
+        glossary = Glossary(request.glossary, source, target) if request.glossary else None
+        return Task(request, translator, documents, glossary)
 
     @property
     def key(self) -> tuple[str, ...]:
         model = self.translator.model
-        return model.source_lang, model.target_lang, self.request.glossary
+        return model.source_lang, model.target_lang, json.dumps(self.request.glossary)
 
 
 def languages(translator: Translator) -> list[dict[str, Any]]:

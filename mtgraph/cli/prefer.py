@@ -99,6 +99,7 @@ def _records(
             )
         else:
             scores = score_pairs(metric, source, texts).mean(1)
+            metric.check_finite(scores, [source] * len(texts))
         worst, *_, best = np.argsort(metric.sign * scores, kind="stable").tolist()
         if not np.isclose(scores[best], scores[worst], rtol=1e-9, atol=0):
             record = {"source": source, "chosen": texts[best], "rejected": texts[worst]}

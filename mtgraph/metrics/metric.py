@@ -49,6 +49,11 @@ class Metric(ABC):
     def sentence_scores(self, statistics: np.ndarray) -> np.ndarray:
         return np.array([self.of_sums(own) for own in statistics.tolist()])
 
+    def check_finite(self, scores: np.ndarray, sources: Lines) -> None:
+        if not (is_finite := np.isfinite(scores)).all():
+            source = sources[int(is_finite.argmin())]
+            raise UserError(f"The metric {self.name} gave no finite score for {source[:80]!r}.")
+
     def pair_scores(self, source: str, texts: Lines) -> np.ndarray:
         """Each translation of `source` against each of them: [hypothesis, reference]."""
         hypotheses = [text for text in texts for _ in texts]
@@ -128,10 +133,9 @@ class SentenceMean(Metric):
             for text in list(filter(str.strip, own)) or own[:1]:
                 lines.append(line)
                 texts.append(text)
-        scores = self.measure([sources[n] for n in lines], [hypotheses[n] for n in lines], texts)
-        if not (is_finite := np.isfinite(scores)).all():
-            source = sources[lines[is_finite.argmin()]]
-            raise UserError(f"The metric {self.name} gave no finite score for {source[:80]!r}.")
+        repeated = [sources[n] for n in lines]
+        scores = self.measure(repeated, [hypotheses[n] for n in lines], texts)
+        self.check_finite(np.array(scores), repeated)
         best = np.full(len(hypotheses), -np.inf)
         np.maximum.at(best, lines, self.sign * np.array(scores))
         return np.stack([self.sign * best, np.ones_like(best)], 1)

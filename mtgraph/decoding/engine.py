@@ -4,8 +4,8 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
-from functools import cached_property, partial
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from itertools import chain, pairwise
 from typing import Any, TypeVar
 
@@ -14,7 +14,6 @@ import torch
 
 from mtgraph.data.recall import Match
 from mtgraph.data.sampler import budget_cuts
-from mtgraph.data.translation_memory import Memory
 from mtgraph.data.windows import Window
 from mtgraph.decoding.decoder import Decoder
 from mtgraph.decoding.options import Options
@@ -24,8 +23,6 @@ from mtgraph.errors import UserError, suggest
 from mtgraph.graphs.edges import bounds
 from mtgraph.memory import is_exhausted
 from mtgraph.model.prompts import within_reach
-from mtgraph.model.transformer import Transformer
-from mtgraph.tokenizers.protocol import Framing
 
 log = logging.getLogger(__name__)
 
@@ -44,25 +41,15 @@ WAITING_BATCHES = 16
 
 
 @dataclass(frozen=True)
-class Engine:
-    """One network, or several that work by the mean of their probabilities.
+class Engine(Planner):
+    """A planner that also runs its readings, by the mean of its networks' probabilities.
 
-    precision: of the search on a GPU. The fields after it are the `planner`'s.
+    precision: of the search on a GPU.
     """
 
-    networks: Sequence[Transformer]
-    framing: Framing
+    _: KW_ONLY
     vocabulary: Vocabulary
     precision: str = "fp32"
-    context: int = 0
-    overlap: float = 0.0
-    earlier: int | None = None
-    memory: Memory | None = None
-
-    @cached_property
-    def planner(self) -> Planner:
-        settings = self.context, self.overlap, self.earlier, self.memory
-        return Planner(self.networks, self.framing, *settings)
 
     def generate(
         self,
@@ -72,13 +59,13 @@ class Engine:
         readings: Sequence[Reading] = (),
     ) -> list[list[Hypothesis]]:
         """The hypotheses of each sentence, through all documents. readings: their plan."""
-        sentences, precision, planner = list(chain(*documents)), self.precision, self.planner
+        sentences, precision = list(chain(*documents)), self.precision
         found: list[list[Hypothesis]] = [[] for _ in sentences]
         policy = policy or (lambda search, tasks, _: search(tasks, options))
         translate = partial(self._translate, sentences, found, options, policy)
         with self.inference():
-            for wave in planner.waves(readings or planner.plan(documents, options)):
-                costs = [self._cost(planner.sentences(r, sentences), options) for r in wave]
+            for wave in self.waves(readings or self.plan(documents, options)):
+                costs = [self._cost(self.sentences(r, sentences), options) for r in wave]
                 for batch in cost_batches(costs, WAITING_BATCHES * options.batch_tokens):
                     precision = _safely(translate, [wave[index] for index in batch], precision)
         return found
@@ -138,7 +125,7 @@ class Engine:
         windows: list[Reading],
     ) -> None:
         """Fill `found`: the first own sentences of all windows together, then the second ones."""
-        parts = [self.planner.sentences(window, sentences) for window in windows]
+        parts = [self.sentences(window, sentences) for window in windows]
         ids = [[sentence.ids for sentence in own] for own in parts]
         annotations: Any = parts[0][0].annotation and [[s.annotation for s in own] for own in parts]
         decoders = [
@@ -151,7 +138,7 @@ class Engine:
 
         def translation(match: Match) -> list[int]:
             if match.is_remembered:
-                return self.planner.remembered(match)[1]
+                return self.remembered(match)[1]
             # Without target context it may be untranslated, and is not read.
             return found[match.number][0].ids if found[match.number] else []
 
@@ -167,7 +154,7 @@ class Engine:
             numbers, tasks = current[active].tolist(), []
             for window, number in zip(active.tolist(), numbers, strict=True):
                 sentence = sentences[number]
-                limit = self.planner.step_limit(sentence, options)
+                limit = self.step_limit(sentence, options)
                 tasks.append(Task(window, sentence.ids, limit, sentence.forced[:limit]))
             for number, hypotheses in zip(numbers, policy(search, tasks, numbers), strict=True):
                 found[number] = hypotheses

@@ -91,8 +91,8 @@ def _gains(
     arcs = translator.source_annotations(sources)
     windows = [
         Window(
-            [np.array(ids[: engine.planner.room[0]], int)],
-            [np.array(targets[n // 2][: engine.planner.room[1]], int)],
+            [np.array(ids[: engine.room[0]], int)],
+            [np.array(targets[n // 2][: engine.room[1]], int)],
             annotations=arcs and [arcs[n]],
         )
         for n, ids in enumerate(translator.source_ids(sources))

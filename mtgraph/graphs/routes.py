@@ -20,10 +20,9 @@ from mtgraph.graphs.upload import Movable
 from mtgraph.targets import Target
 
 SPAN = 16  # Tokens. Span s of a text has the positions from SPAN * s.
-# Shares of a model's trained length: a chunk, the farthest that a chosen span lies, and the least
-# that is near for a query past that length. Spans that lie closer draw too much attention,
-# and farther ones are used less.
-CHUNK, FARTHEST, LATE_NEAR = 1 / 8, 1 / 4, 1 / 16
+# A model's trained length has CHUNKS, and a chosen span lies at most FARTHEST of them back. Spans
+# that lie closer draw too much attention, and farther ones are used less.
+CHUNKS, FARTHEST = 8, 2
 # The columns of `Routes.reads`, where each STOP is one past the last: a query's position, the place
 # of its text's first token, the positions that it may see, the spans that are near, and the chunk
 # to which chosen spans of earlier ones are moved.
@@ -42,12 +41,12 @@ class Routing:
     max_distance: int
     router: Target | None = None
     rates: np.ndarray | None = None
-    trained: int = 8 * MAX_TOKENS
+    trained: int = CHUNKS * MAX_TOKENS
 
     @property
     def chunk(self) -> int:
         """In tokens, a multiple of SPAN."""
-        return max(1, int(self.trained * CHUNK) // SPAN) * SPAN
+        return max(1, self.trained // CHUNKS // SPAN) * SPAN
 
     def reads_all(self, tokens: int, sentences: int) -> bool:
         """Whether such a text leaves no query a choice, so that its graph is `dense`."""
@@ -105,13 +104,13 @@ class Routes(Movable):
         """
         check_tokens(int(stops.max()))
         spans, (first, last) = -(-stops // SPAN), sentences
-        late = int(routing.trained * LATE_NEAR) * (positions >= routing.trained)
-        reach = np.maximum(routing.near, late)
+        # Past the trained length, at least half a chunk is near.
+        reach = np.maximum(routing.near, routing.chunk // 2 * (positions >= routing.trained))
         near = np.minimum(first, positions - reach).clip(0) // SPAN
         near_stop = np.minimum(-(-np.maximum(last, positions + 1 + reach) // SPAN), spans)
         has_choice = spans - (near_stop - near) > routing.count
         near, near_stop = near * has_choice, np.where(has_choice, near_stop, spans)
-        moved_to = positions // routing.chunk - int(routing.trained * FARTHEST) // routing.chunk
+        moved_to = positions // routing.chunk - FARTHEST
         columns = positions, places, 0 * stops, stops, near, near_stop, moved_to
         table = np.stack(columns, 1, dtype=np.int32)
         return Routes(routing, texts, table, torch.from_numpy(table), slots)

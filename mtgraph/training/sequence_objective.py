@@ -206,7 +206,9 @@ class Sentences:
         for framing in dict.fromkeys(framings):
             numbers = [n for n, own in enumerate(framings) if own == framing]
             windows = [self._windows[n] for n in numbers]
-            engine = Engine([self._objective.network], framing, self._objective.vocabulary)
+            engine = Engine(
+                [self._objective.network], framing, vocabulary=self._objective.vocabulary
+            )
             drawn = iter(_draw(engine, windows, options))
             for number, window in zip(numbers, windows, strict=True):
                 found[number] = list(islice(drawn, len(window.source)))[window.context :]

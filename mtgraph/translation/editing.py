@@ -314,7 +314,7 @@ class Editor:
             starts = target.offsets(draft.text, ids)[:, 0]
             tokens = [starts.searchsorted(word).tolist() for word in words]
             forced = [*ids[: starts.searchsorted(terms[-1][1]) + 2], self.engine.framing.end]
-            if len(forced) <= self.engine.planner.room[1]:
+            if len(forced) <= self.engine.room[1]:
                 for _, stop in tokens:
                     forced[stop - 1] = FREE
                 cases.append((n, words, tokens, len(forced) - 1))
@@ -392,7 +392,7 @@ class Editor:
             )
             tokens = slice(int(first), int(stop))
             ids[tokens], origins[tokens] = new, [tokens.start] * len(new)
-        room = self.engine.planner.room[0]
+        room = self.engine.room[0]
         return Sentence(
             ids[:room], (), arcs and replace(arcs, offsets=arcs.offsets[origins[:room]])
         )
@@ -403,7 +403,7 @@ class Editor:
             return []
         targets, room = (
             self.alphabet.target.encode([text for _, text in pairs]),
-            self.engine.planner.room[1],
+            self.engine.room[1],
         )
         windows = [
             Window(

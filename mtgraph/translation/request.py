@@ -118,7 +118,7 @@ class Request:
         sizes: list[int],
     ) -> list[Translation]:
         """sizes: the lines of each document. One with a doubtful line is translated again."""
-        longest = min(self.options.max_source_tokens, self.engine.planner.room[0])
+        longest = min(self.options.max_source_tokens, self.engine.room[0])
         lines = [Line(*line, longest) for line in zip(texts, numbers, prefixes, strict=True)]
         sizes = sizes if self.model.context else [1] * len(lines)
         documents = pieces.grouped(lines, sizes)
@@ -134,7 +134,7 @@ class Request:
 
     def _finer(self, line: Line, found: Translation) -> Line:
         """The line in smaller pieces, if its translation filled the table or lacks a sentence."""
-        room = self.engine.planner.room[1]
+        room = self.engine.room[1]
         if any(len(ids) >= room for _, ids in found.pieces):
             return line._replace(by_sentence=True, longest=max(1, min(line.longest, room // 3)))
         if self.leaves_loops and any(warning.kind == "cut" for warning in found.warnings):
@@ -151,7 +151,7 @@ class Request:
         """Whether splitting won back text. A model may also have joined two sentences."""
         if not line.by_sentence:
             return False
-        if any(len(ids) >= self.engine.planner.room[1] for _, ids in whole.pieces):
+        if any(len(ids) >= self.engine.room[1] for _, ids in whole.pieces):
             return True
         new, old = (len(own.candidates[0].text) for own in (split, whole))
         shortest = min(len(self.alphabet.decode(ids)) for _, ids in split.pieces)
@@ -179,7 +179,7 @@ class Request:
         sentences = [
             [piece.sentence for piece in chain(*d)] for d in pieces.grouped(by_line, sizes)
         ]
-        readings = self.engine.planner.plan(sentences, self.options)
+        readings = self.engine.plan(sentences, self.options)
         self.engine.generate(sentences, self.options, policy, readings)
         owners = [n for n, own in enumerate(by_line) for _ in own]
         retrieved: list[list[Retrieved]] = [[] for _ in lines]
@@ -192,7 +192,7 @@ class Request:
                 if is_remembered:
                     place, (source, target) = (
                         ("memory", n + 1),
-                        self.engine.planner.remembered(match),
+                        self.engine.remembered(match),
                     )
                 else:
                     place, source = ("document", lines[owners[n]].number), every[n].sentence.ids
@@ -218,7 +218,7 @@ class Request:
         """The line's pieces: none for a line to copy, several for an over-long one."""
         text, number, tokenizer = line.text, line.number, self.alphabet.source
         forced = self.constraints.prefix(line.prefix, text, number)
-        if len(forced) > self.engine.planner.room[1]:
+        if len(forced) > self.engine.room[1]:
             raise UserError(f"The prefix of line {number} is too long for this model. Shorten it.")
         required = self.glossary.terms(text) if self.glossary else []
         # Lines such as "3 1 4" are copied, unless they are this model's task.
@@ -310,7 +310,7 @@ class Request:
             old, new = alphabet.target.encode([before, draft.text])
             if old != new:  # It becomes context, in no more room than its window has kept for it.
                 task = tasks[row]
-                ids = new[: task.limit - 1] if self.engine.planner.has_table else new
+                ids = new[: task.limit - 1] if self.engine.has_table else new
                 changed[rank].append(task._replace(limit=len(ids) + 1, forced=ids))
 
         # Forced through the search, an edited translation gets its score in its context.

@@ -77,8 +77,10 @@ class Translator:
     @property
     def engine(self) -> Engine:
         model = self.model
-        settings = self.precision, model.context, model.overlap, self.earlier, self.memory
-        return Engine(self.networks, model.subwords.framing, self.constraints, *settings)
+        reading = model.subwords.framing, model.context, model.overlap, self.earlier, self.memory
+        return Engine(
+            self.networks, *reading, vocabulary=self.constraints, precision=self.precision
+        )
 
     @property
     def memory(self) -> Memory | None:
@@ -233,7 +235,7 @@ class Translator:
             for side in (chain(*documents), target_ids)
         )
         for side, room, name in zip(
-            (source, target), self.engine.planner.room, ("source", "target"), strict=True
+            (source, target), self.engine.room, ("source", "target"), strict=True
         ):
             for number, ids in zip(pairs, side, strict=True):
                 if len(ids) > room:
@@ -265,7 +267,7 @@ class Translator:
         lines, sizes = self.annotated(list(chain(*sources))), list(map(len, sources))
         options = self._settings({})
         by_line = alignment.paired_lines(
-            lines, list(chain(*targets)), self.model, options, self.engine.planner.room
+            lines, list(chain(*targets)), self.model, options, self.engine.room
         )
         arcs = [
             part
@@ -315,11 +317,11 @@ class Translator:
         arcs: list[Annotation] | None,
     ) -> list[Window]:
         """What the model reads. source, target, arcs: of each sentence, through all documents."""
-        planner, windows = self.engine.planner, []
-        for read, own, _ in planner.readings(documents, list(map(len, target))):
+        engine, windows = self.engine, []
+        for read, own, _ in engine.readings(documents, list(map(len, target))):
             every = [*read, *(Match(0, False, n) for n in own)]
             pairs = [
-                planner.remembered(m) if m.is_remembered else (source[m.number], target[m.number])
+                engine.remembered(m) if m.is_remembered else (source[m.number], target[m.number])
                 for m in every
             ]
             ones, others = ([np.asarray(pair[side], np.int64) for pair in pairs] for side in (0, 1))

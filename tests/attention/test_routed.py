@@ -172,7 +172,7 @@ def test_no_batch_no_later_token_and_no_decoding_changes_a_score(settings, frami
 def test_a_document_past_the_trained_length_is_one_window_unless_the_budget_is_that_long():
     def score(graph):
         model = network(graph, **GEMMA | {"layer_windows": []})
-        return model, Engine([model], PROMPTED, None).score(examples()[:1], 1000)
+        return model, Engine([model], PROMPTED, vocabulary=None).score(examples()[:1], 1000)
 
     model, scores = score(ROUTED)
     whole = model(model.batch(examples()[:1], PROMPTED)).sum().item()

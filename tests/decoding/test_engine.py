@@ -61,7 +61,9 @@ def test_a_host_that_looks_seldom_finds_the_same_and_scores_are_the_full_passes(
     shapes = [(5, 1), (8, 1), (2, 1), (3, 1)], [(1, 1)], [(3, 1)] * 2
     sources = [[ids.tolist() for ids in w.source] for w in windows(*shapes, vocabulary=10)]
     documents = [list(map(Sentence, own)) for own in sources]
-    translator = Engine(models, framing, mock.Mock(forbidden=torch.arange(10) == 2), context=99)
+    translator = Engine(
+        models, framing, vocabulary=mock.Mock(forbidden=torch.arange(10) == 2), context=99
+    )
     for options in SEARCHES:
         options = replace(options, max_length_ratio=1, max_length_extra=1)
         monkeypatch.setitem(STRETCH, "cpu", 1)
@@ -80,7 +82,9 @@ def prompted_engine(framing=PROMPTED, **settings):
     """And a list that gains the number of tokens of each pass through its decoder."""
     model, fed = shaken(network("dense", 12, **LIKE_GEMMA | {"tie": "inputs"} | settings)), []
     model.decoder_layers.register_forward_pre_hook(lambda _, given: fed.append(len(given[0])))
-    return Engine([model], framing, mock.Mock(forbidden=torch.arange(12) == 2), context=999), fed
+    return Engine(
+        [model], framing, vocabulary=mock.Mock(forbidden=torch.arange(12) == 2), context=999
+    ), fed
 
 
 def sentences(*lengths):

@@ -36,7 +36,7 @@ def scripted(decoder, limit, options, *forced):
 
 
 def log_probs(models, windows):
-    return Engine(models, Framing(), VOCABULARY).score(windows, 1000)
+    return Engine(models, Framing(), vocabulary=VOCABULARY).score(windows, 1000)
 
 
 def mean_probability_totals(models, source, targets):

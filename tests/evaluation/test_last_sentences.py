@@ -26,7 +26,11 @@ def test_a_sentence_is_translated_and_scored_after_the_last_two_alone(kind):
     settings, framing = KINDS[kind]
     vocabulary = mock.Mock(forbidden=torch.arange(VOCABULARY) == 2)
     engine = Engine(
-        [shaken(network("dense", **settings))], framing, vocabulary, context=999, earlier=2
+        [shaken(network("dense", **settings))],
+        framing,
+        vocabulary=vocabulary,
+        context=999,
+        earlier=2,
     )
     documents = [w.source for w in windows([(3, 0), (1, 0), (2, 0), (4, 0), (2, 0)], [(2, 0)] * 2)]
     options = Options(beam=1, length_penalty=0, min_length=2, max_length_extra=2)
@@ -38,7 +42,7 @@ def test_a_sentence_is_translated_and_scored_after_the_last_two_alone(kind):
 
     expected = scores([(first, n, n + 1) for n, first in enumerate([0, 0, 0, 1, 2, 5, 5])])
     assert [own[0].score for own in found] == pytest.approx(expected, abs=1e-4)
-    assert scores(engine.planner.windows(documents, [3] * 7)) == pytest.approx(expected, abs=1e-4)
+    assert scores(engine.windows(documents, [3] * 7)) == pytest.approx(expected, abs=1e-4)
     assert scores([(0, 4, 5)]) != pytest.approx(expected[4:5], abs=1e-3)
 
 

@@ -37,7 +37,9 @@ def search(model, documents=DOCUMENTS, beam=2):
     options = Options(beam=beam, min_length=5, max_length_ratio=1, max_length_extra=6)
     framing = Framing() if model.config.encoder_layers else PROMPTED
     with float32_matmuls():
-        found = Engine([model], framing, vocabulary, context=40).generate(documents, options)
+        found = Engine([model], framing, vocabulary=vocabulary, context=40).generate(
+            documents, options
+        )
     return [(best.ids, pytest.approx(best.score, abs=1e-3)) for best, *_ in found]
 
 
@@ -104,7 +106,7 @@ def test_after_a_graph_that_fails_or_is_wrong_decoding_goes_on_without(fault):
 def test_a_search_casts_frozen_weights_as_seldom_as_others():
     def operations(model):
         vocabulary = SimpleNamespace(forbidden=torch.arange(VOCABULARY) == 2)
-        engine = Engine([model], Framing(), vocabulary, precision="fp16")
+        engine = Engine([model], Framing(), vocabulary=vocabulary, precision="fp16")
         with counting() as counts:
             engine.generate([[Sentence([9])]], Options(beam=1, max_length_extra=2))
         return counts.operations.total()

@@ -56,7 +56,9 @@ def test_a_search_finds_what_the_cpus_does(family):
         vocabulary = SimpleNamespace(forbidden=torch.arange(VOCABULARY) == 2)
         options = Options(beam=1, min_length=2, max_length_ratio=1, max_length_extra=1)
         with float32_matmuls():
-            return Engine([model], PROMPTED, vocabulary).generate([[Sentence([9, 12])]], options)
+            return Engine([model], PROMPTED, vocabulary=vocabulary).generate(
+                [[Sentence([9, 12])]], options
+            )
 
     plain, ours = models(family)
     ((expected,),) = search(plain)

@@ -108,7 +108,7 @@ def test_overlapping_windows_are_searched_as_they_are_scored(overlap, target_con
     words.target.__len__.return_value = len(model.subwords.target)
     model.subwords, documents = words, [LINES * 2, LINES[:1], LINES[::-1]]
     translator = Translator(model)
-    assert len(translator.engine.planner.windows(list(map(encode, documents)), [1] * 16)) > 5
+    assert len(translator.engine.windows(list(map(encode, documents)), [1] * 16)) > 5
 
     found = translator.candidates(documents, length_penalty=0, batch_tokens=30)
     texts = [[candidates[0].text for candidates in document] for document in found]

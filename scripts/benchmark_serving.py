@@ -74,7 +74,7 @@ def main() -> None:
     parser.add_argument("--lines", type=int, default=192)
     parser.add_argument("--clients", type=int, default=32)
     parser.add_argument("--beam", type=int)
-    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--requests", type=int, help="measure memory over this many, and not speed")
     flags = parser.parse_args()
     lines = list(islice(flags.source.read_text("utf-8").splitlines(), flags.lines))

@@ -3,8 +3,10 @@
 import logging
 import os
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from ipaddress import ip_address
 
+from mtgraph import memory
 from mtgraph.cli import flags as model_flags
 from mtgraph.errors import UserError, require
 
@@ -26,8 +28,11 @@ def main(arguments: list[str]) -> None:
     if flags.annotations:
         raise UserError("--annotations goes with a source file. A server needs --parser.")
     web, key = require("aiohttp.web", "serve"), os.environ.get(KEY, "")
-    with _listening(flags.host, flags.port, bool(key)) as listener:
-        translator = model_flags.load(flags, is_directed=False)
+    memory.share_heap()
+    with _listening(flags.host, flags.port, bool(key)) as listener, ThreadPoolExecutor(1) as thread:
+        # Each thread that computes gets a team of OpenMP's. With two teams there are more threads
+        # than cores, so they sleep between kernels, and all of a step is slower.
+        translator = thread.submit(model_flags.load, flags, is_directed=False).result()
         if translator.annotator:
             translator.annotator.check()
         from mtgraph.serving.app import application
@@ -35,7 +40,7 @@ def main(arguments: list[str]) -> None:
         host, port, *_ = listener.getsockname()
         address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
         web.run_app(
-            application(translator, key, not flags.no_context),
+            application(translator, thread, key, not flags.no_context),
             sock=listener,
             print=lambda _: log.info(f"Serving on {address}. Ctrl-C ends."),
             access_log=None,  # A query may hold the key and the text.

@@ -5,6 +5,7 @@ import hmac
 import ipaddress
 import logging
 from collections.abc import AsyncIterator, Mapping
+from concurrent.futures import Executor
 from functools import partial
 from importlib.resources import files
 from typing import Any
@@ -27,9 +28,11 @@ POLICY = (
 )
 
 
-def application(translator: Translator, key: str = "", in_context: bool = True) -> web.Application:
-    """key: what each request to /translate must give. Without one, only localhost is served."""
-    batcher = Batcher(partial(api.answers, in_context))
+def application(
+    translator: Translator, thread: Executor, key: str = "", in_context: bool = True
+) -> web.Application:
+    """thread: the model's. key: what /translate asks for. Without one, only localhost is served."""
+    batcher = Batcher(partial(api.answers, in_context), thread)
     offered = api.languages(translator)
     text = files("mtgraph.serving").joinpath("page.html").read_text("utf-8")
 

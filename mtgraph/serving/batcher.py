@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Hashable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,10 +22,10 @@ class Job:
 
 
 class Batcher:
-    """work: gives a result for each of several requests."""
+    """work: gives a result for each of several requests, in the `thread`."""
 
-    def __init__(self, work: Callable[[list[Any]], list[Any]]) -> None:
-        self.work = work
+    def __init__(self, work: Callable[[list[Any]], list[Any]], thread: Executor) -> None:
+        self.work, self.thread = work, thread
         self.waiting: dict[Job, asyncio.Future] = {}
         self._has_jobs = asyncio.Event()
 
@@ -39,17 +39,15 @@ class Batcher:
             self.waiting.pop(job, None)
 
     async def run(self) -> None:
-        with ThreadPoolExecutor(1) as thread:
-            while await self._has_jobs.wait():
-                for _ in range(WAITS):
-                    count = len(self.waiting)
-                    await asyncio.sleep(GAP)
-                    if len(self.waiting) == count:
-                        break
-                if batch := self._take():
-                    await self._answer(batch, thread)
-                if not self.waiting:
-                    self._has_jobs.clear()
+        while await self._has_jobs.wait():
+            for _ in range(WAITS):
+                count = len(self.waiting)
+                await asyncio.sleep(GAP)
+                if len(self.waiting) == count:
+                    break
+            await self._answer(self._take())
+            if not self.waiting:
+                self._has_jobs.clear()
 
     def _take(self) -> dict[Job, asyncio.Future]:
         """The oldest job, and those that fit with it."""
@@ -59,17 +57,17 @@ class Batcher:
                 batch[job], room = self.waiting.pop(job), room - job.size
         return batch
 
-    async def _answer(self, batch: dict[Job, asyncio.Future], thread: ThreadPoolExecutor) -> None:
+    async def _answer(self, batch: dict[Job, asyncio.Future]) -> None:
         """A batch that fails is done again in halves, until the request at fault is alone."""
         jobs = [job for job, answer in batch.items() if not answer.cancelled()]
         if not jobs:
             return
-        work = asyncio.wrap_future(thread.submit(self.work, [job.request for job in jobs]))
+        work = asyncio.wrap_future(self.thread.submit(self.work, [job.request for job in jobs]))
         await asyncio.wait([work])
         error = work.exception()
         if error and len(jobs) > 1:
             for half in jobs[: len(jobs) // 2], jobs[len(jobs) // 2 :]:
-                await self._answer({job: batch[job] for job in half}, thread)
+                await self._answer({job: batch[job] for job in half})
             return
         for n, answer in enumerate(map(batch.__getitem__, jobs)):
             if not answer.cancelled():

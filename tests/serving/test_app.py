@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from http.client import HTTPConnection
 
@@ -22,7 +23,8 @@ from mtgraph.translation.translator import Translator
 @asynccontextmanager
 async def serving(translator, **settings):
     """Yields a client, and a function that gives the status and the answer for some fields."""
-    async with TestClient(TestServer(app.application(translator, **settings))) as client:
+    served = app.application(translator, ThreadPoolExecutor(1), **settings)
+    async with TestClient(TestServer(served)) as client:
 
         async def post(**fields):
             response = await client.post("/translate", json=fields)
@@ -138,7 +140,7 @@ async def test_an_upload_that_stalls_is_refused(monkeypatch):
 @in_loop
 async def test_waiting_requests_share_a_batch_and_one_that_leaves_frees_its_place(monkeypatch):
     batchers, batcher, translator = [], app.Batcher, Held()
-    monkeypatch.setattr(app, "Batcher", lambda work: batchers.append(batcher(work)) or batchers[0])
+    monkeypatch.setattr(app, "Batcher", lambda *own: batchers.append(batcher(*own)) or batchers[0])
     monkeypatch.setattr(app, "MAX_WAITING", 3)
     async with serving(translator) as (_, post):
 

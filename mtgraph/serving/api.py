@@ -103,7 +103,10 @@ def _answer(task: Task, translated: list[Translated]) -> dict:
     fields: dict[str, list] = {"translatedText": [found.text for _, found in pairs]}
     if request.source is None:  # Nothing is detected: it is the language that the model reads.
         fields["detectedLanguage"] = [{"language": lang, "confidence": 0} for _ in pairs]
-    if any(warnings := [found.warnings for _, found in pairs]):
+    warnings, lines = [own.warnings for own in translated], [x for d, _ in pairs for x in d.lines]
+    if task.glossary and lines and not any(map(task.glossary.terms, lines)):
+        warnings[0].append(task.glossary.mismatch(lines))
+    if any(warnings):
         fields["warnings"] = warnings
     if request.details:
         fields["sentences"] = [_sentences(*pair) for pair in pairs]

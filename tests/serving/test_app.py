@@ -71,6 +71,9 @@ async def test_each_request_gets_what_translate_gives(_):
         )
         texts = [answer["translatedText"] for _, answer in found]
         assert texts == [alone, f"{first}\n{second}", termed, "", [], *alone]
+        assert "No term" not in str(found[2])
+        _, swapped = await post(q=LINES[0], glossary={"Hund": "dog"})
+        assert "swap its columns" in swapped["warnings"][-1]
         for way in "data", "params":
             response = await client.post("/translate", **{way: {"q": LINES[0], "source": "en"}})
             assert (await response.json())["translatedText"] == alone[0]

@@ -68,6 +68,11 @@ class Progress:
     def is_evaluated(self) -> bool:
         return self.latest_dev is not None and self.latest_dev["step"] == self.step
 
+    def pace(self, eval_every: int) -> float:
+        """Seconds a step. An evaluation, as at step 0, is shared by the steps up to the next."""
+        covered = (self.step // eval_every + 1) * eval_every
+        return self.total.seconds / self.step + (self.seconds - self.total.seconds) / covered
+
     def count_step(self, ends_epoch: bool) -> None:
         self.step += 1
         self.epoch += ends_epoch

@@ -338,7 +338,7 @@ class Trainer:
 
     def _seconds_left(self) -> float:
         progress, minutes = self.progress, self.config.trainer.max_minutes or math.inf
-        by_steps = (self.last_step - progress.step) * progress.seconds / progress.step
+        by_steps = (self.last_step - progress.step) * progress.pace(self.config.trainer.eval_every)
         return max(0.0, min(by_steps, 60 * minutes - progress.seconds))
 
     def _check_can_split(self, error: BaseException, micro_batch: MicroBatch) -> None:

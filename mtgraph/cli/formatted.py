@@ -74,8 +74,8 @@ def translate(flags: argparse.Namespace, options: dict[str, Any]) -> None:
     languages = translator.model.source_lang, translator.model.target_lang
     source = document.read(text, format, languages[0], name)
     glossary = flags.glossary and Glossary(flags.glossary, *languages)
-    if glossary and not any(map(glossary.terms, source.lines)):
-        log.warning(glossary.mismatch(source.lines))
+    for message in glossary.warnings(source.lines) if glossary else ():
+        log.warning(message)
     say_context(translator.model.context, model_flags.asked_context(flags), 1)
     (found,) = document.translate(translator, [source], not flags.no_context, glossary, **options)
     for message in found.warnings:

@@ -104,8 +104,8 @@ def _answer(task: Task, translated: list[Translated]) -> dict:
     if request.source is None:  # Nothing is detected: it is the language that the model reads.
         fields["detectedLanguage"] = [{"language": lang, "confidence": 0} for _ in pairs]
     warnings, lines = [own.warnings for own in translated], [x for d, _ in pairs for x in d.lines]
-    if task.glossary and lines and not any(map(task.glossary.terms, lines)):
-        warnings[0].append(task.glossary.mismatch(lines))
+    if task.glossary and lines:
+        warnings[0] += task.glossary.warnings(lines)
     if any(warnings):
         fields["warnings"] = warnings
     if request.details:

@@ -56,6 +56,10 @@ class Glossary:
                     free = stop
         return found
 
+    def warnings(self, lines: Sequence[str]) -> list[str]:
+        """The `mismatch`, if none of these lines has a term."""
+        return [] if any(map(self.terms, lines)) else [self.mismatch(lines)]
+
     def mismatch(self, lines: Iterable[str]) -> str:
         """What to tell a user if no term matched any line. lines: some or all of them."""
         entries = (targets for own in self._entries.values() for targets in own.values())

@@ -208,8 +208,9 @@ class Translator:
         )
         found = request.translate(lines, numbers, each_prefix(prefix, lines), sizes)
         # Whoever made a Glossary may use it for other lines too.
-        if glossary is not given and lines and not any(map(glossary.terms, lines)):
-            found[0].warnings.append(LineWarning(numbers[0], "glossary", glossary.mismatch(lines)))
+        if glossary is not given and lines:
+            for message in glossary.warnings(lines):
+                found[0].warnings.append(LineWarning(numbers[0], "glossary", message))
         return grouped(found, sizes)
 
     def score(
